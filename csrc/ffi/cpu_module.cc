@@ -1,0 +1,41 @@
+// The CPU provider's extension module. It is built once for each instruction set, so that the
+// linker can never hand one set's copy of an inline function to another.
+#include <functional>
+
+#include "ffi/handler.h"
+#include "providers/cpu/provider.h"
+
+namespace infiniops::ffi {
+namespace {
+
+struct CpuProvider {
+  using Resource = xla::ThreadPool;
+  static constexpr bool kCapturable = false;
+
+  template <class Op>
+  static Status Run(const Op& op, xla::ThreadPool pool, const Tensor& /*workspace*/) {
+    const auto schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
+    return cpu::Run(op, cpu::Context{pool.num_threads(), schedule});
+  }
+};
+
+bool MachineHasAvx2() {
+#ifdef __x86_64__
+  // Every processor with these two also has F16C.
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#else
+  return false;
+#endif
+}
+
+}  // namespace
+}  // namespace infiniops::ffi
+
+// The indirection expands the name before nanobind pastes it.
+#define INFINIOPS_MODULE(name, variable) NB_MODULE(name, variable)
+
+INFINIOPS_MODULE(INFINIOPS_MODULE_NAME, module) {
+  using namespace infiniops;
+  ffi::ExportHandlers<ffi::CpuProvider>(module, AllOperators{});
+  module.def("machine_has_avx2", ffi::MachineHasAvx2);
+}

@@ -1,0 +1,31 @@
+// The CUDA provider's extension module.
+#include "ffi/handler.h"
+#include "providers/cuda/plans.h"
+#include "providers/cuda/provider.h"
+
+namespace infiniops::ffi {
+namespace {
+
+struct CudaProvider {
+  using Resource = xla::PlatformStream<cudaStream_t>;
+  static constexpr bool kCapturable = true;
+
+  template <class Op>
+  static Status Run(const Op& op, cudaStream_t stream, const Tensor& workspace) {
+    cuda::Context context{stream, workspace};
+    INFINIOPS_TRY(cuda::CurrentDevice(context.device));
+    return cuda::Run(op, context);
+  }
+};
+
+}  // namespace
+}  // namespace infiniops::ffi
+
+NB_MODULE(_cuda, module) {
+  using namespace infiniops;
+  ffi::ExportHandlers<ffi::CudaProvider>(module, AllOperators{});
+  module.attr("architectures") = INFINIOPS_CUDA_ARCHITECTURES;
+  module.attr("gemm_max_rows") = cuda::kGemmMaxRows;
+  module.def("argmax_workspace_bytes", cuda::ArgmaxWorkspaceBytes);
+  module.def("decode_workspace_bytes", cuda::DecodeWorkspaceBytes);
+}

@@ -1,0 +1,71 @@
+// The one XLA handler, for any operator on any provider, and its export to Python.
+//
+// A `Provider` has:
+//   Resource                       what it asks XLA for: a stream, or the thread pool.
+//   kCapturable                    whether its launches may be recorded and replayed.
+//   Run(op, resource, workspace)   calls its entry for the operator.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <atomic>
+#include <exception>
+
+#include "ffi/binder.h"
+#include "ops/all.h"
+
+namespace infiniops::ffi {
+
+// Lets tests and benchmarks see that a replayed graph calls no handler.
+inline std::atomic<int64_t> handler_calls{0};
+
+template <class Provider, class Op, class Resource>
+Status BindAndRun(Binder binder, Resource resource) try {
+  Op op;
+  Tensor workspace;
+  op.Bind(binder);
+  INFINIOPS_TRY(binder.Finish(workspace));
+  INFINIOPS_TRY(op.Validate());
+  return op.empty() ? Status() : Provider::Run(op, resource, workspace);
+} catch (const std::exception& error) {
+  return Internal(error.what());
+}
+
+template <class Provider, class Op>
+XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
+  using Resource = typename xla::CtxDecoding<typename Provider::Resource>::Type;
+  const auto call = [](Resource resource, xla::RemainingArgs arguments, xla::RemainingRets results,
+                       xla::Dictionary attributes) {
+    handler_calls.fetch_add(1, std::memory_order_relaxed);
+    const Status status = BindAndRun<Provider, Op>({arguments, results, attributes}, resource);
+    if (status.ok()) return xla::Error::Success();
+    return xla::Error(status.code() == Status::Code::kInvalidArgument
+                          ? xla::ErrorCode::kInvalidArgument
+                          : xla::ErrorCode::kInternal,
+                      Concatenate(Op::kName, ": ", status.message()));
+  };
+  static auto* const handler = [&] {
+    auto binding = xla::Ffi::Bind()
+                       .Ctx<typename Provider::Resource>()
+                       .RemainingArgs()
+                       .RemainingRets()
+                       .Attrs();
+    // The CUDA plugin refuses traits that come from Python, so they are set here.
+    return (Provider::kCapturable ? binding.To(call, {xla::Traits::kCmdBufferCompatible})
+                                  : binding.To(call))
+        .release();
+  }();
+  return handler->Call(frame);
+}
+
+template <class Provider, class... Ops>
+void ExportHandlers(nanobind::module_& module, OperatorList<Ops...>) {
+  nanobind::dict handlers;
+  ((handlers[Ops::kName] = nanobind::capsule(reinterpret_cast<void*>(&Handle<Provider, Ops>))), ...);
+  module.attr("handlers") = handlers;
+  module.attr("jaxlib_version") = INFINIOPS_JAXLIB_VERSION;
+  module.attr("max_rank") = kMaxOperandRank;
+  module.def("handler_calls", [] { return handler_calls.load(); });
+}
+
+}  // namespace infiniops::ffi

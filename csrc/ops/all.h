@@ -1,0 +1,29 @@
+// Every operator's parameters. Each is a struct with:
+//   kName       the operator's public name.
+//   Bind        lists its outputs, operands and options, in the order of its Python `Operator`.
+//   Validate    checks them. A provider's entry may rely on all that it checks.
+//   empty       whether there is nothing to write. Entries are not called then.
+#pragma once
+
+#include "ops/argmax.h"
+#include "ops/copy.h"
+#include "ops/embedding.h"
+#include "ops/flash_attn_varlen_func.h"
+#include "ops/flash_attn_with_kvcache.h"
+#include "ops/fused_add_rms_norm.h"
+#include "ops/gemm.h"
+#include "ops/reshape_and_cache_flash.h"
+#include "ops/rms_norm.h"
+#include "ops/rotary_embedding.h"
+#include "ops/silu_and_mul.h"
+
+namespace infiniops {
+
+template <class... Ops>
+struct OperatorList {};
+
+using AllOperators =
+    OperatorList<Argmax, Copy, Embedding, FlashAttnVarlenFunc, FlashAttnWithKvcache, FusedAddRmsNorm,
+                 Gemm, ReshapeAndCacheFlash, RmsNorm, RotaryEmbedding, SiluAndMul>;
+
+}  // namespace infiniops

@@ -1,0 +1,32 @@
+#pragma once
+
+#include "common/expect.h"
+
+namespace infiniops {
+
+// The first index of the largest value in the last axis. NaN is the largest of all.
+struct Argmax {
+  static constexpr const char* kName = "argmax";
+
+  Tensor out, input;
+
+  template <class Binder>
+  void Bind(Binder& bind) {
+    bind.Output("out", out);
+    bind.Input("input", input);
+  }
+
+  Status Validate() const {
+    INFINIOPS_TRY(ExpectFloats("input", input, 1));
+    if (input.shape[-1] == 0) {
+      return InvalidArgument("`input` must have a last axis that is not empty, got ", input.shape);
+    }
+    if (out.dtype == DType::kInt64) return Expect("out", out, out.dtype, input.shape.DropLast());
+    INFINIOPS_TRY(ExpectCountFits("the last axis of `input`, for int32 indices,", input.shape[-1]));
+    return Expect("out", out, DType::kInt32, input.shape.DropLast());
+  }
+
+  bool empty() const { return out.empty(); }
+};
+
+}  // namespace infiniops

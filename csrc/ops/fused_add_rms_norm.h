@@ -1,0 +1,31 @@
+#pragma once
+
+#include "common/expect.h"
+
+namespace infiniops {
+
+// residual += input, then input = RmsNorm(residual). The norm sees the rounded sum.
+struct FusedAddRmsNorm {
+  static constexpr const char* kName = "fused_add_rms_norm";
+
+  Tensor input, residual, weight;
+  float epsilon = 0;
+
+  template <class Binder>
+  void Bind(Binder& bind) {
+    bind.InPlace("input", input);
+    bind.InPlace("residual", residual);
+    bind.OptionalInput("weight", weight);
+    bind.Option("epsilon", epsilon);
+  }
+
+  Status Validate() const {
+    INFINIOPS_TRY(ExpectFloats("input", input, 1));
+    INFINIOPS_TRY(Expect("residual", residual, input.dtype, input.shape));
+    return Expect("weight", weight, input.dtype, {input.shape[-1]});
+  }
+
+  bool empty() const { return input.empty(); }
+};
+
+}  // namespace infiniops

@@ -1,0 +1,93 @@
+// How the cache write and both attention operators find keys and values.
+//
+// A slot is one token's place: `page * page_size + offset` in a cache, or a row of packed keys.
+#pragma once
+
+#include <algorithm>
+
+#include "common/expect.h"
+
+namespace infiniops {
+
+// One of K and V: [(layers,) slots, heads, head_size].
+template <class T>
+struct SlotArray {
+  T* data;
+  int64_t layer_stride, slot_stride, head_stride;
+
+  // `T` may be wider than an element, if it divides every stride.
+  static SlotArray Of(const Tensor& tensor, bool stacked) {
+    const auto step = [&](int axis) {
+      return tensor.stride(axis) * SizeOf(tensor.dtype) / static_cast<int64_t>(sizeof(T));
+    };
+    return {tensor.as<T>(), stacked ? step(0) : 0, step(-3), step(-2)};
+  }
+
+  INFINIOPS_HOST_DEVICE T* At(int layer, int64_t slot, int64_t head) const {
+    return data + layer * layer_stride + slot * slot_stride + head * head_stride;
+  }
+};
+
+// The slots of one sequence's keys.
+struct SequenceSlots {
+  static constexpr int kBad = -1;
+
+  const int32_t* pages;  // Null if the keys lie side by side from `first_slot` on.
+  int first_slot, page_size, page_count;
+
+  // `key` must be below the capacity of the sequence. kBad if its page is out of range.
+  INFINIOPS_HOST_DEVICE int operator[](int key) const {
+    if (pages == nullptr) return first_slot + key;
+    const int entry = static_cast<unsigned>(key) / static_cast<unsigned>(page_size);
+    const int page = pages[entry];
+    return InRange(page, page_count) ? page * page_size + (key - entry * page_size) : kBad;
+  }
+};
+
+// A `block_table`, or its absence.
+struct BlockTable {
+  bool present = false;
+  const int32_t* entries = nullptr;
+  int64_t row_stride = 0;
+  int page_size = 0, page_count = 0;
+  int capacity = 0;  // The most keys that one row can address.
+
+  static BlockTable Of(const Tensor& table, const Tensor& cache) {
+    if (!table.present) return {};
+    return {true,
+            table.as<const int32_t>(),
+            table.stride(0),
+            static_cast<int>(cache.shape[-3]),
+            static_cast<int>(cache.shape[-4]),
+            static_cast<int>(table.shape[1] * cache.shape[-3])};
+  }
+
+  INFINIOPS_HOST_DEVICE SequenceSlots Row(int64_t sequence, int first_slot_if_absent) const {
+    if (!present) return {nullptr, first_slot_if_absent, 0, 0};
+    return {entries + sequence * row_stride, 0, page_size, page_count};
+  }
+};
+
+// K and V alike, [(layers,) pages, page_size, heads, head_size], with evenly spaced slots.
+inline Status ValidateCaches(const char* k_name, const Tensor& k, const char* v_name,
+                             const Tensor& v, const Tensor& layer) {
+  INFINIOPS_TRY(Expect("layer", layer, DType::kInt32, {}));
+  INFINIOPS_TRY(ExpectFloats(k_name, k, 4 + layer.present, 4 + layer.present));
+  INFINIOPS_TRY(Expect(v_name, v, k.dtype, k.shape));
+  for (const Tensor* cache : {&k, &v}) {
+    if (cache->stride(-4) != cache->shape[-3] * cache->stride(-3)) {
+      return InvalidArgument("the pages of `", k_name, "` and `", v_name, "` must be adjacent");
+    }
+  }
+  INFINIOPS_TRY(ExpectCountFits("the page size and count", std::max(k.shape[-4], k.shape[-3])));
+  return ExpectCountFits("the slots of a cache", k.shape[-4] * k.shape[-3]);
+}
+
+inline Status ValidateBlockTable(const Tensor& table, int64_t batch, const Tensor& cache) {
+  if (!table.present) return {};
+  INFINIOPS_TRY(ExpectRank("block_table", table, 2, 2));
+  INFINIOPS_TRY(Expect("block_table", table, DType::kInt32, {batch, table.shape[1]}));
+  return ExpectCountFits("the keys of a row of `block_table`", table.shape[1] * cache.shape[-3]);
+}
+
+}  // namespace infiniops

@@ -1,0 +1,45 @@
+#include "common/float_order.h"
+#include "providers/cpu/parallel.h"
+#include "providers/cpu/simd/elements.h"
+
+namespace infiniops::cpu {
+namespace {
+
+template <class T>
+int64_t FirstLargest(const T* values, int64_t length) {
+  constexpr int64_t kBlock = 256;
+  int32_t best_rank = INT32_MIN;
+  int64_t best_index = 0;
+  for (int64_t start = 0; start < length; start += kBlock) {
+    const int64_t size = std::min(kBlock, length - start);
+    float block[kBlock];
+    Convert(values + start, size, block);
+    // A plain maximum vectorises. Only the few blocks that beat the best so far are searched.
+    int32_t top = INT32_MIN;
+    for (int64_t i = 0; i < size; ++i) top = std::max(top, ArgmaxRank(block[i]));
+    if (top <= best_rank) continue;
+    best_rank = top;
+    best_index = start;
+    while (ArgmaxRank(block[best_index - start]) != top) ++best_index;
+  }
+  return best_index;
+}
+
+}  // namespace
+
+Status Run(const Argmax& op, const Context& context) {
+  return DispatchFloat(op.input.dtype, [&](auto element) {
+    const auto inputs = op.input.rows<const decltype(element)>();
+    const auto outs = op.out.rows<char>(0);
+    return ForEach(context, op.out.shape.count(), op.input.shape[-1], [&](int64_t row) {
+      const int64_t index = FirstLargest(inputs[row], op.input.shape[-1]);
+      if (op.out.dtype == DType::kInt64) {
+        *reinterpret_cast<int64_t*>(outs[row]) = index;
+      } else {
+        *reinterpret_cast<int32_t*>(outs[row]) = static_cast<int32_t>(index);
+      }
+    });
+  });
+}
+
+}  // namespace infiniops::cpu

@@ -1,0 +1,29 @@
+// The CPU provider's entries. Each returns once its work is done, and gives the same bits on any
+// number of threads.
+#pragma once
+
+#include <functional>
+
+#include "ops/all.h"
+
+namespace infiniops::cpu {
+
+// XLA's thread pool. A second pool would fight it for the cores.
+struct Context {
+  int64_t threads;
+  std::function<void(std::function<void()>)> schedule;
+};
+
+Status Run(const Argmax& op, const Context& context);
+Status Run(const Copy& op, const Context& context);
+Status Run(const Embedding& op, const Context& context);
+Status Run(const FlashAttnVarlenFunc& op, const Context& context);
+Status Run(const FlashAttnWithKvcache& op, const Context& context);
+Status Run(const FusedAddRmsNorm& op, const Context& context);
+Status Run(const Gemm& op, const Context& context);
+Status Run(const ReshapeAndCacheFlash& op, const Context& context);
+Status Run(const RmsNorm& op, const Context& context);
+Status Run(const RotaryEmbedding& op, const Context& context);
+Status Run(const SiluAndMul& op, const Context& context);
+
+}  // namespace infiniops::cpu

@@ -1,0 +1,67 @@
+// A thin layer over the compiler's vector types: 4 floats on the baseline (SSE2, NEON), 8 on AVX2.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+#include <limits>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+namespace infiniops::cpu {
+
+#ifdef __AVX2__
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+template <class To, class From>
+inline To BitCast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+inline Floats Splat(float value) { return value - Floats{}; }
+
+// `mask` is the result of a comparison.
+template <class Vector>
+inline Vector Select(Ints mask, Vector chosen, Vector otherwise) {
+  return BitCast<Vector>((mask & BitCast<Ints>(chosen)) | (~mask & BitCast<Ints>(otherwise)));
+}
+
+inline float Sum(Floats v) {
+#ifdef __AVX2__
+  const __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+#else
+  const Floats four = v;
+#endif
+  const auto two = four + decltype(four){four[2], four[3], four[2], four[3]};
+  return two[0] + two[1];
+}
+
+// e^x within 2 units in the last place; 0 below -87, and infinity above 88.
+inline Floats Exp(Floats x) {
+  constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: a sum with it holds an integer in its low bits.
+  const Floats shifted = x * kLog2E + kRounder;
+  const Floats n = shifted - kRounder;
+  const Floats r = x - n * kLn2High - n * kLn2Low;
+  Floats series = Splat(1.0f / 5040);
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
+  const Floats power = BitCast<Floats>((BitCast<Words>(shifted) + 127) << 23);
+  return Select(x < -87.0f, Floats{}, Select(x > 88.0f, Splat(kInfinity), series * power));
+}
+
+}  // namespace infiniops::cpu

@@ -1,0 +1,42 @@
+// The kernel behind the operators whose outputs do not depend on each other.
+#pragma once
+
+#include <algorithm>
+
+#include "providers/cuda/elements.cuh"
+
+namespace infiniops::cuda {
+
+constexpr int kForEachThreads = 256;
+
+template <class Body>
+struct ForEachParams {
+  int64_t rows, columns;
+  Body body;
+};
+
+template <class Body>
+__global__ void __launch_bounds__(kForEachThreads)
+    ForEachKernel(const __grid_constant__ ForEachParams<Body> params) {
+  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  if (row >= params.rows) return;
+#pragma unroll 1
+  for (int64_t column = blockIdx.y * blockDim.x + threadIdx.x; column < params.columns;
+       column += gridDim.y * blockDim.x) {
+    params.body(row, column);
+  }
+}
+
+// Runs body(row, column) on the device, neighbouring columns on neighbouring threads.
+template <class Body>
+Status ForEach(const Context& context, int64_t rows, int64_t columns, const Body& body) {
+  constexpr int64_t kMaxBlocksY = 65535;
+  unsigned across = 1;
+  while (across < kForEachThreads && across < columns) across *= 2;
+  const unsigned down = kForEachThreads / across;
+  LaunchShape shape{CeilDiv(rows, down), dim3(across, down)};
+  shape.blocks_y = std::min(CeilDiv(columns, across), kMaxBlocksY);
+  return Launch<ForEachKernel<Body>>(context, shape, ForEachParams<Body>{rows, columns, body});
+}
+
+}  // namespace infiniops::cuda

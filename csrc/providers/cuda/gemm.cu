@@ -1,0 +1,20 @@
+#include "providers/cuda/gemm/streaming.cuh"
+
+namespace infiniops::cuda {
+
+Status Run(const Gemm& op, const Context& context) {
+  if (op.trans_a || !op.trans_b || op.rows() > kGemmMaxRows || !FitWholePackets(op.a, op.b)) {
+    return InvalidArgument("the CUDA kernel takes up to ", kGemmMaxRows,
+                           " rows of `a` and [out, in] weights, with `in` a multiple of 8, got ",
+                           op.a.shape, " and ", op.b.shape);
+  }
+  INFINIOPS_TRY(ExpectCountFits("each side of `b`", std::max(op.width(), op.depth())));
+  return DispatchHalf(op.a.dtype, [&](auto type) {
+    using T = typename decltype(type)::type;
+    using gemm::LaunchStreaming, gemm::StreamingTile;
+    if (op.rows() <= 8) return LaunchStreaming<T, StreamingTile<8, 1, 8, 8>>(op, context);
+    return LaunchStreaming<T, StreamingTile<16, 4, 8, 4>>(op, context);
+  });
+}
+
+}  // namespace infiniops::cuda

@@ -1,0 +1,24 @@
+// Per-thread instructions that CUDA C++ has no name for.
+#pragma once
+
+#include <cuda_runtime.h>
+
+namespace infiniops::cuda::ptx {
+
+// 2^x in one instruction, within 2 units in the last place. exp2f adds a fix-up for denormals.
+__device__ __forceinline__ float Exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+// Loads read-only data that is used once, leaving the L1 to what is used again.
+__device__ __forceinline__ uint4 LoadStreaming(const uint4* source) {
+  uint4 v;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(source));
+  return v;
+}
+
+}  // namespace infiniops::cuda::ptx

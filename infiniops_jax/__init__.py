@@ -1,0 +1,29 @@
+"""LLM inference operators for JAX, under their PyTorch, vLLM, ONNX and FlashAttention-2 contracts."""
+
+from infiniops_jax.ops.argmax import argmax
+from infiniops_jax.ops.copy import copy
+from infiniops_jax.ops.embedding import embedding
+from infiniops_jax.ops.flash_attn_varlen_func import flash_attn_varlen_func
+from infiniops_jax.ops.flash_attn_with_kvcache import flash_attn_with_kvcache
+from infiniops_jax.ops.fused_add_rms_norm import fused_add_rms_norm
+from infiniops_jax.ops.gemm import gemm
+from infiniops_jax.ops.reshape_and_cache_flash import reshape_and_cache_flash
+from infiniops_jax.ops.rms_norm import rms_norm
+from infiniops_jax.ops.rotary_embedding import rotary_embedding
+from infiniops_jax.ops.silu_and_mul import silu_and_mul
+from infiniops_jax.providers import FallbackWarning
+
+__all__ = [
+    "FallbackWarning",
+    "argmax",
+    "copy",
+    "embedding",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "fused_add_rms_norm",
+    "gemm",
+    "reshape_and_cache_flash",
+    "rms_norm",
+    "rotary_embedding",
+    "silu_and_mul",
+]

@@ -1,0 +1,1 @@
+"""One module an operator: its public function, checks, shape rule and `jax.numpy` definition."""

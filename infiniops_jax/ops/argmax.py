@@ -1,0 +1,53 @@
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from infiniops_jax._primitive import Operator
+from infiniops_jax.ops._checks import Checks
+
+
+def argmax(
+    input: ArrayLike, dim: int | None = None, keepdim: bool = False, *, implementation: str | None = None
+) -> jax.Array:
+    """Find the index of the largest value, as `torch.argmax` does.
+
+    Ties go to the lowest index. NaN beats everything, and the first NaN wins.
+
+    Args:
+        input: In float32, float16 or bfloat16.
+        dim: The axis to search, or `None` for the flattened array. Any but the last is transposed first.
+        keepdim: Keep the searched axes, with size 1.
+        implementation: Who runs it. `None` picks the best one for the device.
+
+    Returns:
+        int32 indices, or int64 with x64 on.
+    """
+    check = Checks("argmax")
+    input = check.floats("input", input)
+    if dim is not None:
+        dim, rank = check.static_int("dim", dim), max(input.ndim, 1)
+        check.require(-rank <= dim < rank, f"`dim` must be from {-rank} to {rank - 1}, got {dim}")
+    if dim is None or input.ndim == 0:
+        rows, searched = input.reshape(input.size), tuple(range(input.ndim))
+    else:
+        rows, searched = jnp.moveaxis(input, dim, -1), (dim,)
+    check.require(rows.shape[-1] > 0, f"the searched axis of `input` must not be empty, got {list(input.shape)}")
+    dtype = jax.dtypes.canonicalize_dtype(jnp.int64)
+    check.require(rows.shape[-1] <= jnp.iinfo(dtype).max, f"searching {rows.shape[-1]} values needs x64 on")
+    (indices,) = _OPERATOR(implementation, {"input": rows}, dtype=dtype.name)
+    return jnp.expand_dims(indices, searched) if check.static_flag("keepdim", keepdim) else indices
+
+
+def _outputs(input: Any, dtype: str) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(input.shape[:-1], dtype)]
+
+
+def _definition(input: jax.Array, dtype: str) -> list[jax.Array]:
+    # jnp.argmax alone may give a later NaN on a GPU.
+    is_nan = jnp.isnan(input)
+    return [jnp.where(is_nan.any(-1), is_nan.argmax(-1), input.argmax(-1)).astype(dtype)]
+
+
+_OPERATOR = Operator("argmax", _definition, _outputs)

@@ -1,0 +1,162 @@
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from infiniops_jax._primitive import Operator
+from infiniops_jax.ops import _attention as attention
+from infiniops_jax.ops._checks import Checks, Indices, like
+from infiniops_jax.ops._indexing import in_range, put_or_drop, take_or_nan
+
+
+def flash_attn_varlen_func(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    cu_seqlens_q: ArrayLike,
+    cu_seqlens_k: ArrayLike,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: tuple[int, int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: ArrayLike | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: ArrayLike | None = None,
+    *,
+    layer: ArrayLike | None = None,
+    k_scale: ArrayLike | None = None,
+    v_scale: ArrayLike | None = None,
+    implementation: str | None = None,
+) -> Any:
+    """Attention over packed sequences, as FlashAttention-2's `flash_attn_varlen_func` does.
+
+    Computes `softmax(softmax_scale * q @ k.T) @ v` for each sequence and head, with float32 sums.
+    `window_size`, `softcap`, `alibi_slopes`, `return_attn_probs` and the fp8 scales are not
+    implemented yet.
+
+    Args:
+        q: `[total_q, heads, head_size]`. Rows past the last sequence are padding, and give zeros.
+        k: `[total_k, kv_heads, head_size]`, or `[pages, page_size, kv_heads, head_size]` with
+            `block_table`. Head `h` reads KV head `h // (heads / kv_heads)`.
+        v: As `k`.
+        cu_seqlens_q: `[batch + 1]`, the running totals of the query lengths, from 0.
+        cu_seqlens_k: The same for the keys. With `block_table`, it only gives the lengths.
+        max_seqlen_q: No sequence has more queries. Static under `jit`, as are the options after it.
+        max_seqlen_k: No sequence has more keys.
+        dropout_p: Must be 0.
+        softmax_scale: `head_size ** -0.5` by default.
+        causal: A sequence's last query sees all its keys, and each earlier query one fewer.
+        deterministic: Ignored: results always are.
+        block_table: `[batch, max_pages]`. Key `j` is at `k[table[j // page_size], j % page_size]`.
+        layer: Says that `k` and `v` have a leading layer axis, and picks one. It may be traced.
+        implementation: Who runs it. `None` picks the best one for the device.
+
+    Returns:
+        A new array with the shape and dtype of `q`.
+    """
+    check = Checks("flash_attn_varlen_func")
+    check.require(check.static_float("dropout_p", dropout_p) == 0, f"`dropout_p` must be 0, got {dropout_p}")
+    check.not_built(
+        return_attn_probs=check.static_flag("return_attn_probs", return_attn_probs),
+        k_scale=k_scale is not None,
+        v_scale=v_scale is not None,
+    )
+    axes = ("total_k", "kv_heads", "head_size") if block_table is None else attention.PAGED_AXES
+    k, v, layer = attention.check_keys_and_values(check, axes, layer, k=k, v=v)
+    q = attention.check_queries(check, q, ("total_q",), k)
+    options = attention.check_scores(check, q, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    for name, value in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
+        options[name] = check.static_int(name, value)
+        check.require(options[name] >= 0, f"`{name}` must not be negative, got {value}")
+
+    query_bounds, key_bounds = check.indices("cu_seqlens_q", cu_seqlens_q), check.indices("cu_seqlens_k", cu_seqlens_k)
+    check.shape("cu_seqlens_q", query_bounds.array, ["batch + 1"])
+    check.require(query_bounds.array.size, "`cu_seqlens_q` must be [batch + 1], got [0]")
+    check.shape("cu_seqlens_k", key_bounds.array, query_bounds.array.shape)
+    if query_bounds.values is not None:
+        check.require(query_bounds.values[0] == 0, f"`cu_seqlens_q` must start at 0, got {query_bounds.values[0]}")
+    _check_bounds(check, "q", query_bounds, len(q), options["max_seqlen_q"])
+    table = None
+    if block_table is None:
+        _check_bounds(check, "k", key_bounds, k.shape[-3], options["max_seqlen_k"])
+    else:
+        table = attention.check_block_table(check, block_table, len(query_bounds.array) - 1)
+        lengths = _check_bounds(check, "k", key_bounds, np.iinfo(np.int32).max, options["max_seqlen_k"])
+        if lengths is not None:
+            capacity, longest = table.array.shape[1] * k.shape[-3], lengths.max(initial=0)
+            check.require(longest <= capacity, f"`block_table` holds {capacity} keys a row, got a sequence of {longest}")
+        attention.check_used_pages(check, table, lengths, k)
+
+    operands = {
+        "q": q,
+        "k": k,
+        "v": v,
+        "cu_seqlens_q": query_bounds.array,
+        "cu_seqlens_k": key_bounds.array,
+        "block_table": table.array if table else None,
+        "layer": layer,
+    }
+    return _OPERATOR(implementation, operands, **options)[0]
+
+
+def _check_bounds(check: Checks, side: str, bounds: Indices, total: int, longest: int) -> np.ndarray | None:
+    """Returns the lengths, if they are known."""
+    if bounds.values is None:
+        return None
+    name, lengths = f"cu_seqlens_{side}", np.diff(bounds.values)
+    check.in_range(name, bounds.values, 0, total)
+    if (falls := np.flatnonzero(lengths < 0)).size:
+        before, after = bounds.values[falls[0] : falls[0] + 2]
+        check.require(False, f"`{name}` must not decrease, got {after} after {before}")
+    found = lengths.max(initial=0)
+    check.require(found <= longest, f"`max_seqlen_{side}` is {longest}, but `{name}` has a sequence of {found}")
+    return lengths
+
+
+def _definition(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    cu_seqlens_q: jax.Array,
+    cu_seqlens_k: jax.Array,
+    block_table: jax.Array | None,
+    layer: jax.Array | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    **scoring: Any,
+) -> list[jax.Array]:
+    capacity = k.shape[-3] * (1 if block_table is None else block_table.shape[1])
+    query, key = jnp.arange(min(max_seqlen_q, len(q))), jnp.arange(min(max_seqlen_k, capacity))
+    first_query, end_query = cu_seqlens_q[:-1], cu_seqlens_q[1:]
+    first_key, end_key = cu_seqlens_k[:-1], cu_seqlens_k[1:]
+
+    # Sequences count up to the first one whose bounds are not sound.
+    sound = (cu_seqlens_q[0] == 0) & (first_query <= end_query) & (end_query <= len(q))
+    sound &= (first_key >= 0) & (first_key <= end_key) & (end_key <= capacity if block_table is None else True)
+    sound = jnp.cumsum(~sound) == 0
+
+    def one_sequence(out: jax.Array, index: jax.Array) -> tuple[jax.Array, None]:
+        queries, keys = end_query[index] - first_query[index], end_key[index] - first_key[index]
+        bad = ~sound[index] | (queries > len(query)) | (keys > len(key)) | attention.layer_is_bad(layer, k)
+        where: tuple[jax.Array, ...] = (first_key[index] + key,)
+        if block_table is not None:
+            where = attention.locate(block_table[index], key, k.shape[-3])
+            bad |= jnp.any((key < keys) & ~in_range(where[0], k.shape[-4]))
+        rows = first_query[index] + query
+        own = take_or_nan(q, rows), take_or_nan(k, layer, *where), take_or_nan(v, layer, *where)
+        result = attention.attend(*own, queries, keys, **scoring)
+        return put_or_drop(out, result, jnp.where(~bad & (query < queries), rows, -1)), None
+
+    # What no good sequence fills stays NaN, but for the padding after a sound batch.
+    padding = sound.all() & (jnp.arange(len(q)) >= jnp.max(end_query, initial=0))
+    out = jnp.where(padding[:, None, None], jnp.zeros_like(q), jnp.nan)
+    return [jax.lax.scan(one_sequence, out, jnp.arange(len(sound)))[0] if len(sound) else out]
+
+
+_OPERATOR = Operator("flash_attn_varlen_func", _definition, lambda q, **_: like(q))

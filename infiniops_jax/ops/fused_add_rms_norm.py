@@ -1,0 +1,50 @@
+import jax
+from jax.typing import ArrayLike
+
+from infiniops_jax._primitive import Operator
+from infiniops_jax.ops._checks import Checks
+from infiniops_jax.ops.rms_norm import check_norm, normalize
+
+
+def fused_add_rms_norm(
+    input: ArrayLike,
+    residual: ArrayLike,
+    weight: ArrayLike | None,
+    epsilon: float = 1e-6,
+    *,
+    implementation: str | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Add `input` to `residual` and normalise the sum, as vLLM's `fused_add_rms_norm` does.
+
+    The norm sees the rounded sum, so this equals a separate add and `rms_norm`. Both arrays are
+    overwritten in place if they are donated, or have no later use inside `jit`.
+
+    Args:
+        input: `[..., hidden]`, in float32, float16 or bfloat16.
+        residual: With the shape and dtype of `input`.
+        weight: `[hidden]`, in the dtype of `input`, or `None` for ones.
+        epsilon: Keeps an all-zero row finite. Static under `jit`.
+        implementation: Who runs it. `None` picks the best one for the device.
+
+    Returns:
+        The new `(input, residual)`: the normalised sum, and the sum.
+    """
+    check = Checks("fused_add_rms_norm")
+    input, weight = check_norm(check, input, weight)
+    residual = check.floats("residual", residual, input.dtype)
+    check.shape("residual", residual, input.shape)
+    input, residual = _OPERATOR(
+        implementation,
+        {"input": input, "residual": residual, "weight": weight},
+        written=("input", "residual"),
+        epsilon=check.static_float("epsilon", epsilon),
+    )
+    return input, residual
+
+
+def _definition(input: jax.Array, residual: jax.Array, weight: jax.Array | None, epsilon: float) -> list[jax.Array]:
+    total = jax.lax.optimization_barrier(input + residual)  # Or XLA may skip the rounding.
+    return [*normalize(total, weight, epsilon), total]
+
+
+_OPERATOR = Operator("fused_add_rms_norm", _definition)

@@ -1,0 +1,48 @@
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from infiniops_jax._primitive import Operator
+from infiniops_jax.ops._checks import Checks, like
+
+
+def rms_norm(
+    input: ArrayLike, weight: ArrayLike | None, epsilon: float = 1e-6, *, implementation: str | None = None
+) -> jax.Array:
+    """Scale each row to unit root mean square, then by `weight`, as vLLM's `rms_norm` does.
+
+    Computes `input * rsqrt(mean(input**2, -1) + epsilon) * weight` in float32, and rounds once.
+
+    Args:
+        input: `[..., hidden]`, in float32, float16 or bfloat16.
+        weight: `[hidden]`, in the dtype of `input`, or `None` for ones.
+        epsilon: Keeps an all-zero row finite. Static under `jit`.
+        implementation: Who runs it. `None` picks the best one for the device.
+
+    Returns:
+        A new array with the shape and dtype of `input`.
+    """
+    check = Checks("rms_norm")
+    input, weight = check_norm(check, input, weight)
+    epsilon = check.static_float("epsilon", epsilon)
+    return _OPERATOR(implementation, {"input": input, "weight": weight}, epsilon=epsilon)[0]
+
+
+def check_norm(check: Checks, input: Any, weight: Any) -> tuple[jax.Array, jax.Array | None]:
+    input = check.floats("input", input)
+    check.require(input.ndim > 0, "`input` must be [..., hidden], got a scalar")
+    if weight is not None:
+        weight = check.floats("weight", weight, input.dtype)
+        check.shape("weight", weight, input.shape[-1:])
+    return input, weight
+
+
+def normalize(input: jax.Array, weight: jax.Array | None, epsilon: float) -> list[jax.Array]:
+    x = input.astype(jnp.float32)
+    x *= jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon)
+    return [(x if weight is None else x * weight.astype(x.dtype)).astype(input.dtype)]
+
+
+_OPERATOR = Operator("rms_norm", normalize, lambda input, **_: like(input))

@@ -1,0 +1,51 @@
+"""The providers, and the choice among them."""
+
+import logging
+import warnings
+
+from infiniops_jax.providers.base import Call, Provider
+from infiniops_jax.providers.cpu import CpuProvider
+from infiniops_jax.providers.cuda import CudaProvider
+from infiniops_jax.providers.flash_attn import FlashAttnProvider
+
+_logger = logging.getLogger("infiniops_jax")
+
+CPU, CUDA, XLA = CpuProvider(), CudaProvider(), Provider()
+PROVIDERS = {provider.name: provider for provider in (CPU, CUDA, FlashAttnProvider(), XLA)}
+NATIVE_TO: dict[str | None, Provider] = {"cpu": CPU, "cuda": CUDA}
+
+_warned: set[str] = set()
+
+
+class FallbackWarning(UserWarning):
+    """`implementation=None` had to use plain `jax.numpy` on a platform that has native kernels."""
+
+
+def check_name(operator: str, implementation: object) -> None:
+    if implementation not in (None, *PROVIDERS):
+        names = ", ".join(map(repr, PROVIDERS))
+        raise ValueError(f"{operator}: `implementation` must be None or one of {names}, got {implementation!r}.")
+
+
+def choose(call: Call, platform: str | None) -> Provider:
+    """The named provider, or an error; for `None`, the platform's own, or `xla` with a warning."""
+    provider = PROVIDERS[call.implementation] if call.implementation else NATIVE_TO.get(platform, XLA)
+    if reason := _obstacle(provider, call, platform):
+        if call.implementation:
+            raise RuntimeError(f"{call.operator}: the {provider.name} provider cannot run this call: {reason}")
+        subject = "every operator" if provider.missing else call.operator
+        message = f"Running {subject} as plain jax.numpy, and not on the {provider.name} provider: {reason}"
+        if message not in _warned:
+            warnings.warn(message, FallbackWarning, stacklevel=1)
+            _warned.add(message)
+        provider = XLA
+    _logger.debug("%s runs on the %s provider", call.operator, provider.name)
+    return provider
+
+
+def _obstacle(provider: Provider, call: Call, platform: str | None) -> str | None:
+    if provider.missing:
+        return provider.missing
+    if provider.platform not in (None, platform):
+        return f"it needs a {provider.platform} device, and the operands are on {platform or 'another platform'}"
+    return provider.declines(call)

@@ -1,0 +1,48 @@
+"""What a provider is, and what it is asked to run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of an operator, at lowering."""
+
+    operator: str
+    implementation: str | None
+    operands: Mapping[str, Any]  # Traced arrays, or None where one was left out.
+    options: Mapping[str, Any]
+    outputs: tuple[jax.ShapeDtypeStruct, ...]
+    written: tuple[str, ...]
+    definition: Callable[..., Sequence[jax.Array]]
+
+    @property
+    def results(self) -> list[jax.ShapeDtypeStruct]:
+        written = (self.operands[name] for name in self.written)
+        return [*self.outputs, *(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in written)]
+
+    def run_definition(self) -> Sequence[jax.Array]:
+        return self.definition(**self.operands, **self.options)
+
+
+class Provider:
+    """A way to run operators. This base is the `xla` provider: the plain definitions, anywhere."""
+
+    name = "xla"
+    platform: str | None = None  # The only one that it runs on.
+    missing: str | None = None  # Why it can run nothing in this installation.
+
+    def declines(self, call: Call) -> str | None:
+        """Why it cannot run this call, if so."""
+        return None
+
+    def run(self, call: Call) -> Sequence[jax.Array]:
+        """Trace the call. A provider may use any JAX operation."""
+        return call.run_definition()
+
+    def describe(self) -> dict[str, Any]:
+        """Facts for `infiniops-jax info`."""
+        return {"available": self.missing is None, "reason": self.missing}

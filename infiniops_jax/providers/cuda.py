@@ -1,0 +1,107 @@
+"""Our CUDA kernels."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from infiniops_jax.providers.base import Call
+from infiniops_jax.providers.native import NativeProvider, import_extension, install_command, is_built
+
+_OLDEST_GPU = 80
+_PACKET = 8  # The 16-bit values in one 16-byte load.
+
+
+def gpus() -> list[Any]:
+    try:
+        return jax.devices("cuda")
+    except RuntimeError:
+        return []
+
+
+def covers(architecture: str, capability: int) -> bool:
+    """Whether code built for a CMake architecture, such as `86-real`, runs on a GPU, such as 89."""
+    number, variant, kind = re.findall(r"(\d+)([af]?)-?(.*)", architecture)[0]
+    if variant == "a":
+        return capability == int(number)
+    same_family = capability // 10 == int(number) // 10
+    has_portable_ptx = kind != "real" and not variant
+    return capability >= int(number) and (same_family or has_portable_ptx)
+
+
+class CudaProvider(NativeProvider):
+    name = "cuda"
+    platform = "cuda"
+
+    def __init__(self) -> None:
+        self.architectures: list[str] = []
+        if not is_built("_cuda"):
+            command = install_command("INFINIOPS_CUDA=ON", extra="[cuda]")
+            self.missing = f"it was not built. To build it, run this in the checkout: {command}"
+            return
+        try:
+            self.register(import_extension("_cuda"), "CUDA")
+        except ImportError as error:
+            self.missing = f"it failed to load: {error}"
+        else:
+            self.architectures = self.module.architectures.split(",")
+
+    def _capabilities(self) -> list[int]:
+        return [int(gpu.compute_capability.replace(".", "")) for gpu in gpus() if hasattr(gpu, "compute_capability")]
+
+    def wrong_build(self) -> str | None:
+        """The rebuild command, if a GPU that the kernels support has no code in this build."""
+        supported = sorted({capability for capability in self._capabilities() if capability >= _OLDEST_GPU})
+        for capability in supported:
+            if not any(covers(architecture, capability) for architecture in self.architectures):
+                wanted = ";".join(map(str, supported))
+                command = install_command("INFINIOPS_CUDA=ON", f'CUDAARCHS="{wanted}"', extra="[cuda]")
+                return (
+                    f"the CUDA kernels were built for {', '.join(self.architectures)}, and this GPU is "
+                    f"sm_{capability}. Rebuild in the checkout: {command}"
+                )
+        return None
+
+    def declines(self, call: Call) -> str | None:
+        if problem := self.wrong_build():  # One command mends it, so there is no falling back.
+            raise RuntimeError(f"{call.operator}: {problem}")
+        if (best := max(self._capabilities(), default=_OLDEST_GPU)) < _OLDEST_GPU:
+            return f"its kernels need sm_{_OLDEST_GPU} or later, and this GPU is sm_{best}"
+        if call.operator.startswith("flash_attn"):
+            q = call.operands["q"]
+            if q.dtype == jnp.float32:
+                return "its attention kernels take float16 and bfloat16, got float32"
+            if q.shape[-1] % _PACKET:
+                return f"its attention kernels take head sizes that are a multiple of {_PACKET}, got {q.shape[-1]}"
+        return super().declines(call)
+
+    def run(self, call: Call) -> Sequence[jax.Array]:
+        if call.operator == "gemm" and not self._streams_weights(call):
+            return call.run_definition()  # XLA's dot, which is cuBLAS.
+        return super().run(call)
+
+    def _streams_weights(self, call: Call) -> bool:
+        a = call.operands["a"]
+        return (
+            call.options["trans_b"]
+            and not call.options["trans_a"]
+            and a.dtype != jnp.float32
+            and a.shape[-1] % _PACKET == 0
+            and math.prod(a.shape[:-1]) <= self.module.gemm_max_rows
+        )
+
+    def workspace_bytes(self, call: Call) -> int:
+        if call.operator == "argmax":
+            *rows, length = call.operands["input"].shape
+            return self.module.argmax_workspace_bytes(math.prod(rows), length)
+        if call.operator == "flash_attn_with_kvcache":
+            _, queries, heads, head_size = call.operands["q"].shape
+            return self.module.decode_workspace_bytes(queries, heads, call.operands["k_cache"].shape[-2], head_size)
+        return 0
+
+    def describe(self) -> dict[str, Any]:
+        reason = self.missing or self.wrong_build() or (None if gpus() else "JAX sees no CUDA device")
+        return {"available": reason is None, "reason": reason, "architectures": self.architectures}

@@ -1,0 +1,80 @@
+"""Providers whose kernels are XLA FFI handlers in an extension module."""
+
+import importlib
+import importlib.util
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jaxlib.version
+import numpy as np
+
+from infiniops_jax.providers.base import Call, Provider
+
+# The types that `Binder::Option` reads.
+_ATTRIBUTE_TYPES = {bool: np.bool_, int: np.int64, float: np.float32}
+
+
+def install_command(*settings: str, extra: str = "") -> str:
+    """The command that builds the package afresh, past pip's cache of wheels."""
+    return " ".join([*settings, f'pip install --no-cache-dir ".{extra}"'])
+
+
+def is_built(module: str) -> bool:
+    return importlib.util.find_spec(f"infiniops_jax.{module}") is not None
+
+
+def import_extension(name: str) -> Any:
+    """Import one of our modules, unless its FFI headers are newer than the runtime."""
+    module = importlib.import_module(f"infiniops_jax.{name}")
+    installed = jaxlib.version.__version__
+    if _release(module.jaxlib_version) > _release(installed):
+        # Registering such a handler can stop the whole backend from starting.
+        raise ImportError(
+            f"infiniops_jax was built with jaxlib {module.jaxlib_version}, and {installed} is installed. "
+            f"Upgrade jax, or rebuild in the checkout: {install_command()}"
+        )
+    return module
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:3]]
+
+
+class NativeProvider(Provider):
+    """Lowers a call to the custom call `infiniops_<provider>_<operator>`."""
+
+    module: Any = None
+
+    def register(self, module: Any, xla_platform: str) -> None:
+        self.module = module
+        for operator, handler in module.handlers.items():
+            jax.ffi.register_ffi_target(self.target(operator), handler, platform=xla_platform)
+
+    def target(self, operator: str) -> str:
+        return f"infiniops_{self.name}_{operator}"
+
+    def workspace_bytes(self, call: Call) -> int:
+        return 0
+
+    def declines(self, call: Call) -> str | None:
+        arrays = [*call.outputs, *(array for array in call.operands.values() if array is not None)]
+        if (rank := max(array.ndim for array in arrays)) > self.module.max_rank:
+            return f"its kernels take up to {self.module.max_rank} axes, got {rank}"
+        return None
+
+    def run(self, call: Call) -> Sequence[jax.Array]:
+        """Make the call that `csrc/ffi/binder.h` describes."""
+        given = {name: array for name, array in call.operands.items() if array is not None}
+        present = sum(1 << index for index, name in enumerate(call.operands) if name in given)
+        aliases = {list(given).index(name): len(call.outputs) + i for i, name in enumerate(call.written)}
+        attributes = {
+            name: _ATTRIBUTE_TYPES[type(value)](value)
+            for name, value in call.options.items()
+            if not isinstance(value, str)  # A string names an output's dtype, which its buffer shows.
+        }
+        results = call.results
+        workspace = [jax.ShapeDtypeStruct((size,), np.uint8)] if (size := self.workspace_bytes(call)) else []
+        handler = jax.ffi.ffi_call(self.target(call.operator), results + workspace, input_output_aliases=aliases)
+        return handler(*given.values(), present=np.int64(present), **attributes)[: len(results)]
