@@ -76,6 +76,7 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
 unset(CMAKE_CUDA_ARCHITECTURES CACHE)
+message(STATUS "CUDA compiler: ${CMAKE_CUDA_COMPILER}")
 
 file(GLOB CUDA_SOURCES CONFIGURE_DEPENDS csrc/providers/cuda/*.cu)
 infiniops_add_module(_cuda csrc/ffi/cuda_module.cc ${CUDA_SOURCES})

@@ -6,7 +6,17 @@
 namespace infiniops {
 
 // The `kBytes` types stand for every other dtype of that size, which kernels only move.
-enum class DType { kFloat32, kFloat16, kBFloat16, kInt32, kInt64, kBytes1, kBytes2, kBytes4, kBytes8 };
+enum class DType {
+  kFloat32,
+  kFloat16,
+  kBFloat16,
+  kInt32,
+  kInt64,
+  kBytes1,
+  kBytes2,
+  kBytes4,
+  kBytes8
+};
 
 constexpr int SizeOf(DType dtype) {
   switch (dtype) {

@@ -42,7 +42,7 @@ Status Internal(const Parts&... parts) {
 
 }  // namespace infiniops
 
-#define INFINIOPS_TRY(expression)                                                 \
-  do {                                                                            \
+#define INFINIOPS_TRY(expression)                                                  \
+  do {                                                                             \
     if (::infiniops::Status status_ = (expression); !status_.ok()) return status_; \
   } while (false)

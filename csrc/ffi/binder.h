@@ -91,7 +91,8 @@ class Binder {
   template <class T>
   void Option(const char* name, T& value) {
     auto attribute = attributes_.get<T>(name);
-    if (!attribute.has_value()) return Fail("attribute `", name, "`: ", attribute.error().message());
+    if (!attribute.has_value())
+      return Fail("attribute `", name, "`: ", attribute.error().message());
     value = *attribute;
   }
 

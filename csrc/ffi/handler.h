@@ -45,11 +45,8 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
                       Concatenate(Op::kName, ": ", status.message()));
   };
   static auto* const handler = [&] {
-    auto binding = xla::Ffi::Bind()
-                       .Ctx<typename Provider::Resource>()
-                       .RemainingArgs()
-                       .RemainingRets()
-                       .Attrs();
+    auto binding =
+        xla::Ffi::Bind().Ctx<typename Provider::Resource>().RemainingArgs().RemainingRets().Attrs();
     // The CUDA plugin refuses traits that come from Python, so they are set here.
     return (Provider::kCapturable ? binding.To(call, {xla::Traits::kCmdBufferCompatible})
                                   : binding.To(call))
@@ -61,7 +58,8 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
 template <class Provider, class... Ops>
 void ExportHandlers(nanobind::module_& module, OperatorList<Ops...>) {
   nanobind::dict handlers;
-  ((handlers[Ops::kName] = nanobind::capsule(reinterpret_cast<void*>(&Handle<Provider, Ops>))), ...);
+  ((handlers[Ops::kName] = nanobind::capsule(reinterpret_cast<void*>(&Handle<Provider, Ops>))),
+   ...);
   module.attr("handlers") = handlers;
   module.attr("jaxlib_version") = INFINIOPS_JAXLIB_VERSION;
   module.attr("max_rank") = kMaxOperandRank;

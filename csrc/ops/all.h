@@ -23,7 +23,7 @@ template <class... Ops>
 struct OperatorList {};
 
 using AllOperators =
-    OperatorList<Argmax, Copy, Embedding, FlashAttnVarlenFunc, FlashAttnWithKvcache, FusedAddRmsNorm,
-                 Gemm, ReshapeAndCacheFlash, RmsNorm, RotaryEmbedding, SiluAndMul>;
+    OperatorList<Argmax, Copy, Embedding, FlashAttnVarlenFunc, FlashAttnWithKvcache,
+                 FusedAddRmsNorm, Gemm, ReshapeAndCacheFlash, RmsNorm, RotaryEmbedding, SiluAndMul>;
 
 }  // namespace infiniops

@@ -36,8 +36,11 @@ struct PackedSequences {
   INFINIOPS_HOST_DEVICE Sequence Get(int sequence, int tail) const {
     const int first_query = FirstQuery(sequence);
     if (sequence == tail) {
-      return {tail == batch ? SequenceKind::kPadding : SequenceKind::kBad, first_query,
-              total_queries - first_query, 0, {}};
+      return {tail == batch ? SequenceKind::kPadding : SequenceKind::kBad,
+              first_query,
+              total_queries - first_query,
+              0,
+              {}};
     }
     const int queries = query_bounds[sequence + 1] - first_query;
     const int first_key = key_bounds[sequence], keys = key_bounds[sequence + 1] - first_key;

@@ -37,9 +37,11 @@ struct RotaryEmbedding {
     INFINIOPS_TRY(ExpectRank("positions", positions, 1, 2));
     INFINIOPS_TRY(ExpectFloats("cos_sin_cache", cos_sin_cache, 2, 2));
     const int64_t width = cos_sin_cache.shape[1];
-    if (width < 2 || width % 2 || head_size < width || !InRange(rope_dim_offset, head_size - width + 1)) {
+    if (width < 2 || width % 2 || head_size < width ||
+        !InRange(rope_dim_offset, head_size - width + 1)) {
       return InvalidArgument("`cos_sin_cache` must have an even width that fits in `head_size` ",
-                             head_size, " after `rope_dim_offset` ", rope_dim_offset, ", got ", width);
+                             head_size, " after `rope_dim_offset` ", rope_dim_offset, ", got ",
+                             width);
     }
     INFINIOPS_TRY(ValidateHeads("query", query));
     return key.present ? ValidateHeads("key", key) : Status();

@@ -30,7 +30,9 @@ def check_queries(check: Checks, q: Any, leading_axes: tuple[str, ...], k: jax.A
     kv_heads, head_size = k.shape[-2:]
     q = check.floats("q", q, k.dtype)
     check.shape("q", q, (*leading_axes, "heads", head_size))
-    check.require(0 < head_size <= MAX_HEAD_SIZE, f"the head size must be from 1 to {MAX_HEAD_SIZE}, got {head_size}")
+    check.require(
+        0 < head_size <= MAX_HEAD_SIZE, f"the head size must be from 1 to {MAX_HEAD_SIZE}, got {head_size}"
+    )
     check.require(
         kv_heads > 0 and q.shape[-2] % kv_heads == 0,
         f"the heads of `q` must be a multiple of the {kv_heads} KV heads, got {q.shape[-2]}",
@@ -39,7 +41,13 @@ def check_queries(check: Checks, q: Any, leading_axes: tuple[str, ...], k: jax.A
 
 
 def check_scores(
-    check: Checks, q: jax.Array, softmax_scale: Any, causal: Any, window_size: Any, softcap: Any, alibi_slopes: Any
+    check: Checks,
+    q: jax.Array,
+    softmax_scale: Any,
+    causal: Any,
+    window_size: Any,
+    softcap: Any,
+    alibi_slopes: Any,
 ) -> dict[str, Any]:
     """The options that say how scores are made and masked."""
     is_pair = isinstance(window_size, tuple | list) and len(window_size) == 2
@@ -49,7 +57,9 @@ def check_scores(
         softcap=check.static_float("softcap", softcap),
         alibi_slopes=alibi_slopes is not None,
     )
-    scale = q.shape[-1] ** -0.5 if softmax_scale is None else check.static_float("softmax_scale", softmax_scale)
+    scale = (
+        q.shape[-1] ** -0.5 if softmax_scale is None else check.static_float("softmax_scale", softmax_scale)
+    )
     return {"softmax_scale": scale, "causal": check.static_flag("causal", causal)}
 
 
@@ -79,7 +89,13 @@ def locate(pages: jax.Array, keys: jax.Array, page_size: int) -> tuple[jax.Array
 
 
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, queries: Any, keys: jax.Array, softmax_scale: float, causal: bool
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    queries: Any,
+    keys: jax.Array,
+    softmax_scale: float,
+    causal: bool,
 ) -> jax.Array:
     """Attention for one sequence, whose first `queries` rows of `q` and `keys` rows of `k` count."""
     rows, heads, head_size = q.shape

@@ -60,7 +60,9 @@ class Checks:
         array = np.asarray(value) if on_host else self.array(name, value)
         is_index = array.dtype in (np.int32, np.int64)
         self.require(is_index, f"`{name}` must be int32 or int64, got {array.dtype}", TypeError)
-        readable = on_host or (not isinstance(array, jax.core.Tracer) and get_opaque_trace_state() == _NOT_TRACING)
+        readable = on_host or (
+            not isinstance(array, jax.core.Tracer) and get_opaque_trace_state() == _NOT_TRACING
+        )
         values = np.asarray(array).astype(np.int64) if readable else None
         if array.dtype == np.int64:
             array = array.clip(_INT32.min, _INT32.max).astype(np.int32)
@@ -105,7 +107,11 @@ class Checks:
         is_traced = isinstance(value, jax.core.Tracer)
         self.require(not is_traced, f"`{name}` must be static under `jit`, got a traced value", TypeError)
         scalar = np.asarray(value)
-        self.require(scalar.ndim == 0 and scalar.dtype.kind in kinds, f"`{name}` must be {need}, got {value!r}", TypeError)
+        self.require(
+            scalar.ndim == 0 and scalar.dtype.kind in kinds,
+            f"`{name}` must be {need}, got {value!r}",
+            TypeError,
+        )
         return scalar
 
 

@@ -33,7 +33,9 @@ def argmax(
         rows, searched = input.reshape(input.size), tuple(range(input.ndim))
     else:
         rows, searched = jnp.moveaxis(input, dim, -1), (dim,)
-    check.require(rows.shape[-1] > 0, f"the searched axis of `input` must not be empty, got {list(input.shape)}")
+    check.require(
+        rows.shape[-1] > 0, f"the searched axis of `input` must not be empty, got {list(input.shape)}"
+    )
     dtype = jax.dtypes.canonicalize_dtype(jnp.int64)
     check.require(rows.shape[-1] <= jnp.iinfo(dtype).max, f"searching {rows.shape[-1]} values needs x64 on")
     (indices,) = _OPERATOR(implementation, {"input": rows}, dtype=dtype.name)

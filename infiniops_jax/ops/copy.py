@@ -12,7 +12,9 @@ _DTYPES = (
 )
 
 
-def copy(src: ArrayLike, out: ArrayLike, non_blocking: bool = False, *, implementation: str | None = None) -> jax.Array:
+def copy(
+    src: ArrayLike, out: ArrayLike, non_blocking: bool = False, *, implementation: str | None = None
+) -> jax.Array:
     """Overwrite `out` with `src`, as `torch.Tensor.copy_` does. Donate `out`, and it changes in place.
 
     Args:
@@ -26,7 +28,9 @@ def copy(src: ArrayLike, out: ArrayLike, non_blocking: bool = False, *, implemen
     """
     check = Checks("copy")
     src, out = check.array("src", src), check.array("out", out)
-    check.require(out.dtype.name in _DTYPES, f"`out` must be one of {', '.join(_DTYPES)}, got {out.dtype}", TypeError)
+    check.require(
+        out.dtype.name in _DTYPES, f"`out` must be one of {', '.join(_DTYPES)}, got {out.dtype}", TypeError
+    )
     if jax.typeof(src).weak_type:
         src = src.astype(out.dtype)
     check.require(

@@ -75,12 +75,17 @@ def flash_attn_varlen_func(
         options[name] = check.static_int(name, value)
         check.require(options[name] >= 0, f"`{name}` must not be negative, got {value}")
 
-    query_bounds, key_bounds = check.indices("cu_seqlens_q", cu_seqlens_q), check.indices("cu_seqlens_k", cu_seqlens_k)
+    query_bounds, key_bounds = (
+        check.indices("cu_seqlens_q", cu_seqlens_q),
+        check.indices("cu_seqlens_k", cu_seqlens_k),
+    )
     check.shape("cu_seqlens_q", query_bounds.array, ["batch + 1"])
     check.require(query_bounds.array.size, "`cu_seqlens_q` must be [batch + 1], got [0]")
     check.shape("cu_seqlens_k", key_bounds.array, query_bounds.array.shape)
     if query_bounds.values is not None:
-        check.require(query_bounds.values[0] == 0, f"`cu_seqlens_q` must start at 0, got {query_bounds.values[0]}")
+        check.require(
+            query_bounds.values[0] == 0, f"`cu_seqlens_q` must start at 0, got {query_bounds.values[0]}"
+        )
     _check_bounds(check, "q", query_bounds, len(q), options["max_seqlen_q"])
     table = None
     if block_table is None:
@@ -90,7 +95,9 @@ def flash_attn_varlen_func(
         lengths = _check_bounds(check, "k", key_bounds, np.iinfo(np.int32).max, options["max_seqlen_k"])
         if lengths is not None:
             capacity, longest = table.array.shape[1] * k.shape[-3], lengths.max(initial=0)
-            check.require(longest <= capacity, f"`block_table` holds {capacity} keys a row, got a sequence of {longest}")
+            check.require(
+                longest <= capacity, f"`block_table` holds {capacity} keys a row, got a sequence of {longest}"
+            )
         attention.check_used_pages(check, table, lengths, k)
 
     operands = {
@@ -115,7 +122,9 @@ def _check_bounds(check: Checks, side: str, bounds: Indices, total: int, longest
         before, after = bounds.values[falls[0] : falls[0] + 2]
         check.require(False, f"`{name}` must not decrease, got {after} after {before}")
     found = lengths.max(initial=0)
-    check.require(found <= longest, f"`max_seqlen_{side}` is {longest}, but `{name}` has a sequence of {found}")
+    check.require(
+        found <= longest, f"`max_seqlen_{side}` is {longest}, but `{name}` has a sequence of {found}"
+    )
     return lengths
 
 
@@ -138,7 +147,9 @@ def _definition(
 
     # Sequences count up to the first one whose bounds are not sound.
     sound = (cu_seqlens_q[0] == 0) & (first_query <= end_query) & (end_query <= len(q))
-    sound &= (first_key >= 0) & (first_key <= end_key) & (end_key <= capacity if block_table is None else True)
+    sound &= (
+        (first_key >= 0) & (first_key <= end_key) & (end_key <= capacity if block_table is None else True)
+    )
     sound = jnp.cumsum(~sound) == 0
 
     def one_sequence(out: jax.Array, index: jax.Array) -> tuple[jax.Array, None]:

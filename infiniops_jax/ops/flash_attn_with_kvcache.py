@@ -76,7 +76,9 @@ def flash_attn_with_kvcache(
         v_scale=v_scale is not None,
     )
     axes = ("batch", "capacity", "kv_heads", "head_size") if block_table is None else attention.PAGED_AXES
-    k_cache, v_cache, layer = attention.check_keys_and_values(check, axes, layer, k_cache=k_cache, v_cache=v_cache)
+    k_cache, v_cache, layer = attention.check_keys_and_values(
+        check, axes, layer, k_cache=k_cache, v_cache=v_cache
+    )
     q = attention.check_queries(check, q, ("batch", "queries"), k_cache)
     options = attention.check_scores(check, q, softmax_scale, causal, window_size, softcap, alibi_slopes)
     batch, capacity = len(q), k_cache.shape[-3]
@@ -154,8 +156,14 @@ def _definition(
         key, keys = jnp.arange(capacity), jnp.where(fits, length + new_tokens, 0)
         where = attention.locate(row, key, page_size)
         own = take_or_nan(k_cache, layer, *where), take_or_nan(v_cache, layer, *where)
-        bad = ~fits | attention.layer_is_bad(layer, k_cache) | jnp.any((key < keys) & ~in_range(where[0], pages))
-        return jnp.where(bad & (length != _PADDING), jnp.nan, attention.attend(q, *own, len(q), keys, **scoring))
+        bad = (
+            ~fits
+            | attention.layer_is_bad(layer, k_cache)
+            | jnp.any((key < keys) & ~in_range(where[0], pages))
+        )
+        return jnp.where(
+            bad & (length != _PADDING), jnp.nan, attention.attend(q, *own, len(q), keys, **scoring)
+        )
 
     return [jax.vmap(one_sequence)(q, table, lengths, fits), *written]
 

@@ -42,7 +42,9 @@ def fused_add_rms_norm(
     return input, residual
 
 
-def _definition(input: jax.Array, residual: jax.Array, weight: jax.Array | None, epsilon: float) -> list[jax.Array]:
+def _definition(
+    input: jax.Array, residual: jax.Array, weight: jax.Array | None, epsilon: float
+) -> list[jax.Array]:
     total = jax.lax.optimization_barrier(input + residual)  # Or XLA may skip the rounding.
     return [*normalize(total, weight, epsilon), total]
 

@@ -66,7 +66,9 @@ def gemm(
     )[0]
 
 
-def _outputs(a: Any, b: Any, trans_a: bool, trans_b: bool, dtype: str, **_: Any) -> list[jax.ShapeDtypeStruct]:
+def _outputs(
+    a: Any, b: Any, trans_a: bool, trans_b: bool, dtype: str, **_: Any
+) -> list[jax.ShapeDtypeStruct]:
     rows = a.shape[1:] if trans_a else a.shape[:-1]
     return [jax.ShapeDtypeStruct((*rows, b.shape[-2 if trans_b else -1]), dtype)]
 

@@ -42,7 +42,10 @@ def reshape_and_cache_flash(
         The new `(key_cache, value_cache)`.
     """
     check = Checks("reshape_and_cache_flash")
-    check.require(kv_cache_dtype in _CACHE_DTYPES, f"`kv_cache_dtype` must be one of {_CACHE_DTYPES}, got {kv_cache_dtype!r}")
+    check.require(
+        kv_cache_dtype in _CACHE_DTYPES,
+        f"`kv_cache_dtype` must be one of {_CACHE_DTYPES}, got {kv_cache_dtype!r}",
+    )
     check.not_built(**{f"kv_cache_dtype={kv_cache_dtype!r}": kv_cache_dtype != "auto"})
     key_cache, value_cache, layer = check_keys_and_values(
         check, PAGED_AXES, layer, key_cache=key_cache, value_cache=value_cache

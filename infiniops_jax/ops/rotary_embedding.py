@@ -46,14 +46,18 @@ def rotary_embedding(
     table = check.floats("cos_sin_cache", cos_sin_cache)
     check.shape("cos_sin_cache", table, ("max_position", "rotary_width"))
     width = table.shape[1]
-    check.require(width > 0 and width % 2 == 0, f"`cos_sin_cache` must have an even width above 0, got {width}")
+    check.require(
+        width > 0 and width % 2 == 0, f"`cos_sin_cache` must have an even width above 0, got {width}"
+    )
     check.require(
         0 <= offset <= head_size - width,
         f"{width} rotary channels from `rope_dim_offset` {offset} on must fit in `head_size`, got {head_size}",
     )
     where = check.indices("positions", positions)
     tokens = where.array.shape
-    check.require(len(tokens) in (1, 2), f"`positions` must be [tokens] or [batch, tokens], got {list(tokens)}")
+    check.require(
+        len(tokens) in (1, 2), f"`positions` must be [tokens] or [batch, tokens], got {list(tokens)}"
+    )
     query = check.floats("query", query)
     heads = _count_heads(check, "query", query, tokens, head_size)
     if key is not None:
@@ -82,7 +86,9 @@ def _count_heads(check: Checks, name: str, array: jax.Array, tokens: tuple[int, 
         return array.shape[-2]
     check.shape(name, array, (*tokens, "heads * head_size"))
     heads, rest = divmod(array.shape[-1], head_size)
-    check.require(rest == 0, f"the last axis of `{name}` must be a multiple of {head_size}, got {array.shape[-1]}")
+    check.require(
+        rest == 0, f"the last axis of `{name}` must be a multiple of {head_size}, got {array.shape[-1]}"
+    )
     return heads
 
 
@@ -101,7 +107,11 @@ def _definition(
     known = in_range(positions, len(cos_sin_cache))[..., None, None]
     start, pairs = rope_dim_offset, cos.shape[-1]
     middle, end = start + pairs, start + 2 * pairs
-    at_x, at_y = (slice(start, middle), slice(middle, end)) if is_neox else (slice(start, end, 2), slice(start + 1, end, 2))
+    at_x, at_y = (
+        (slice(start, middle), slice(middle, end))
+        if is_neox
+        else (slice(start, end, 2), slice(start + 1, end, 2))
+    )
 
     def rotate(array: jax.Array) -> jax.Array:
         count = array.shape[-2] if array.ndim > positions.ndim + 1 else array.shape[-1] // head_size

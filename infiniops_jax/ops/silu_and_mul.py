@@ -22,7 +22,10 @@ def silu_and_mul(input: ArrayLike, *, implementation: str | None = None) -> jax.
     """
     check = Checks("silu_and_mul")
     input = check.floats("input", input)
-    check.require(input.ndim > 0 and input.shape[-1] % 2 == 0, f"`input` must be [..., 2 * width], got {list(input.shape)}")
+    check.require(
+        input.ndim > 0 and input.shape[-1] % 2 == 0,
+        f"`input` must be [..., 2 * width], got {list(input.shape)}",
+    )
     return _OPERATOR(implementation, {"input": input})[0]
 
 

@@ -24,7 +24,9 @@ class FallbackWarning(UserWarning):
 def check_name(operator: str, implementation: object) -> None:
     if implementation not in (None, *PROVIDERS):
         names = ", ".join(map(repr, PROVIDERS))
-        raise ValueError(f"{operator}: `implementation` must be None or one of {names}, got {implementation!r}.")
+        raise ValueError(
+            f"{operator}: `implementation` must be None or one of {names}, got {implementation!r}."
+        )
 
 
 def choose(call: Call, platform: str | None) -> Provider:
@@ -32,7 +34,9 @@ def choose(call: Call, platform: str | None) -> Provider:
     provider = PROVIDERS[call.implementation] if call.implementation else NATIVE_TO.get(platform, XLA)
     if reason := _obstacle(provider, call, platform):
         if call.implementation:
-            raise RuntimeError(f"{call.operator}: the {provider.name} provider cannot run this call: {reason}")
+            raise RuntimeError(
+                f"{call.operator}: the {provider.name} provider cannot run this call: {reason}"
+            )
         subject = "every operator" if provider.missing else call.operator
         message = f"Running {subject} as plain jax.numpy, and not on the {provider.name} provider: {reason}"
         if message not in _warned:
@@ -47,5 +51,7 @@ def _obstacle(provider: Provider, call: Call, platform: str | None) -> str | Non
     if provider.missing:
         return provider.missing
     if provider.platform not in (None, platform):
-        return f"it needs a {provider.platform} device, and the operands are on {platform or 'another platform'}"
+        return (
+            f"it needs a {provider.platform} device, and the operands are on {platform or 'another platform'}"
+        )
     return provider.declines(call)

@@ -50,7 +50,11 @@ class CudaProvider(NativeProvider):
             self.architectures = self.module.architectures.split(",")
 
     def _capabilities(self) -> list[int]:
-        return [int(gpu.compute_capability.replace(".", "")) for gpu in gpus() if hasattr(gpu, "compute_capability")]
+        return [
+            int(gpu.compute_capability.replace(".", ""))
+            for gpu in gpus()
+            if hasattr(gpu, "compute_capability")
+        ]
 
     def wrong_build(self) -> str | None:
         """The rebuild command, if a GPU that the kernels support has no code in this build."""
@@ -99,7 +103,9 @@ class CudaProvider(NativeProvider):
             return self.module.argmax_workspace_bytes(math.prod(rows), length)
         if call.operator == "flash_attn_with_kvcache":
             _, queries, heads, head_size = call.operands["q"].shape
-            return self.module.decode_workspace_bytes(queries, heads, call.operands["k_cache"].shape[-2], head_size)
+            return self.module.decode_workspace_bytes(
+                queries, heads, call.operands["k_cache"].shape[-2], head_size
+            )
         return 0
 
     def describe(self) -> dict[str, Any]:

@@ -76,5 +76,7 @@ class NativeProvider(Provider):
         }
         results = call.results
         workspace = [jax.ShapeDtypeStruct((size,), np.uint8)] if (size := self.workspace_bytes(call)) else []
-        handler = jax.ffi.ffi_call(self.target(call.operator), results + workspace, input_output_aliases=aliases)
+        handler = jax.ffi.ffi_call(
+            self.target(call.operator), results + workspace, input_output_aliases=aliases
+        )
         return handler(*given.values(), present=np.int64(present), **attributes)[: len(results)]

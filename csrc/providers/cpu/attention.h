@@ -23,8 +23,8 @@ template <class T>
 class Attention {
  public:
   // `out` and `q` are [(batch,) tokens, heads, head_size].
-  Attention(const Tensor& out, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& layer, float scale,
-            AttentionMask mask)
+  Attention(const Tensor& out, const Tensor& q, const Tensor& k, const Tensor& v,
+            const Tensor& layer, float scale, AttentionMask mask)
       : out_(SlotArray<T>::Of(out, out.rank() == 4)),
         q_(SlotArray<const T>::Of(q, q.rank() == 4)),
         k_(SlotArray<const T>::Of(k, layer.present)),
@@ -42,12 +42,14 @@ class Attention {
     int64_t longest = 1;
     for (const AttentionSequence& sequence : sequences) {
       longest = std::max<int64_t>(longest, sequence.keys);
-      for (int query = 0; query < sequence.queries; query += kTileTokens) tiles.emplace_back(&sequence, query);
+      for (int query = 0; query < sequence.queries; query += kTileTokens)
+        tiles.emplace_back(&sequence, query);
     }
-    return ForEach(context, tiles.size() * kv_heads_, 2 * longest * group_ * head_size_, [&](int64_t task) {
-      const auto& [sequence, first_query] = tiles[task / kv_heads_];
-      RunTile(*sequence, first_query, task % kv_heads_);
-    });
+    return ForEach(context, tiles.size() * kv_heads_, 2 * longest * group_ * head_size_,
+                   [&](int64_t task) {
+                     const auto& [sequence, first_query] = tiles[task / kv_heads_];
+                     RunTile(*sequence, first_query, task % kv_heads_);
+                   });
   }
 
  private:
@@ -68,7 +70,8 @@ class Attention {
 
     std::vector<float> queries(rows * width_), outs(rows * width_), values(kBlockKeys * width_);
     std::vector<Softmax> softmaxes(rows);
-    for (int64_t row = 0; row < rows; ++row) Convert(place(q_, row), head_size_, &queries[row * width_]);
+    for (int64_t row = 0; row < rows; ++row)
+      Convert(place(q_, row), head_size_, &queries[row * width_]);
 
     const int end_key = keys_seen_by(rows - 1);
     for (int first_key = 0; first_key < end_key && !poisoned; first_key += kBlockKeys) {
@@ -131,7 +134,8 @@ class Attention {
     return true;
   }
 
-  void Score(const float* queries, int64_t rows, const T* const* keys, int count, float (*scores)[kBlockKeys]) const {
+  void Score(const float* queries, int64_t rows, const T* const* keys, int count,
+             float (*scores)[kBlockKeys]) const {
     for (int key = 0; key < count; key += kDotColumns) {
       const T* right[kDotColumns];  // Past the end, the last key again.
       for (int c = 0; c < kDotColumns; ++c) right[c] = keys[std::min(key + c, count - 1)];
@@ -144,7 +148,8 @@ class Attention {
   }
 
   // out = out * carried + weights @ values.
-  void Accumulate(const float* weights, const float* values, int count, float carried, float* out) const {
+  void Accumulate(const float* weights, const float* values, int count, float carried,
+                  float* out) const {
     constexpr int kTogether = 8;  // Enough independent sums to hide a multiply-add's latency.
     int channel = 0;
     for (; channel + kTogether * kLanes <= width_; channel += kTogether * kLanes) {
@@ -156,11 +161,13 @@ class Attention {
   }
 
   template <int kVectors>
-  void AccumulateVectors(const float* weights, const float* values, int count, float carried, float* out) const {
+  void AccumulateVectors(const float* weights, const float* values, int count, float carried,
+                         float* out) const {
     Floats sums[kVectors];
     for (int v = 0; v < kVectors; ++v) sums[v] = Load(out + v * kLanes) * carried;
     for (int key = 0; key < count; ++key) {
-      for (int v = 0; v < kVectors; ++v) sums[v] += weights[key] * Load(values + key * width_ + v * kLanes);
+      for (int v = 0; v < kVectors; ++v)
+        sums[v] += weights[key] * Load(values + key * width_ + v * kLanes);
     }
     for (int v = 0; v < kVectors; ++v) Store(out + v * kLanes, sums[v]);
   }

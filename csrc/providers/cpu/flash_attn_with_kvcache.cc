@@ -33,10 +33,12 @@ Status Run(const FlashAttnWithKvcache& op, const Context& context) {
   std::vector<AttentionSequence> sequences;
   for (int index = 0; index < cached.batch; ++index) {
     const CachedSequences::Sequence sequence = cached.Get(index);
-    sequences.push_back({sequence.kind, static_cast<int>(op.q.shape[1]), sequence.keys, cached.Slots(index), index, 0});
+    sequences.push_back({sequence.kind, static_cast<int>(op.q.shape[1]), sequence.keys,
+                         cached.Slots(index), index, 0});
   }
   return DispatchFloat(op.q.dtype, [&](auto element) {
-    return Attention<decltype(element)>(op.out, op.q, op.k_cache, op.v_cache, op.layer, op.softmax_scale, {op.causal})
+    return Attention<decltype(element)>(op.out, op.q, op.k_cache, op.v_cache, op.layer,
+                                        op.softmax_scale, {op.causal})
         .Run(sequences, context);
   });
 }

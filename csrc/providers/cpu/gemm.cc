@@ -45,7 +45,8 @@ class Product {
       std::vector<T> gathered(op_.trans_a ? depth_ : 0);
       for (int64_t row = begin; row < end; ++row) {
         if (op_.trans_a) Gather(sources[row], a.stride(-1), depth_, gathered.data());
-        Convert(op_.trans_a ? gathered.data() : sources[row], depth_, activations_.get() + row * depth_);
+        Convert(op_.trans_a ? gathered.data() : sources[row], depth_,
+                activations_.get() + row * depth_);
       }
     });
   }
@@ -68,7 +69,8 @@ class Product {
       float results[kMaxDotRows][kPanelColumns];
       for (int column = 0; column < columns; column += kDotColumns) {
         const T* right[kDotColumns];  // Past the edge, the last row again.
-        for (int c = 0; c < kDotColumns; ++c) right[c] = panel + std::min(column + c, columns - 1) * stride;
+        for (int c = 0; c < kDotColumns; ++c)
+          right[c] = panel + std::min(column + c, columns - 1) * stride;
         const int64_t prefetch_bytes = row == 0 ? kDotColumns * stride * sizeof(T) : 0;
         float sums[kMaxDotRows][kDotColumns];
         Dots(rows, activations_.get() + row * depth_, depth_, right, depth_, sums, prefetch_bytes);
@@ -80,7 +82,8 @@ class Product {
 
   void StoreRow(int64_t row, int64_t first_column, int columns, const float* sums) const {
     T bias[kPanelColumns];
-    if (bias_.present) Gather(biases_[row] + first_column * bias_.stride(-1), bias_.stride(-1), columns, bias);
+    if (bias_.present)
+      Gather(biases_[row] + first_column * bias_.stride(-1), bias_.stride(-1), columns, bias);
     ForEachVector(columns, [&](int64_t i, int count) {
       Floats values = op_.alpha * Load(sums + i, count);
       if (bias_.present) values += op_.beta * Load(bias + i, count);
@@ -111,7 +114,8 @@ Status Run(const Gemm& op, const Context& context) {
       std::memset(outs[row], kNanByte, op.width() * SizeOf(op.out.dtype));
     });
   }
-  return DispatchFloat(op.a.dtype, [&](auto element) { return Product<decltype(element)>(op, layer).Run(context); });
+  return DispatchFloat(
+      op.a.dtype, [&](auto element) { return Product<decltype(element)>(op, layer).Run(context); });
 }
 
 }  // namespace infiniops::cpu

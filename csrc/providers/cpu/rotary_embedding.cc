@@ -31,7 +31,8 @@ Status RotateHeads(const RotaryEmbedding& op, const Tensor& heads, const Context
       const bool known = InRange(position, op.cos_sin_cache.shape[0]);
       if (known) {
         DispatchFloat(op.cos_sin_cache.dtype, [&](auto element) {
-          Convert(reinterpret_cast<const decltype(element)*>(table[position]), width, angles.data());
+          Convert(reinterpret_cast<const decltype(element)*>(table[position]), width,
+                  angles.data());
         });
       }
       for (int64_t index = 0; index < heads.shape[-2]; ++index) {
@@ -41,7 +42,8 @@ Status RotateHeads(const RotaryEmbedding& op, const Tensor& heads, const Context
           continue;
         }
         Convert(head + op.rope_dim_offset, width, channels.data());
-        (op.is_neox ? Turn<true> : Turn<false>)(channels.data(), angles.data(), op.pairs(), op.inverse ? -1 : 1);
+        (op.is_neox ? Turn<true> : Turn<false>)(channels.data(), angles.data(), op.pairs(),
+                                                op.inverse ? -1 : 1);
         Convert(channels.data(), width, head + op.rope_dim_offset);
       }
     }

@@ -47,7 +47,8 @@ __device__ __forceinline__ ArgmaxCandidate WarpBest(ArgmaxCandidate best) {
 }
 
 template <class T, int kWidth>
-__global__ void __launch_bounds__(kMaxThreads) SearchKernel(const __grid_constant__ SearchParams<T> params) {
+__global__ void __launch_bounds__(kMaxThreads)
+    SearchKernel(const __grid_constant__ SearchParams<T> params) {
   __shared__ ArgmaxCandidate warp_bests[kMaxThreads / kWarpSize];
   ptx::AllowNextKernel();
   const int64_t row = blockIdx.x;
@@ -70,13 +71,15 @@ __global__ void __launch_bounds__(kMaxThreads) SearchKernel(const __grid_constan
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) offer(lead + index * kWidth + i, packet[i]);
   }
-  if (rest + thread < params.length) offer(rest + thread, static_cast<float>(values[rest + thread]));
+  if (rest + thread < params.length)
+    offer(rest + thread, static_cast<float>(values[rest + thread]));
 
   best = WarpBest(best);
   if (threadIdx.x % kWarpSize == 0) warp_bests[threadIdx.x / kWarpSize] = best;
   __syncthreads();
   if (threadIdx.x > 0) return;
-  for (unsigned warp = 1; warp < blockDim.x / kWarpSize; ++warp) best = Better(best, warp_bests[warp]);
+  for (unsigned warp = 1; warp < blockDim.x / kWarpSize; ++warp)
+    best = Better(best, warp_bests[warp]);
   if (params.outputs.splits == 1) {
     params.outputs.Store(row, best.index);
   } else {
@@ -104,9 +107,11 @@ Status Run(const Argmax& op, const Context& context) {
   INFINIOPS_TRY(DispatchFloat(op.input.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     constexpr int kWidth = kPacketBytes / sizeof(T);
-    LaunchShape shape{rows, dim3(std::min<int64_t>(RoundUp(CeilDiv(length, kWidth), kWarpSize), kMaxThreads))};
+    LaunchShape shape{
+        rows, dim3(std::min<int64_t>(RoundUp(CeilDiv(length, kWidth), kWarpSize), kMaxThreads))};
     shape.blocks_y = outputs.splits;
-    return Launch<SearchKernel<T, kWidth>>(context, shape, SearchParams<T>{op.input.rows<const T>(), length, outputs});
+    return Launch<SearchKernel<T, kWidth>>(
+        context, shape, SearchParams<T>{op.input.rows<const T>(), length, outputs});
   }));
   if (outputs.splits == 1) return {};
   LaunchShape shape{rows, dim3(kWarpSize)};

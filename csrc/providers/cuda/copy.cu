@@ -8,7 +8,9 @@ struct Move {
   Rows<const Unit> from;
   Rows<Unit> to;
 
-  __device__ void operator()(int64_t row, int64_t column) const { to[row][column] = from[row][column]; }
+  __device__ void operator()(int64_t row, int64_t column) const {
+    to[row][column] = from[row][column];
+  }
 };
 
 }  // namespace

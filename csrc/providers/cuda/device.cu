@@ -11,10 +11,12 @@ __global__ void ProbeKernel() {}
 
 Status Describe(Device& device) {
   const auto read = [&](int& value, cudaDeviceAttr attribute) {
-    return Check(cudaDeviceGetAttribute(&value, attribute, device.ordinal), "reading the GPU's limits");
+    return Check(cudaDeviceGetAttribute(&value, attribute, device.ordinal),
+                 "reading the GPU's limits");
   };
   INFINIOPS_TRY(read(device.multiprocessors, cudaDevAttrMultiProcessorCount));
-  INFINIOPS_TRY(read(device.shared_bytes_per_multiprocessor, cudaDevAttrMaxSharedMemoryPerMultiprocessor));
+  INFINIOPS_TRY(
+      read(device.shared_bytes_per_multiprocessor, cudaDevAttrMaxSharedMemoryPerMultiprocessor));
   INFINIOPS_TRY(read(device.l2_bytes, cudaDevAttrL2CacheSize));
   cudaFuncAttributes probe;
   INFINIOPS_TRY(Check(cudaFuncGetAttributes(&probe, ProbeKernel),

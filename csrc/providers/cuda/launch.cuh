@@ -42,8 +42,9 @@ Status AllowSharedBytes(const Device& device, int bytes) {
   static std::atomic<uint64_t> devices_done{0};
   const uint64_t bit = device.ordinal < 64 ? uint64_t{1} << device.ordinal : 0;
   if (devices_done.load() & bit) return {};
-  INFINIOPS_TRY(Check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
-                      "reserving shared memory"));
+  INFINIOPS_TRY(
+      Check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+            "reserving shared memory"));
   devices_done.fetch_or(bit);
   return {};
 }
@@ -53,7 +54,8 @@ Status Launch(const Context& context, const LaunchShape& shape, const Params& pa
   if (shape.blocks > INT_MAX) {
     return InvalidArgument("the call needs ", shape.blocks, " blocks, and a grid has ", INT_MAX);
   }
-  if (shape.shared_bytes > 0) INFINIOPS_TRY(AllowSharedBytes<kKernel>(context.device, shape.shared_bytes));
+  if (shape.shared_bytes > 0)
+    INFINIOPS_TRY(AllowSharedBytes<kKernel>(context.device, shape.shared_bytes));
 
   cudaLaunchAttribute early_start = {};
   early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;

@@ -20,7 +20,8 @@ struct ArgmaxCandidate {
 // How many blocks share one row: enough to fill a GPU, while each has 4,096 values to read.
 inline int ArgmaxSplits(int64_t rows, int64_t length) {
   constexpr int64_t kBlocksWanted = 1024, kLeastValues = 4096;
-  return std::max<int64_t>(1, std::min(kBlocksWanted / std::max<int64_t>(rows, 1), length / kLeastValues));
+  return std::max<int64_t>(
+      1, std::min(kBlocksWanted / std::max<int64_t>(rows, 1), length / kLeastValues));
 }
 
 inline int64_t ArgmaxWorkspaceBytes(int64_t rows, int64_t length) {

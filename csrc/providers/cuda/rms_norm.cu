@@ -21,7 +21,8 @@ struct NormParams {
 
 __device__ __forceinline__ float WarpSum(float value) {
 #pragma unroll
-  for (int step = kWarpSize / 2; step > 0; step /= 2) value += __shfl_xor_sync(kFullWarp, value, step);
+  for (int step = kWarpSize / 2; step > 0; step /= 2)
+    value += __shfl_xor_sync(kFullWarp, value, step);
   return value;
 }
 
@@ -37,7 +38,8 @@ __device__ __forceinline__ float RowSum(float value) {
 }
 
 template <class T, int kWidth>
-__global__ void __launch_bounds__(kMaxThreads) NormKernel(const __grid_constant__ NormParams<T> params) {
+__global__ void __launch_bounds__(kMaxThreads)
+    NormKernel(const __grid_constant__ NormParams<T> params) {
   using Values = Packet<T, kWidth>;
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (row >= params.rows) return;
@@ -74,7 +76,8 @@ __global__ void __launch_bounds__(kMaxThreads) NormKernel(const __grid_constant_
     first_weight = load_weight(threadIdx.x);
     first = gather(threadIdx.x);
   }
-  for (int64_t index = threadIdx.x + blockDim.x; index < packets; index += blockDim.x) gather(index);
+  for (int64_t index = threadIdx.x + blockDim.x; index < packets; index += blockDim.x)
+    gather(index);
 
   const float scale = rsqrtf(RowSum(squares) / static_cast<float>(params.width) + params.epsilon);
   const auto scatter = [&](int64_t index, Values values, const Values& weight) {
@@ -88,14 +91,20 @@ __global__ void __launch_bounds__(kMaxThreads) NormKernel(const __grid_constant_
   }
 }
 
-Status Normalize(const Tensor& out, const Tensor& input, const Tensor& residual, const Tensor& weight,
-                 float epsilon, const Context& context) {
+Status Normalize(const Tensor& out, const Tensor& input, const Tensor& residual,
+                 const Tensor& weight, float epsilon, const Context& context) {
   const bool wide = FitWholePackets(out, input, residual, weight);
   return DispatchPackets(out.dtype, wide, [&](auto type, auto width) {
     using T = typename decltype(type)::type;
-    const NormParams<T> params{out.rows<T>(), input.rows<const T>(), residual.rows<T>(), weight.as<const T>(),
-                               out.shape.DropLast().count(), out.shape[-1], epsilon};
-    const unsigned threads = std::min<int64_t>(RoundUp(params.width / width, kWarpSize), kMaxThreads);
+    const NormParams<T> params{out.rows<T>(),
+                               input.rows<const T>(),
+                               residual.rows<T>(),
+                               weight.as<const T>(),
+                               out.shape.DropLast().count(),
+                               out.shape[-1],
+                               epsilon};
+    const unsigned threads =
+        std::min<int64_t>(RoundUp(params.width / width, kWarpSize), kMaxThreads);
     const unsigned rows_per_block = threads == kWarpSize ? kShortRowsPerBlock : 1;
     return Launch<NormKernel<T, decltype(width)::value>>(
         context, {CeilDiv(params.rows, rows_per_block), dim3(threads, rows_per_block)}, params);

@@ -19,7 +19,8 @@ Heads<T> HeadsOf(const RotaryEmbedding& op, const Tensor& tensor) {
 
 template <class Table, int kWidth>
 __device__ __forceinline__ void LoadFloats(const Table* source, float (&values)[kWidth]) {
-  constexpr int kStep = kWidth * sizeof(Table) > kPacketBytes ? kPacketBytes / sizeof(Table) : kWidth;
+  constexpr int kStep =
+      kWidth * sizeof(Table) > kPacketBytes ? kPacketBytes / sizeof(Table) : kWidth;
 #pragma unroll
   for (int i = 0; i < kWidth; i += kStep) {
     const auto packet = Packet<Table, kStep>::Load(source + i);
@@ -64,7 +65,8 @@ struct Rotate {
   template <bool kNeox>
   __device__ __forceinline__ void Turn(T* first, int gap, const float (&cosine)[kWidth],
                                        const float (&sine)[kWidth]) const {
-    Packet<T, kWidth> both[2] = {Packet<T, kWidth>::Load(first), Packet<T, kWidth>::Load(first + gap)};
+    Packet<T, kWidth> both[2] = {Packet<T, kWidth>::Load(first),
+                                 Packet<T, kWidth>::Load(first + gap)};
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       const int at_x = kNeox ? i : 2 * i, at_y = kNeox ? kWidth + i : 2 * i + 1;
@@ -83,7 +85,8 @@ Status Run(const RotaryEmbedding& op, const Context& context) {
   const auto halves = [&](const Tensor& tensor) {
     return tensor.present ? op.ByHead(tensor).SliceLast(op.rope_dim_offset, op.pairs()) : tensor;
   };
-  const bool wide = FitWholePackets(halves(op.query), halves(op.key), op.cos_sin_cache.SliceLast(0, op.pairs()));
+  const bool wide =
+      FitWholePackets(halves(op.query), halves(op.key), op.cos_sin_cache.SliceLast(0, op.pairs()));
   return DispatchPackets(op.query.dtype, wide, [&](auto type, auto width) {
     using T = typename decltype(type)::type;
     constexpr int kWidth = decltype(width)::value;

@@ -29,12 +29,14 @@ struct Gate {
 }  // namespace
 
 Status Run(const SiluAndMul& op, const Context& context) {
-  return DispatchPackets(op.out.dtype, FitWholePackets(op.out, op.input), [&](auto type, auto width) {
-    using T = typename decltype(type)::type;
-    const int64_t half = op.out.shape[-1];
-    return ForEach(context, op.out.shape.DropLast().count(), half / width,
-                   Gate<T, decltype(width)::value>{op.out.rows<T>(), op.input.rows<const T>(), half});
-  });
+  return DispatchPackets(
+      op.out.dtype, FitWholePackets(op.out, op.input), [&](auto type, auto width) {
+        using T = typename decltype(type)::type;
+        const int64_t half = op.out.shape[-1];
+        return ForEach(
+            context, op.out.shape.DropLast().count(), half / width,
+            Gate<T, decltype(width)::value>{op.out.rows<T>(), op.input.rows<const T>(), half});
+      });
 }
 
 }  // namespace infiniops::cuda

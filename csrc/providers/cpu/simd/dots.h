@@ -12,8 +12,8 @@ constexpr int kMaxDotRows = 3;
 // sums[r][c] = dot(left + r * left_stride, right[c]). A sum's bits do not depend on `kRows`.
 // The right rows are prefetched `prefetch_bytes` ahead, unless that is 0.
 template <int kRows, class T>
-inline void Dots(const float* left, int64_t left_stride, const T* const (&right)[kDotColumns], int64_t depth,
-                 float (*sums)[kDotColumns], int64_t prefetch_bytes = 0) {
+inline void Dots(const float* left, int64_t left_stride, const T* const (&right)[kDotColumns],
+                 int64_t depth, float (*sums)[kDotColumns], int64_t prefetch_bytes = 0) {
   Floats partial[kRows][kDotColumns] = {};
   const auto step = [&](int64_t i, int count) __attribute__((always_inline)) {
     Floats rows[kRows];
@@ -30,7 +30,8 @@ inline void Dots(const float* left, int64_t left_stride, const T* const (&right)
   int64_t done = 0;
   for (; prefetch_bytes != 0 && done + kLine <= depth; done += kLine) {
     for (const T* row : right) {
-      __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(row + done) + prefetch_bytes));
+      __builtin_prefetch(
+          reinterpret_cast<const void*>(reinterpret_cast<intptr_t>(row + done) + prefetch_bytes));
     }
     for (int i = 0; i < kLine; i += kLanes) step(done + i, kLanes);
   }

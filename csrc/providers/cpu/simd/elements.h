@@ -20,7 +20,8 @@ inline Words LoadShorts(const void* source) {
   Shorts shorts;
   std::memcpy(&shorts, source, sizeof shorts);
 #ifdef __AVX2__
-  return BitCast<Words>(_mm256_cvtepu16_epi32(BitCast<__m128i>(shorts)));  // GCC 12 would take three.
+  return BitCast<Words>(
+      _mm256_cvtepu16_epi32(BitCast<__m128i>(shorts)));  // GCC 12 would take three.
 #else
   return __builtin_convertvector(shorts, Words);
 #endif
@@ -54,7 +55,8 @@ inline Floats Load(const Half* source) {
 }
 
 inline void Store(Half* target, Floats v) {
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(target), _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(target),
+                   _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
 
 #else
@@ -111,7 +113,8 @@ __attribute__((always_inline)) inline void ForEachVector(int64_t size, Body body
 
 template <class From, class To>
 inline void Convert(const From* source, int64_t size, To* target) {
-  ForEachVector(size, [&](int64_t i, int count) { Store(target + i, Load(source + i, count), count); });
+  ForEachVector(size,
+                [&](int64_t i, int count) { Store(target + i, Load(source + i, count), count); });
 }
 
 // Calls back with a value of the element type.

@@ -54,12 +54,14 @@ inline float Sum(Floats v) {
 // e^x within 2 units in the last place; 0 below -87, and infinity above 88.
 inline Floats Exp(Floats x) {
   constexpr float kLog2E = 1.44269504f, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
-  constexpr float kRounder = 12582912.0f;  // 1.5 * 2^23: a sum with it holds an integer in its low bits.
+  constexpr float kRounder =
+      12582912.0f;  // 1.5 * 2^23: a sum with it holds an integer in its low bits.
   const Floats shifted = x * kLog2E + kRounder;
   const Floats n = shifted - kRounder;
   const Floats r = x - n * kLn2High - n * kLn2Low;
   Floats series = Splat(1.0f / 5040);
-  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
+  for (float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+    series = series * r + term;
   const Floats power = BitCast<Floats>((BitCast<Words>(shifted) + 127) << 23);
   return Select(x < -87.0f, Floats{}, Select(x > 88.0f, Splat(kInfinity), series * power));
 }

@@ -64,7 +64,8 @@ struct DecodePiece {
 
   __device__ __forceinline__ void Attend() const {
     const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-    const Shared ring = Shared{ptx::SharedAddress(ptx::DynamicShared())}.Skip(warp * Tile::kRingRows);
+    const Shared ring =
+        Shared{ptx::SharedAddress(ptx::DynamicShared())}.Skip(warp * Tile::kRingRows);
     const SequenceSlots slots = params.sequences.Slots(index);
     const int start = first_key + warp * Tile::kWarpKeys;
     bool poisoned = sequence.kind == SequenceKind::kBad;
@@ -101,8 +102,9 @@ struct DecodePiece {
       const Shared keys = ring.Skip(2 * Tile::kWarpKeys * stage);
       ptx::WaitForCopies<Tile::kStages - 1>();
       __syncwarp();
-      attention.Attend([&](int, int step) { return queries[step]; }, keys, keys.Skip(Tile::kWarpKeys),
-                       params.scale, /*masked=*/true, [&](int, int half) { return visible[half] - key; });
+      attention.Attend([&](int, int step) { return queries[step]; }, keys,
+                       keys.Skip(Tile::kWarpKeys), params.scale, /*masked=*/true,
+                       [&](int, int half) { return visible[half] - key; });
       __syncwarp();
       Fill(keys, key + Tile::kStages * Tile::kKeys, next_slot);
       next_slot = find_slot(key + (Tile::kStages + 1) * Tile::kKeys);
@@ -122,7 +124,8 @@ struct DecodePiece {
 #pragma unroll
       for (int warp = 0; warp < Tile::kWarps; ++warp) {
         const WarpResult& result = ResultOf(warp);
-        parts[warp] = {*reinterpret_cast<const float4*>(&result.out[row][channel]), result.lse[row]};
+        parts[warp] = {*reinterpret_cast<const float4*>(&result.out[row][channel]),
+                       result.lse[row]};
       }
       store(row, channel, Join(parts));
     }
@@ -138,7 +141,9 @@ struct DecodePiece {
       for (int block = 0; block < Tile::kDim / 8; ++block) {
         const int channel = Attention::Column(block);
         queries[block / 2].part[block % 2 * 2 + half] =
-            row < rows.count && channel < params.head_size ? *reinterpret_cast<const uint32_t*>(source + channel) : 0;
+            row < rows.count && channel < params.head_size
+                ? *reinterpret_cast<const uint32_t*>(source + channel)
+                : 0;
       }
     }
   }
@@ -146,7 +151,8 @@ struct DecodePiece {
   // New tokens are read where they came in, so that nobody waits for their store to the cache.
   __device__ __forceinline__ void Fill(Shared target, int key, int lane_slot) const {
     if (key < end_key) {
-      const HeadSlots<T> k_cache(params.k_cache, layer, rows.kv_head), v_cache(params.v_cache, layer, rows.kv_head);
+      const HeadSlots<T> k_cache(params.k_cache, layer, rows.kv_head),
+          v_cache(params.v_cache, layer, rows.kv_head);
       const bool has_new = key + Tile::kWarpKeys > sequence.cached_keys;
 #pragma unroll
       for (int row = 0; row < Tile::kWarpKeys; row += 4) {
@@ -172,8 +178,10 @@ struct DecodePiece {
     for (int key = max(first_key, sequence.cached_keys) + threadIdx.x / kChunks; key < end_key;
          key += Tile::kThreads / kChunks) {
       const int token = key - sequence.cached_keys;
-      const auto k = Packet<T, kChunkChannels>::Load(params.k.At(index, token, rows.kv_head), chunk);
-      const auto v = Packet<T, kChunkChannels>::Load(params.v.At(index, token, rows.kv_head), chunk);
+      const auto k =
+          Packet<T, kChunkChannels>::Load(params.k.At(index, token, rows.kv_head), chunk);
+      const auto v =
+          Packet<T, kChunkChannels>::Load(params.v.At(index, token, rows.kv_head), chunk);
       const int slot = slots[key];
       if (slot == SequenceSlots::kBad) continue;
       k.Store(params.k_cache.At(layer, slot, rows.kv_head), chunk);
@@ -213,20 +221,31 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kDim <= 128 ? 2 : 1)
     const int all_tiles = Share::TilesOf(sequence);
     const int tiles = static_cast<int>(min(int64_t{all_tiles - share.first_tile}, share.tiles));
     share.tiles -= tiles;
-    if (layer == LayerIndex::kBad && sequence.kind == SequenceKind::kNormal) sequence = {SequenceKind::kBad, 0, 0};
+    if (layer == LayerIndex::kBad && sequence.kind == SequenceKind::kNormal)
+      sequence = {SequenceKind::kBad, 0, 0};
     const bool first_piece = share.first_tile == 0, whole = tiles == all_tiles;
     if (first_piece && !whole) {
-      split = {share.sequence, 1 + static_cast<int>(CeilDiv(int64_t{all_tiles - tiles}, share.size))};
+      split = {share.sequence,
+               1 + static_cast<int>(CeilDiv(int64_t{all_tiles - tiles}, share.size))};
     }
 
-    const DecodePiece<T, Tile> piece{params, rows, layer, share.sequence, sequence, share.first_tile * Tile::kKeys,
+    const DecodePiece<T, Tile> piece{params,
+                                     rows,
+                                     layer,
+                                     share.sequence,
+                                     sequence,
+                                     share.first_tile * Tile::kKeys,
                                      min((share.first_tile + tiles) * Tile::kKeys, sequence.keys)};
     piece.Attend();
     __syncthreads();
     piece.Collect([&](int row, int channel, const Partial& partial) {
-      if (whole) return partial.Store(params.out.At(share.sequence, rows.kv_head, rows.first + row) + channel);
-      const int target = workspace.Row(share_index, first_piece, lane * params.plan.tile_rows + row);
-      *reinterpret_cast<float4*>(workspace.outputs + target * params.head_size + channel) = partial.out;
+      if (whole)
+        return partial.Store(params.out.At(share.sequence, rows.kv_head, rows.first + row) +
+                             channel);
+      const int target =
+          workspace.Row(share_index, first_piece, lane * params.plan.tile_rows + row);
+      *reinterpret_cast<float4*>(workspace.outputs + target * params.head_size + channel) =
+          partial.out;
       if (channel == 0) workspace.lses[target] = partial.lse;
     });
     __syncthreads();
@@ -238,11 +257,13 @@ template <class T, class Tile>
 Status LaunchDecode(const FlashAttnWithKvcache& op, const Context& context) {
   const int queries = op.q.shape[1], heads = op.q.shape[2], head_size = op.q.shape[3];
   const int kv_heads = op.k_cache.shape[-2];
-  INFINIOPS_TRY(ExpectWorkspace(context, DecodeWorkspaceBytes(queries, heads, kv_heads, head_size)));
+  INFINIOPS_TRY(
+      ExpectWorkspace(context, DecodeWorkspaceBytes(queries, heads, kv_heads, head_size)));
 
   // One wave: the driver keeps 1 KB of shared memory for each block.
   const Device& device = context.device;
-  const int resident = device.multiprocessors * std::max(1, device.shared_bytes_per_multiprocessor / (Tile::kSharedBytes + 1024));
+  const int resident = device.multiprocessors * std::max(1, device.shared_bytes_per_multiprocessor /
+                                                                (Tile::kSharedBytes + 1024));
   const DecodePlan plan(queries, heads, kv_heads);
   const int shares = plan.Shares(resident);
   const auto workspace = DecodeWorkspace::Of(context.workspace, plan, shares, head_size);
@@ -269,7 +290,8 @@ Status LaunchDecode(const FlashAttnWithKvcache& op, const Context& context) {
   INFINIOPS_TRY((Launch<DecodeKernel<T, Tile>>(context, decode, params)));
   if (shares == 1) return {};
 
-  LaunchShape merge{CeilDiv(workspace.share_rows * head_size / 4, kMergeThreads), dim3(kMergeThreads)};
+  LaunchShape merge{CeilDiv(workspace.share_rows * head_size / 4, kMergeThreads),
+                    dim3(kMergeThreads)};
   merge.blocks_y = shares - 1;  // Nothing goes on past the last share.
   merge.dependent = true;
   return Launch<MergeKernel<T>>(context, merge, MergeParams<T>{out, workspace, plan, head_size});

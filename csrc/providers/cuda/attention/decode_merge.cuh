@@ -35,7 +35,8 @@ __device__ __forceinline__ Partial Join(const Partial (&parts)[kCount]) {
            fmaf(weight, part.out.z, sum.z), fmaf(weight, part.out.w, sum.w)};
   }
   const float factor = total == 0 ? 0.0f : __fdividef(1.0f, total);
-  return {{sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor}, largest + __log2f(total)};
+  return {{sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor},
+          largest + __log2f(total)};
 }
 
 // The sequence that begins in a share and goes on past it. At most one does.
@@ -51,7 +52,8 @@ struct DecodeWorkspace {
   SplitSequence* splits;  // [shares]
   int share_rows;         // lanes * tile_rows
 
-  static DecodeWorkspace Of(const Tensor& bytes, const DecodePlan& plan, int shares, int head_size) {
+  static DecodeWorkspace Of(const Tensor& bytes, const DecodePlan& plan, int shares,
+                            int head_size) {
     if (shares == 1) return {};
     float* const outputs = bytes.as<float>();
     float* const lses = outputs + plan.PartialRows(shares) * head_size;
@@ -89,7 +91,8 @@ constexpr int kMergeThreads = 128;
 
 // blockIdx.y is the share. A thread takes four channels of one row.
 template <class T>
-__global__ void __launch_bounds__(kMergeThreads) MergeKernel(const __grid_constant__ MergeParams<T> params) {
+__global__ void __launch_bounds__(kMergeThreads)
+    MergeKernel(const __grid_constant__ MergeParams<T> params) {
   constexpr int kPiecesInFlight = 16;
   const DecodeWorkspace& workspace = params.workspace;
   const int index = 4 * (blockIdx.x * kMergeThreads + threadIdx.x);
@@ -108,8 +111,9 @@ __global__ void __launch_bounds__(kMergeThreads) MergeKernel(const __grid_consta
     for (int i = 0; i < kPiecesInFlight; ++i) {
       if (start + i >= split.pieces) continue;
       const int source = workspace.Row(blockIdx.y + start + i, start + i == 0, share_row);
-      parts[i] = {*reinterpret_cast<const float4*>(workspace.outputs + source * params.head_size + channel),
-                  workspace.lses[source]};
+      parts[i] = {
+          *reinterpret_cast<const float4*>(workspace.outputs + source * params.head_size + channel),
+          workspace.lses[source]};
     }
     parts[kPiecesInFlight] = joined;
     joined = Join(parts);

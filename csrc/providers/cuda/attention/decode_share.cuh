@@ -12,9 +12,9 @@ struct DecodeShare {
   static constexpr int kLeastTiles = 2;
 
   int64_t size;
-  int64_t tiles;    // In this share. Not positive if the work ran out before it.
-  int sequence;     // Where it starts,
-  int first_tile;   // and how far into that sequence.
+  int64_t tiles;   // In this share. Not positive if the work ran out before it.
+  int sequence;    // Where it starts,
+  int first_tile;  // and how far into that sequence.
 
   // Even an empty sequence has a tile, so that someone writes its output.
   static __device__ __forceinline__ int TilesOf(const CachedSequences::Sequence& sequence) {

@@ -14,8 +14,8 @@ struct QueryRows {
   int group;
 
   static QueryRows Of(const Tensor& tensor, int64_t kv_heads) {
-    return {tensor.as<T>(), tensor.rank() == 4 ? tensor.stride(0) : 0, tensor.stride(-3), tensor.stride(-2),
-            static_cast<int>(tensor.shape[-2] / kv_heads)};
+    return {tensor.as<T>(), tensor.rank() == 4 ? tensor.stride(0) : 0, tensor.stride(-3),
+            tensor.stride(-2), static_cast<int>(tensor.shape[-2] / kv_heads)};
   }
 
   __device__ __forceinline__ int Token(int row) const {
@@ -24,7 +24,8 @@ struct QueryRows {
 
   __device__ __forceinline__ T* At(int sequence, int kv_head, int row) const {
     const int token = Token(row);
-    return data + sequence * batch_stride + token * token_stride + (row + (kv_head - token) * group) * head_stride;
+    return data + sequence * batch_stride + token * token_stride +
+           (row + (kv_head - token) * group) * head_stride;
   }
 };
 
@@ -48,9 +49,11 @@ template <class Callback, class... Others>
 Status DispatchAttention(Callback callback, const Tensor& q, const Tensor& k, const Tensor& v,
                          const Others&... others) {
   if (!FitWholePackets(q, k, v, others...)) {
-    return InvalidArgument("the CUDA kernel takes head sizes that are a multiple of 8, got ", q.shape);
+    return InvalidArgument("the CUDA kernel takes head sizes that are a multiple of 8, got ",
+                           q.shape);
   }
-  INFINIOPS_TRY(ExpectCountFits("the stride of a token's keys", std::max(k.stride(-3), v.stride(-3))));
+  INFINIOPS_TRY(
+      ExpectCountFits("the stride of a token's keys", std::max(k.stride(-3), v.stride(-3))));
   return DispatchHalf(q.dtype, [&](auto type) {
     if (q.shape[-1] <= 64) return callback(type, Constant<64>{});
     if (q.shape[-1] <= 128) return callback(type, Constant<128>{});

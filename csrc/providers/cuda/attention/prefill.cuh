@@ -42,8 +42,8 @@ INFINIOPS_HOST_DEVICE int64_t FirstTile(int sequence, int first_query, int group
 
 // Every warp does the same search, so that none waits for another.
 template <class Tile>
-__device__ __forceinline__ PackedSequences::Sequence FindSequence(const PackedSequences& sequences, int group,
-                                                                  int& tile) {
+__device__ __forceinline__ PackedSequences::Sequence FindSequence(const PackedSequences& sequences,
+                                                                  int group, int& tile) {
   const int lane = threadIdx.x % kWarpSize;
   int tail = sequences.batch, sequence = 0;
   for (int start = 0; start < tail; start += kWarpSize) {
@@ -51,8 +51,9 @@ __device__ __forceinline__ PackedSequences::Sequence FindSequence(const PackedSe
     const bool sound = candidate < sequences.batch && sequences.HasSoundBounds(candidate);
     const unsigned unsound = __ballot_sync(kFullWarp, !sound);
     if (unsound) tail = start + __ffs(unsound) - 1;
-    const bool passed = candidate < tail &&
-                        FirstTile<Tile>(candidate + 1, sequences.FirstQuery(candidate + 1), group) <= tile;
+    const bool passed =
+        candidate < tail &&
+        FirstTile<Tile>(candidate + 1, sequences.FirstQuery(candidate + 1), group) <= tile;
     sequence += __popc(__ballot_sync(kFullWarp, passed));
   }
   tile -= FirstTile<Tile>(sequence, sequences.FirstQuery(sequence), group);
@@ -61,8 +62,10 @@ __device__ __forceinline__ PackedSequences::Sequence FindSequence(const PackedSe
 
 // Writes a warp's rows through shared memory, so that each lane stores 16 adjacent bytes.
 template <class T, class Tile, class Attention>
-__device__ __forceinline__ void StoreRows(const Attention& attention, SharedTile<Tile::kDim> staging,
-                                          const PrefillParams<T>& params, int kv_head, int first_row, int rows) {
+__device__ __forceinline__ void StoreRows(const Attention& attention,
+                                          SharedTile<Tile::kDim> staging,
+                                          const PrefillParams<T>& params, int kv_head,
+                                          int first_row, int rows) {
   const int lane = threadIdx.x % kWarpSize;
   char* const shared = ptx::DynamicShared();
   const auto at = [&](uint32_t address) { return shared + (address - ptx::SharedAddress(shared)); };
@@ -99,7 +102,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor
 
   // Last tile first: under a causal mask it is the longest, and short ones then fill the gaps.
   const int turn = blockIdx.x / params.section_heads;
-  const int kv_head = turn / params.tiles * params.section_heads + blockIdx.x % params.section_heads;
+  const int kv_head =
+      turn / params.tiles * params.section_heads + blockIdx.x % params.section_heads;
   int tile = params.tiles - 1 - turn % params.tiles;
   const auto sequence = FindSequence<Tile>(params.sequences, params.q.group, tile);
   const int rows = sequence.queries * params.q.group;
@@ -109,7 +113,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor
   bool poisoned = sequence.kind == SequenceKind::kBad ||
                   (sequence.kind == SequenceKind::kNormal && layer == LayerIndex::kBad);
   const auto keys_seen_by = [&](int row) {
-    return params.mask.VisibleKeys(params.q.Token(min(row, rows - 1)), sequence.queries, sequence.keys);
+    return params.mask.VisibleKeys(params.q.Token(min(row, rows - 1)), sequence.queries,
+                                   sequence.keys);
   };
   const int warp_row = tile * Tile::kRows + warp * Tile::kWarpRows;
   const int packed_row = sequence.first_query * params.q.group + warp_row;
@@ -158,10 +163,12 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor
       next_slot = find_slot(first_key + 2 * Tile::kKeys);
     }
     if (first_key >= warp_keys) continue;
-    attention.Attend(
-        [&](int row_tile, int step) { return queries.LoadA(row_tile, step); }, stage_of(first_key),
-        stage_of(first_key).Skip(Tile::kKeys), params.scale, first_key + Tile::kKeys > unmasked_keys,
-        [&](int row_tile, int half) { return keys_seen_by(warp_row + Attention::Row(row_tile, half)) - first_key; });
+    attention.Attend([&](int row_tile, int step) { return queries.LoadA(row_tile, step); },
+                     stage_of(first_key), stage_of(first_key).Skip(Tile::kKeys), params.scale,
+                     first_key + Tile::kKeys > unmasked_keys,
+                     [&](int row_tile, int half) {
+                       return keys_seen_by(warp_row + Attention::Row(row_tile, half)) - first_key;
+                     });
   }
   ptx::WaitForCopies<0>();
   attention.Finish(__syncthreads_or(poisoned));
@@ -193,7 +200,8 @@ Status LaunchPrefill(const FlashAttnVarlenFunc& op, const Context& context) {
                                 head_size,
                                 static_cast<int>(tiles),
                                 SectionHeads(kv_heads, bytes_per_head, context.device.l2_bytes)};
-  return Launch<PrefillKernel<T, Tile>>(context, {tiles * kv_heads, dim3(Tile::kThreads), Tile::kSharedBytes}, params);
+  return Launch<PrefillKernel<T, Tile>>(
+      context, {tiles * kv_heads, dim3(Tile::kThreads), Tile::kSharedBytes}, params);
 }
 
 }  // namespace infiniops::cuda::attention

@@ -23,7 +23,8 @@ struct SharedTile {
 
   // Chunk `lane_chunk + chunk` of row `lane_row + row`. The lane's part is computed once, and the
   // rest folds into the instruction: `row` and `chunk` are constants with no bit of the lane's.
-  __device__ __forceinline__ uint32_t Address(int lane_row, int lane_chunk, int row, int chunk) const {
+  __device__ __forceinline__ uint32_t Address(int lane_row, int lane_chunk, int row,
+                                              int chunk) const {
     const uint32_t lane_part = base + lane_row * kRowBytes + 16 * (lane_chunk ^ lane_row % 8);
     return (lane_part ^ 16 * ((chunk ^ row) % 8)) + row * kRowBytes + 128 * (chunk / 8);
   }
@@ -37,24 +38,28 @@ struct SharedTile {
   // The same block as two B operands, summed over channels: rows 0 to 7, then 8 to 15.
   __device__ __forceinline__ ptx::Fragment LoadB(int row_step, int channel_step) const {
     const int lane = threadIdx.x % kWarpSize;
-    return ptx::LoadMatrices(Address(lane % 8 + lane / 16 * 8, lane / 8 % 2, 16 * row_step, 2 * channel_step));
+    return ptx::LoadMatrices(
+        Address(lane % 8 + lane / 16 * 8, lane / 8 % 2, 16 * row_step, 2 * channel_step));
   }
 
   // The same block as two B operands, summed over rows: channels 0 to 7, then 8 to 15.
   __device__ __forceinline__ ptx::Fragment LoadBTransposed(int row_step, int channel_step) const {
     const int lane = threadIdx.x % kWarpSize;
-    return ptx::LoadMatricesTransposed(Address(lane % 16, lane / 16, 16 * row_step, 2 * channel_step));
+    return ptx::LoadMatricesTransposed(
+        Address(lane % 16, lane / 16, 16 * row_step, 2 * channel_step));
   }
 
   // Starts to copy rows `row` to `row + 3`, eight lanes a row. `source` is the lane's row.
   // Rows that are not `wanted`, and channels from `head_size` on, become zeros.
   template <class T>
-  __device__ __forceinline__ void FillFourRows(int row, const T* source, bool wanted, int head_size) const {
+  __device__ __forceinline__ void FillFourRows(int row, const T* source, bool wanted,
+                                               int head_size) const {
     const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
     for (int chunk = 0; chunk < kDim / kChunkChannels; chunk += 8) {
       const int channel = (chunk + lane % 8) * kChunkChannels;
-      ptx::CopyAsync(Address(lane / 8, lane % 8, row, chunk), source + channel, wanted && channel < head_size);
+      ptx::CopyAsync(Address(lane / 8, lane % 8, row, chunk), source + channel,
+                     wanted && channel < head_size);
     }
   }
 };

@@ -11,7 +11,9 @@ namespace infiniops::cuda::attention {
 constexpr float kLog2E = 1.4426950408889634f;
 
 // What to subtract from scores before Exp2. With no visible key, -inf - -inf would be NaN.
-__device__ __forceinline__ float Shift(float largest) { return largest == -INFINITY ? 0.0f : largest; }
+__device__ __forceinline__ float Shift(float largest) {
+  return largest == -INFINITY ? 0.0f : largest;
+}
 
 // `kRowTiles` tiles of 16 query rows. A lane holds two rows of each, `half` 0 and 1, and the four
 // lanes of a quad share those rows' columns.
@@ -31,13 +33,16 @@ struct WarpAttention {
   static __device__ __forceinline__ int Row(int tile, int half) {
     return 16 * tile + 8 * half + threadIdx.x % kWarpSize / 4;
   }
-  static __device__ __forceinline__ int Column(int block) { return 8 * block + threadIdx.x % 4 * 2; }
+  static __device__ __forceinline__ int Column(int block) {
+    return 8 * block + threadIdx.x % 4 * 2;
+  }
 
   // Takes in `kKeys` keys. `queries(tile, step)` gives a 16x16 block of Q. If `masked`,
   // `visible(tile, half)` says how many of these keys that row sees; else all see all.
   template <class Queries, class Visible>
-  __device__ __forceinline__ void Attend(Queries queries, SharedTile<kDim> keys, SharedTile<kDim> values,
-                                         float scale, bool masked, Visible visible) {
+  __device__ __forceinline__ void Attend(Queries queries, SharedTile<kDim> keys,
+                                         SharedTile<kDim> values, float scale, bool masked,
+                                         Visible visible) {
     Scores scores = {};
     MultiplyKeys(scores, queries, keys);
     // The common path scales inside the exponent's multiply-add, which needs a positive scale.
@@ -66,7 +71,8 @@ struct WarpAttention {
 
  private:
   template <class Queries>
-  static __device__ __forceinline__ void MultiplyKeys(Scores& scores, Queries queries, SharedTile<kDim> keys) {
+  static __device__ __forceinline__ void MultiplyKeys(Scores& scores, Queries queries,
+                                                      SharedTile<kDim> keys) {
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
       ptx::Fragment q[kRowTiles];
@@ -85,7 +91,8 @@ struct WarpAttention {
   }
 
   template <class Visible>
-  static __device__ __forceinline__ void ScaleAndMask(Scores& scores, float scale, Visible visible) {
+  static __device__ __forceinline__ void ScaleAndMask(Scores& scores, float scale,
+                                                      Visible visible) {
 #pragma unroll
     for (int tile = 0; tile < kRowTiles; ++tile) {
 #pragma unroll
@@ -154,7 +161,7 @@ struct WarpAttention {
       for (int tile = 0; tile < kRowTiles; ++tile) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const float(&block)[4] = weights[tile][2 * step + i / 2];
+          const float (&block)[4] = weights[tile][2 * step + i / 2];
           p[tile].part[i] = PackPair<T>(block[i % 2 * 2], block[i % 2 * 2 + 1]);
         }
       }

@@ -80,7 +80,8 @@ __global__ void __launch_bounds__(Tile::kThreads)
 #pragma unroll
   for (int tile = 0; tile < Tile::kTiles; ++tile) {
     const int column = min(first_column + 8 * tile + lane_row, params.width - 1);
-    weights[tile] = params.weights + layer * params.weight_layer_stride + column * params.weight_row_stride;
+    weights[tile] =
+        params.weights + layer * params.weight_layer_stride + column * params.weight_row_stride;
   }
   const uint4* activations[kHalves];
 #pragma unroll
@@ -140,8 +141,9 @@ __global__ void __launch_bounds__(Tile::kThreads)
 
 template <class T, class Tile>
 Status LaunchStreaming(const Gemm& op, const Context& context) {
-  return Launch<StreamingKernel<T, Tile>>(context, {CeilDiv(op.width(), Tile::kColumns), dim3(Tile::kThreads)},
-                                          StreamingParams<T>::Of(op));
+  return Launch<StreamingKernel<T, Tile>>(
+      context, {CeilDiv(op.width(), Tile::kColumns), dim3(Tile::kThreads)},
+      StreamingParams<T>::Of(op));
 }
 
 }  // namespace infiniops::cuda::gemm

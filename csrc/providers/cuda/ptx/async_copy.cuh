@@ -23,7 +23,9 @@ __device__ __forceinline__ void CopyAsync(uint32_t target, const void* source, b
 }
 
 // Closes this thread's copies since the last commit into a group. A group may be empty.
-__device__ __forceinline__ void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void CommitCopies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 // Waits for all but this thread's newest `kPending` groups. Others need a barrier to see them.
 template <int kPending>

@@ -1,0 +1,78 @@
+"""Time infiniops_jax and each installed peer on the GPU, and print a Markdown table."""
+
+import argparse
+import importlib.util
+import json
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from workloads import Work, selected
+
+Record = dict[str, Any]
+
+
+def run_engine(script: str, patterns: Sequence[str]) -> list[Record]:
+    """In a process of its own, so that it has the whole card."""
+    command, records = [sys.executable, str(Path(__file__).with_name(script)), *patterns], []
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout or ():
+            print(line, end="", file=sys.stderr)
+            if line.startswith("{"):
+                records.append(json.loads(line))
+    if process.returncode:
+        records.append({"work": "the rest", "who": script, "error": f"exit status {process.returncode}"})
+    return records
+
+
+def table(works: Sequence[Work], records: Sequence[Record]) -> list[str]:
+    timed = [(work, r) for work in works for r in records if r["work"] == work.name and "seconds" in r]
+    if not timed:
+        return []
+    # A limit is the best rate that any probe or kernel reached.
+    bandwidth = max(work.bytes / r["seconds"] for work, r in timed) or float("nan")
+    peak = max(work.flops / r["seconds"] for work, r in timed) or float("nan")
+    lines = [
+        f"Limits: {bandwidth / 1e9:,.0f} GB/s read, {peak / 1e12:,.0f} TFLOP/s.\n",
+        "| Work | Ours | Ratio to the fastest peer | Share of the limit | Peers |",
+        "|---|---|---|---|---|",
+    ]
+    notes = []
+    for work in works:
+        seconds = {r["who"]: r["seconds"] for other, r in timed if other is work}
+        if (ours := seconds.pop("ours", None)) is None:
+            continue
+        ratio = f"{min(seconds.values()) / ours:.2f}" if seconds else "no peer"
+        share = max(work.bytes / bandwidth, work.flops / peak) / ours
+        peers = ", ".join(
+            f"{who} {work.size / seconds[who]:,.0f}" for who in sorted(seconds, key=seconds.__getitem__)
+        )
+        lines.append(
+            f"| {work.name} | {work.size / ours:,.0f} {work.unit} | {ratio} | {share:.0%} | {peers} |"
+        )
+        notes += [f"{work.name}: {r['note']}" for other, r in timed if other is work and r["note"]]
+    return [*lines, "", *notes]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", help="parts of workloads' names, such as decode or '8B step'")
+    parser.add_argument("--no-peers", action="store_true", help="time only infiniops_jax")
+    flags = parser.parse_args()
+    peers = ["peers_jax.py", *(["peers_torch.py"] if importlib.util.find_spec("torch") else [])]
+    scripts = ["ours.py", *([] if flags.no_peers else peers)]
+
+    try:
+        card = subprocess.check_output(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"], text=True)
+    except (OSError, subprocess.CalledProcessError):
+        parser.exit(1, "nvidia-smi finds no GPU. For a CPU, run benchmarks/cpu.py.\n")
+    records = [record for script in scripts for record in run_engine(script, flags.patterns)]
+    failures = [f"FAILED {r['work']}, {r['who']}: {r['error']}" for r in records if "error" in r]
+    print(card.splitlines()[0], *table(selected(flags.patterns), records), *failures, sep="\n")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

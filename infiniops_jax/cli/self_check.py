@@ -1,0 +1,86 @@
+"""Runs every operator on each device's native provider and on `xla`, and compares."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import infiniops_jax as ops
+from infiniops_jax import providers
+
+_TOLERANCE = 2**-6  # Two units in bfloat16's last place: each side rounds on its own.
+
+
+def check_devices(devices: Sequence[Any]) -> list[str]:
+    """One line a problem."""
+    problems = []
+    for device in devices:
+        provider = providers.NATIVE_TO.get("cuda" if device in providers.cuda.gpus() else device.platform)
+        if provider is None:
+            continue
+        if reason := provider.describe()["reason"]:
+            problems.append(f"{device} lacks the {provider.name} provider: {reason}")
+            continue
+        with jax.default_device(device):
+            for case in _cases():
+                if problem := _compare(case, provider.name):
+                    problems.append(f"{case.func.__name__} on {device} {problem}")
+    return problems
+
+
+def _compare(case: Callable[..., Any], implementation: str) -> str | None:
+    try:
+        ours, plain = (
+            [np.asarray(array, np.float32) for array in jax.tree.leaves(case(implementation=name))]
+            for name in (implementation, "xla")
+        )
+    except RuntimeError as error:
+        return f"failed: {error}"
+    agrees = all(np.allclose(a, b, _TOLERANCE, _TOLERANCE) for a, b in zip(ours, plain, strict=True))
+    return None if agrees else "disagrees with the xla provider"
+
+
+def _cases() -> list[partial[Any]]:
+    rng = np.random.default_rng(0)
+
+    def normal(*shape: int) -> np.ndarray:
+        return rng.normal(size=shape).astype(jnp.bfloat16)
+
+    x, weight = normal(5, 256), normal(256)
+    q, k, v = normal(5, 4, 64), normal(5, 2, 64), normal(5, 2, 64)
+    caches = normal(40, 16, 2, 64), normal(40, 16, 2, 64)
+    indices, table = np.array([3, 0, 90, 127, 17]), rng.permutation(40).reshape(5, 8)
+    return [
+        partial(ops.embedding, indices, normal(128, 64)),
+        partial(ops.rms_norm, x, weight),
+        partial(ops.fused_add_rms_norm, x, normal(5, 256), weight),
+        partial(ops.gemm, x, normal(72, 256), trans_b=True),
+        partial(ops.rotary_embedding, indices, q, k, 64, normal(128, 64), True),
+        partial(ops.reshape_and_cache_flash, k, v, *caches, indices),
+        partial(
+            ops.flash_attn_varlen_func,
+            q,
+            *caches,
+            np.array([0, 2, 5]),
+            np.array([0, 9, 120]),
+            3,
+            128,
+            causal=True,
+            block_table=table[:2],
+        ),
+        partial(
+            ops.flash_attn_with_kvcache,
+            q[:, None],
+            *caches,
+            k[:, None],
+            v[:, None],
+            cache_seqlens=indices,
+            block_table=table,
+        ),
+        partial(ops.copy, weight, x),
+        partial(ops.silu_and_mul, x),
+        partial(ops.argmax, x, -1),
+    ]

@@ -1,0 +1,76 @@
+"""A checkpoint's files, in a folder or on the Hugging Face hub."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+
+# A mirror may answer with any of these for a file or a model that it does not have.
+_ABSENT = (401, 403, 404)
+
+
+class ModelFiles:
+    """Fetches each file by name. Mirrors may not serve listings, and folders hold stale shards."""
+
+    def __init__(self, model: str | os.PathLike[str]) -> None:
+        self.name = os.fspath(model)
+        path = Path(self.name).expanduser()
+        self._folder = path if path.is_dir() else None
+        if not self._folder and (isinstance(model, os.PathLike) or self.name.startswith((".", "/", "~"))):
+            raise FileNotFoundError(f"The model {self.name!r} is not a folder.")
+        self._offline = not self._folder and not self._hub_answers()
+
+    def find(self, filename: str) -> Path | None:
+        try:
+            return self.require(filename)
+        except FileNotFoundError:
+            return None
+
+    def require(self, filename: str) -> Path:
+        if not self._folder:
+            return self._download(filename)
+        if not (path := self._folder / filename).is_file():
+            raise FileNotFoundError(f"The folder {self.name!r} has no {filename}.")
+        return path
+
+    def _hub_answers(self) -> bool:
+        """Asked once, because each download would retry for half a minute before it gave up."""
+        try:
+            get_hf_file_metadata(hf_hub_url(self.name, "config.json"))
+        except HFValidationError:
+            raise FileNotFoundError(f"The model {self.name!r} is neither a folder nor a hub name.") from None
+        except Exception as error:  # The classes for a failed connection vary with the hub's version.
+            return isinstance(error, HfHubHTTPError)
+        return True
+
+    def _download(self, filename: str) -> Path:
+        try:
+            return Path(hf_hub_download(self.name, filename, local_files_only=self._offline))
+        except Exception as error:
+            response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+            if self._offline:
+                raise FileNotFoundError(
+                    f"Cannot reach {constants.ENDPOINT}, and {filename} of {self.name!r} is not in the cache."
+                ) from error
+            if response is not None and response.status_code in _ABSENT:
+                raise FileNotFoundError(
+                    f"{self.name!r} is not a folder, and the hub has no {filename} for it "
+                    f"(HTTP {response.status_code}). Check the name, or run `hf auth login` if it is gated."
+                ) from error
+            raise OSError(f"Could not download {filename} of {self.name!r}: {error}") from error
+
+
+def read_json(path: Path | None) -> dict[str, Any]:
+    """An absent file reads as an empty object."""
+    if path is None:
+        return {}
+    try:
+        content = json.loads(path.read_bytes())  # From bytes, it takes any byte-order mark.
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object, got {type(content).__name__}.")
+    return content

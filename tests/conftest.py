@@ -1,0 +1,89 @@
+import os
+import zlib
+
+import numpy as np
+import pytest
+
+# Test processes share a GPU with each other and with torch.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+
+from infiniops_jax.providers import PROVIDERS
+
+pytest.register_assert_rewrite("support")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--implementation",
+        choices=list(PROVIDERS),
+        help="test only this provider, and fail if it cannot run here (default: each one that can)",
+    )
+
+
+def pytest_configure(config):
+    named = config.getoption("implementation")
+    if named and (reason := PROVIDERS[named].describe()["reason"]):
+        raise pytest.UsageError(f"the {named} provider cannot run here: {reason}")
+
+
+def pytest_generate_tests(metafunc):
+    if "implementation" not in metafunc.fixturenames:
+        return
+    named = metafunc.config.getoption("implementation")
+    names = (
+        [named]
+        if named
+        else [name for name, provider in PROVIDERS.items() if provider.describe()["available"]]
+    )
+    if only := metafunc.definition.get_closest_marker("providers"):
+        names = [name for name in names if name in only.args] or [
+            pytest.param(None, marks=pytest.mark.skip(reason=f"needs the provider {' or '.join(only.args)}"))
+        ]
+    metafunc.parametrize("implementation", names, indirect=True)
+
+
+@pytest.fixture
+def implementation(request):
+    """A provider's name. While the test runs, that provider's device is the default one."""
+    with jax.default_device(jax.devices(PROVIDERS[request.param].platform)[0]):
+        yield request.param
+
+
+@pytest.fixture
+def rng(request):
+    """Each test's own numbers, the same on every run."""
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture
+def normal(rng):
+    return lambda dtype, *shape: np.asarray(rng.standard_normal(shape, np.float32)).astype(dtype)
+
+
+@pytest.fixture
+def run(implementation):
+    """Calls an operator under `jit` with every NumPy argument traced, and returns NumPy arrays."""
+
+    def call(operator, *args, **kwargs):
+        given = {**dict(enumerate(args)), **kwargs}
+        traced = [key for key, value in given.items() if isinstance(value, np.ndarray | np.generic)]
+
+        def apply(*arrays):
+            merged = given | dict(zip(traced, arrays, strict=True))
+            return operator(
+                *[merged.pop(i) for i in range(len(args))], **merged, implementation=implementation
+            )
+
+        return jax.device_get(jax.jit(apply)(*(given[key] for key in traced)))
+
+    return call
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    """A small Llama in float16, which every provider runs."""
+    from support.checkpoints import write_checkpoint
+
+    return write_checkpoint(tmp_path / "model", "float16")

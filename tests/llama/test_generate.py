@@ -1,0 +1,156 @@
+import logging
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+
+from infiniops_jax.llama import LLM
+from support.checkpoints import BEGIN, QWEN3, edit_config, reference_logprobs, write_checkpoint
+
+# Over two layers, the roundings of each dtype move a log-probability by up to about a third of this.
+TOLERANCE = {"float32": 1e-4, "float16": 0.03}
+
+
+def assert_greedy(folder, prompt, result, tolerance=TOLERANCE["float16"]):
+    logprobs = reference_logprobs(folder, [*prompt, *result.token_ids])[len(prompt) - 1 : -1]
+    chosen = logprobs[np.arange(len(logprobs)), result.token_ids]
+    np.testing.assert_allclose(result.logprobs, chosen, atol=tolerance)
+    np.testing.assert_allclose(chosen, logprobs.max(-1), atol=tolerance)
+
+
+def random_prompts(rng, *lengths):
+    return [rng.integers(256, size=length).tolist() for length in lengths]
+
+
+@pytest.mark.parametrize("changes", [{"mlp_bias": True}, QWEN3], ids=["llama", "qwen3"])
+def test_a_batch_of_mixed_lengths_matches_a_plain_model(implementation, tmp_path, rng, changes):
+    # The longest prompt takes several chunks, and ends in one that the next prompt begins in.
+    dtype, longest = ("float16", 2100) if implementation == "cuda" else ("float32", 600)
+    folder, prompts = write_checkpoint(tmp_path, dtype, **changes), random_prompts(rng, 1, longest, 17)
+    results = LLM(folder, implementation=implementation).generate(prompts, max_new_tokens=20, ignore_eos=True)
+    for prompt, result in zip(prompts, results, strict=True):
+        assert (len(result.token_ids), result.finish_reason) == (20, "length")
+        assert_greedy(folder, prompt, result, TOLERANCE[dtype])
+
+
+def test_requests_take_turns_in_a_small_pool_and_stop_at_its_end(checkpoint, rng):
+    prompts = random_prompts(rng, 5, 20, 60, 3)
+    results = LLM(checkpoint, kv_cache_tokens=64).generate(prompts, max_new_tokens=10, ignore_eos=True)
+    assert [len(result.token_ids) for result in results] == [10, 10, 4, 10]
+    for prompt, result in zip(prompts, results, strict=True):
+        assert_greedy(checkpoint, prompt, result)
+
+
+def test_a_request_stops_at_the_end_of_the_context_and_the_others_go_on(checkpoint, rng):
+    edit_config(checkpoint, max_position_embeddings=32)
+    prompts = random_prompts(rng, 31, 4, 28)
+    results = LLM(checkpoint).generate(prompts, max_new_tokens=10, ignore_eos=True)
+    assert [(len(r.token_ids), r.finish_reason) for r in results] == [
+        (1, "length"),
+        (10, "length"),
+        (4, "length"),
+    ]
+    assert_greedy(checkpoint, prompts[1], results[1])
+
+
+def test_an_end_token_stops_its_request_alone(checkpoint, rng):
+    prompts = random_prompts(rng, 9, 12)
+    first, second = (
+        r.token_ids for r in LLM(checkpoint).generate(prompts, max_new_tokens=12, ignore_eos=True)
+    )
+    end = next(token for token in first[2:] if token not in second)
+    (checkpoint / "generation_config.json").write_text(f'{{"eos_token_id": [{end}]}}')
+    results = LLM(checkpoint).generate(prompts, max_new_tokens=12)
+    assert [(r.token_ids, r.finish_reason) for r in results] == [
+        (first[: first.index(end) + 1], "stop"),
+        (second, "length"),
+    ]
+
+
+def test_a_new_length_does_not_recompile(checkpoint, rng, caplog):
+    llm = LLM(checkpoint)
+    with caplog.at_level(logging.INFO, "infiniops_jax.llama"):
+        llm.generate(random_prompts(rng, 3, 9, 4), max_new_tokens=2)
+        assert len(caplog.messages) == 2
+        llm.generate(random_prompts(rng, 8, 2, 11, 7), max_new_tokens=90)
+        assert len(caplog.messages) == 2
+
+
+def test_the_pool_grows_with_the_requests(checkpoint, rng):
+    edit_config(checkpoint, eos_token_id=list(range(258)))  # Pages are held, and never filled.
+    llm, prompts = LLM(checkpoint), random_prompts(rng, *[6] * 5)
+    llm.generate(prompts, max_new_tokens=1)
+    pages_before = len(llm._engine._idle_caches[0][0])
+    results = llm.generate(prompts, max_new_tokens=4000)
+    assert len(llm._engine._idle_caches[0][0]) > pages_before
+    assert_greedy(checkpoint, prompts[4], results[4])
+
+
+def test_text_gets_special_tokens_and_a_chat_gets_them_once(checkpoint):
+    llm, tokenizer = LLM(checkpoint), Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
+
+    def from_ids(text):
+        return llm.generate(
+            [[BEGIN, *tokenizer.encode(text, add_special_tokens=False).ids]], max_new_tokens=5
+        )
+
+    hello = [{"role": "user", "content": "Hi"}]
+    assert llm.generate("Hi", max_new_tokens=5) == from_ids("Hi")
+    assert llm.chat(hello, max_new_tokens=5) == from_ids("user: Hi\nassistant:")
+    assert llm.chat([hello], chat_template_kwargs={"speaker": "bot"}, max_new_tokens=5) == from_ids(
+        "user: Hi\nbot:"
+    )
+
+
+def test_a_stream_adds_up_to_the_text_even_if_another_call_cuts_in(checkpoint):
+    llm = LLM(checkpoint)
+    (whole,) = llm.generate("Grüße", max_new_tokens=40, ignore_eos=True)
+    stream = llm.stream("Grüße", max_new_tokens=40, ignore_eos=True)
+    first = next(stream)
+    llm.generate("something else")
+    rest = list(stream)
+    assert first + "".join(rest) == whole.text
+    assert len(rest) > 5
+
+
+def test_the_model_works_after_a_stream_is_dropped(checkpoint):
+    llm, chat = LLM(checkpoint), [{"role": "user", "content": "Hi"}]
+    before = llm.chat(chat)
+    assert before[0].text.startswith(next(llm.stream(chat)))
+    assert llm.chat(chat) == before
+
+
+def test_nothing_asked_gives_nothing(checkpoint):
+    llm = LLM(checkpoint)
+    assert llm.generate([]) == []
+    (result,) = llm.generate("Hi", max_new_tokens=0)
+    assert (result.token_ids, result.text, result.finish_reason) == ([], "", "length")
+
+
+@pytest.mark.parametrize(
+    ("prompts", "options", "error", "text"),
+    [
+        (["ok", []], {}, ValueError, "Prompt 1: it is empty"),
+        ([[1, 258]], {}, ValueError, "Prompt 0: token ids must be from 0 to 257, got 258"),
+        ([[1] * 100], {}, ValueError, "Prompt 0: its 100 tokens leave no room .* KV cache of 100"),
+        ([1, 2], {}, ValueError, "Prompt 0: it must be text or a list of token ids, got 1"),
+        (["\ud800"], {}, ValueError, "Prompt 0: .*surrogate"),
+        (
+            "ok",
+            {"max_new_tokens": -1},
+            ValueError,
+            "`max_new_tokens` must be an integer of 0 or more, got -1",
+        ),
+        ("ok", {"temperature": 0.7}, NotImplementedError, "`temperature` must be 0"),
+        ("ok", {"stop": ["."]}, NotImplementedError, "`stop`"),
+    ],
+)
+def test_bad_requests_are_named(checkpoint, prompts, options, error, text):
+    with pytest.raises(error, match=text):
+        LLM(checkpoint, kv_cache_tokens=100).generate(prompts, **options)
+
+
+def test_a_chat_template_cannot_leave_its_sandbox(checkpoint):
+    (checkpoint / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
+    with pytest.raises(ValueError, match=r"chat template refused it.*unsafe"):
+        LLM(checkpoint).chat([{"role": "user", "content": "Hi"}])

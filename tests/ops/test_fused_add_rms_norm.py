@@ -1,0 +1,23 @@
+import numpy as np
+import pytest
+
+from infiniops_jax import fused_add_rms_norm
+from support import FLOATS, assert_rounded, assert_same_bits
+from support.norm import NORM_SHAPES, normalized
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("shape", NORM_SHAPES)
+def test_normalises_the_rounded_sum(run, normal, dtype, shape):
+    x, residual, weight = normal(dtype, *shape), normal(dtype, *shape), normal(dtype, shape[-1])
+    out, total = run(fused_add_rms_norm, x, residual, weight, 0.01)
+    assert_same_bits(total, x + residual)
+    assert_rounded(out, normalized(total, weight, epsilon=0.01), dtype)
+
+
+@pytest.mark.smoke
+def test_one_array_as_both_operands(implementation, normal):
+    x = normal("bfloat16", 3, 4096)
+    out, total = map(np.asarray, fused_add_rms_norm(x, x, None, implementation=implementation))
+    assert_same_bits(total, x + x)
+    assert_rounded(out, normalized(total, np.ones(4096), epsilon=1e-6), "bfloat16")

@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+
+from infiniops_jax import gemm
+from support import FLOATS, assert_rounded, in_float64
+
+
+@in_float64
+def product(a, b, c, alpha=1.0, beta=1.0):
+    """The result, and the size of its terms."""
+    return alpha * a @ b + beta * c, abs(alpha) * abs(a) @ abs(b) + abs(beta * c)
+
+
+def check(out, dtype, a, b, c=None, **factors):
+    exact, terms = product(a, b, np.zeros(()) if c is None else c, **factors)
+    assert_rounded(out, exact, dtype, terms)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("rows", "width", "depth"),
+    [
+        (1, 1, 8),
+        (1, 100, 4104),
+        (2, 7, 13),
+        (8, 33, 576),
+        (9, 70, 1032),
+        (16, 4500, 72),
+        (17, 40, 64),
+        (0, 4, 8),
+        (2, 3, 0),
+    ],
+)
+def test_linear_layer(run, normal, dtype, rows, width, depth):
+    a, weight = normal(dtype, rows, depth), normal(dtype, width, depth)
+    check(run(gemm, a, weight, trans_b=True), dtype, a, weight.T)
+
+
+@pytest.mark.parametrize(("trans_a", "trans_b"), [(False, False), (True, False), (True, True)])
+def test_transposes(run, normal, trans_a, trans_b):
+    a, b = normal("bfloat16", 5, 24), normal("bfloat16", 24, 19)
+    out = run(gemm, a.T if trans_a else a, b.T if trans_b else b, trans_a=trans_a, trans_b=trans_b)
+    check(out, "bfloat16", a, b)
+
+
+@pytest.mark.parametrize("shape", [(), (21,), (3, 1), (2, 3, 21)])
+def test_adds_a_broadcast_c(run, normal, shape):
+    a, weight, c = normal("float16", 2, 3, 40), normal("float16", 21, 40), normal("float16", *shape)
+    check(run(gemm, a, weight, c, 0.5, -2.0, trans_b=True), "float16", a, weight.T, c, alpha=0.5, beta=-2.0)
+
+
+def test_c_is_not_read_when_beta_is_zero(run, normal):
+    a, weight = normal("bfloat16", 2, 16), normal("bfloat16", 8, 16)
+    out = run(gemm, a, weight, np.full(8, np.nan, "bfloat16"), beta=0, trans_b=True)
+    check(out, "bfloat16", a, weight.T)
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("rows", [1, 13])
+def test_picks_a_layer_and_leaves_float32_unrounded(run, normal, rows):
+    a, weights = normal("bfloat16", rows, 264), normal("bfloat16", 3, 50, 264)
+    out = run(gemm, a, weights, trans_b=True, layer=np.int32(2), preferred_element_type="float32")
+    check(out, "float32", a, weights[2].T)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("layer", [-1, 3])
+def test_a_traced_layer_out_of_range_gives_nan(run, normal, rows, layer):
+    out = run(
+        gemm, normal("float16", rows, 16), normal("float16", 3, 8, 16), trans_b=True, layer=np.int32(layer)
+    )
+    assert np.isnan(out).all()

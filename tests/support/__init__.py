@@ -1,0 +1,42 @@
+"""References and comparisons. Nothing in this package imports `infiniops_jax`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+FLOATS = ["float32", "float16", "bfloat16"]
+
+# The error allowed on top of the final rounding, relative to the size of a sum's terms: about
+# sixteen units in float32's last place, for the order of a sum and for approximate exp and rsqrt.
+FLOAT32_NOISE = 2e-6
+
+
+def in_float64(function):
+    """Runs a jax.numpy reference on the CPU, with its float arrays widened. Options go by name."""
+
+    @functools.wraps(function)
+    def call(*arrays, **options):
+        widened = jax.tree.map(lambda x: x if x.dtype.kind in "biu" else np.asarray(x, np.float64), arrays)
+        with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+            return jax.device_get(jax.jit(functools.partial(function, **options))(*widened))
+
+    return call
+
+
+def assert_rounded(actual, exact, dtype, terms=None, noise=FLOAT32_NOISE):
+    """`actual` is `exact` rounded once to `dtype`. `terms` bounds what was summed, if more than it."""
+    assert (actual.dtype, actual.shape) == (jnp.dtype(dtype), exact.shape)
+    info, actual = jnp.finfo(dtype), actual.astype(np.float64)
+    np.testing.assert_array_equal(np.isnan(actual), np.isnan(exact))
+    # Half a unit in the last place, at the widest. Below float32's normal range, kernels may flush.
+    rounding = float(info.eps) / 2 * np.maximum(abs(exact), float(info.tiny)) + 1e-35
+    excess = abs(actual - exact) / (rounding + noise * (abs(exact) if terms is None else terms))
+    worst = np.max(excess, initial=0, where=~np.isnan(exact))
+    assert worst <= 1, f"{worst:.3g} times the tolerance, first at {np.argwhere(excess > 1)[0]}"
+
+
+def assert_same_bits(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    np.testing.assert_array_equal(*(np.asarray(x).view(f"u{x.dtype.itemsize}") for x in (actual, expected)))

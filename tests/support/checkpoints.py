@@ -1,0 +1,133 @@
+"""Small random checkpoints, and a plain Llama to compare with."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from support import in_float64
+
+END, BEGIN = 256, 257  # After the 256 bytes.
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 258,
+    "hidden_size": 96,
+    "intermediate_size": 152,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500.0,
+    "tie_word_embeddings": True,
+    "eos_token_id": END,
+}
+QWEN3 = {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": False, "attention_bias": True}
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
+    "{% if add_generation_prompt %}{{ speaker | default('assistant') }}:{% endif %}"
+)
+
+
+def write_checkpoint(folder, dtype="float32", **changes):
+    config, rng, tensors = CONFIG | changes, np.random.default_rng(0), {}
+    hidden, mlp = config["hidden_size"], config["intermediate_size"]
+    size = config.get("head_dim", hidden // config["num_attention_heads"])
+    q, kv = size * config["num_attention_heads"], size * config["num_key_value_heads"]
+
+    def norm(name, width):
+        tensors[f"{name}.weight"] = rng.uniform(0.5, 1.5, width)
+
+    def linear(name, outputs, inputs, bias=False):
+        tensors[f"{name}.weight"] = rng.normal(size=(outputs, inputs)) * 1.5 / inputs**0.5
+        if bias:
+            tensors[f"{name}.bias"] = rng.normal(size=outputs) / 4
+
+    linear("model.embed_tokens", config["vocab_size"], hidden)
+    norm("model.norm", hidden)
+    if not config["tie_word_embeddings"]:
+        linear("lm_head", config["vocab_size"], hidden)
+    for prefix in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
+        for name, shape in {"q": (q, hidden), "k": (kv, hidden), "v": (kv, hidden), "o": (hidden, q)}.items():
+            linear(f"{prefix}.self_attn.{name}_proj", *shape, config.get("attention_bias"))
+        for name, shape in {"gate": (mlp, hidden), "up": (mlp, hidden), "down": (hidden, mlp)}.items():
+            linear(f"{prefix}.mlp.{name}_proj", *shape, config.get("mlp_bias"))
+        for name in ("input_layernorm", "post_attention_layernorm"):
+            norm(f"{prefix}.{name}", hidden)
+        for name in ("q_norm", "k_norm") if config["model_type"] == "qwen3" else ():
+            norm(f"{prefix}.self_attn.{name}", size)
+
+    folder.mkdir(exist_ok=True)
+    save_file({name: tensor.astype(dtype) for name, tensor in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    _write_tokenizer(folder)
+    return folder
+
+
+def _write_tokenizer(folder):
+    """One token a byte, so that most characters take several."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["</s>", "<s>"])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BEGIN)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"bos_token": {"content": "<s>"}, "chat_template": TEMPLATE})
+    )
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def reference_logprobs(folder, tokens):
+    """After each token, the log-probability of every next one."""
+    config = json.loads((folder / "config.json").read_text())
+    padded = np.pad(tokens, (0, -len(tokens) % 64))
+    return _forward(load_file(folder / "model.safetensors"), padded, config=config)[: len(tokens)]
+
+
+@in_float64
+def _forward(tensors, tokens, config):
+    def norm(x, name):
+        if f"{name}.weight" not in tensors:
+            return x
+        return (
+            x / jnp.sqrt((x**2).mean(-1, keepdims=True) + config["rms_norm_eps"]) * tensors[f"{name}.weight"]
+        )
+
+    def linear(x, name):
+        return x @ tensors[f"{name}.weight"].T + tensors.get(f"{name}.bias", 0)
+
+    def rotate(x):
+        half = x.shape[-1] // 2
+        angles = jnp.arange(len(x))[:, None, None] / config["rope_theta"] ** (jnp.arange(half) / half)
+        z = (x[..., :half] + 1j * x[..., half:]) * jnp.exp(1j * angles)
+        return jnp.concatenate([z.real, z.imag], -1)
+
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    x = tensors["model.embed_tokens.weight"][tokens]
+    for prefix in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
+        h = norm(x, f"{prefix}.input_layernorm")
+        q, k, v = (
+            norm(
+                linear(h, f"{prefix}.self_attn.{name}_proj").reshape(len(x), count, -1),
+                f"{prefix}.self_attn.{name}_norm",
+            )
+            for name, count in (("q", heads), ("k", kv_heads), ("v", kv_heads))
+        )
+        k, v = (jnp.repeat(array, heads // kv_heads, 1) for array in (k, v))
+        scores = jnp.einsum("qhd,khd->hqk", rotate(q), rotate(k)) / q.shape[-1] ** 0.5
+        weights = jax.nn.softmax(jnp.where(jnp.tri(len(x), dtype=bool), scores, -jnp.inf))
+        x += linear(jnp.einsum("hqk,khd->qhd", weights, v).reshape(len(x), -1), f"{prefix}.self_attn.o_proj")
+        h = norm(x, f"{prefix}.post_attention_layernorm")
+        h = jax.nn.silu(linear(h, f"{prefix}.mlp.gate_proj")) * linear(h, f"{prefix}.mlp.up_proj")
+        x += linear(h, f"{prefix}.mlp.down_proj")
+    head = "lm_head" if "lm_head.weight" in tensors else "model.embed_tokens"
+    return jax.nn.log_softmax(linear(norm(x, "model.norm"), head))

@@ -1,0 +1,188 @@
+"""Bad arguments are refused at trace time, by name."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import infiniops_jax as ops
+
+
+def ones(*shape, dtype="bfloat16"):
+    return np.ones(shape, dtype)
+
+
+def ints(*values):
+    return np.array(values)
+
+
+CACHE = ones(4, 16, 2, 8)
+GOOD = {
+    ops.embedding: {"input": ints(0, 4), "weight": ones(5, 8)},
+    ops.rms_norm: {"input": ones(2, 8), "weight": ones(8)},
+    ops.fused_add_rms_norm: {"input": ones(2, 8), "residual": ones(2, 8), "weight": ones(8)},
+    ops.gemm: {"a": ones(2, 8), "b": ones(8, 4)},
+    ops.rotary_embedding: {
+        "positions": ints(0, 9),
+        "query": ones(2, 32),
+        "key": ones(2, 16),
+        "head_size": 8,
+        "cos_sin_cache": ones(10, 8),
+        "is_neox": True,
+    },
+    ops.reshape_and_cache_flash: {
+        "key": ones(2, 2, 8),
+        "value": ones(2, 2, 8),
+        "key_cache": CACHE,
+        "value_cache": CACHE,
+        "slot_mapping": ints(63, -5),
+    },
+    ops.flash_attn_varlen_func: {
+        "q": ones(5, 4, 8),
+        "k": CACHE,
+        "v": CACHE,
+        "cu_seqlens_q": ints(0, 2, 5),
+        "cu_seqlens_k": ints(0, 17, 20),
+        "max_seqlen_q": 3,
+        "max_seqlen_k": 40,
+        "block_table": ints([0, 1], [2, 99]),
+    },
+    ops.flash_attn_with_kvcache: {
+        "q": ones(2, 1, 4, 8),
+        "k_cache": CACHE,
+        "v_cache": CACHE,
+        "k": ones(2, 1, 2, 8),
+        "v": ones(2, 1, 2, 8),
+        "cache_seqlens": ints(15, -1),
+        "block_table": ints([0, 99], [-1, -1]),
+    },
+    ops.copy: {"src": ones(8), "out": ones(2, 8)},
+    ops.silu_and_mul: {"input": ones(2, 8)},
+    ops.argmax: {"input": ones(2, 8)},
+}
+
+BAD = [
+    (ops.embedding, {"input": ints(0, 5)}, ValueError, "`input` must be from 0 to 4, got 5"),
+    (ops.embedding, {"input": ints(2**32)}, ValueError, "got 4294967296"),
+    (ops.embedding, {"input": ones(2)}, TypeError, "`input` must be int32 or int64, got bfloat16"),
+    (ops.embedding, {"input": [0, 1]}, TypeError, "`input` must be an array, got list"),
+    (ops.embedding, {"weight": ones(5)}, ValueError, "`weight` must be [vocabulary, width], got [5]"),
+    (ops.embedding, {"padding_idx": -6}, ValueError, "`padding_idx` must be from -5 to 4, got -6"),
+    (ops.rms_norm, {"weight": ones(7)}, ValueError, "`weight` must be [8], got [7]"),
+    (ops.rms_norm, {"weight": ones(8, dtype="float32")}, TypeError, "`weight` must be bfloat16, got float32"),
+    (ops.rms_norm, {"input": ones(8, dtype="int32")}, TypeError, "got int32"),
+    (ops.rms_norm, {"epsilon": "small"}, TypeError, "`epsilon` must be a number, got 'small'"),
+    (ops.rms_norm, {"implementation": "gpu"}, ValueError, "`implementation` must be None or one of"),
+    (ops.fused_add_rms_norm, {"residual": ones(1, 8)}, ValueError, "`residual` must be [2, 8], got [1, 8]"),
+    (ops.gemm, {"trans_b": True}, ValueError, "`b` must be [N, 8], got [8, 4]"),
+    (ops.gemm, {"c": ones(3, 2, 4)}, ValueError, "`c` must broadcast to [2, 4], got [3, 2, 4]"),
+    (ops.gemm, {"layer": 0}, ValueError, "`b` must be [layers, 8, N], got [8, 4]"),
+    (ops.gemm, {"b": ones(3, 8, 4), "layer": 3}, ValueError, "`layer` must be from 0 to 2, got 3"),
+    (ops.gemm, {"preferred_element_type": "float16"}, TypeError, "got float16"),
+    (ops.rotary_embedding, {"positions": ints(0, 10)}, ValueError, "`positions` must be from 0 to 9, got 10"),
+    (ops.rotary_embedding, {"query": ones(3, 32)}, ValueError, "`query` must be [2, heads * head_size]"),
+    (ops.rotary_embedding, {"key": ones(2, 24)}, ValueError, "multiple of the 3 of `key`, got 4"),
+    (ops.rotary_embedding, {"rope_dim_offset": 1}, ValueError, "must fit in `head_size`, got 8"),
+    (ops.rotary_embedding, {"cos_sin_cache": ones(10, 7)}, ValueError, "even width above 0, got 7"),
+    (ops.reshape_and_cache_flash, {"slot_mapping": ints(64)}, ValueError, "from 0 to 63, got 64"),
+    (ops.reshape_and_cache_flash, {"slot_mapping": ints(0, 1, 2)}, ValueError, "at most the 2 tokens"),
+    (ops.reshape_and_cache_flash, {"kv_cache_dtype": "int4"}, ValueError, "got 'int4'"),
+    (ops.flash_attn_varlen_func, {"dropout_p": 0.1}, ValueError, "`dropout_p` must be 0, got 0.1"),
+    (ops.flash_attn_varlen_func, {"cu_seqlens_q": ints(0, 3, 2)}, ValueError, "not decrease, got 2 after 3"),
+    (ops.flash_attn_varlen_func, {"cu_seqlens_q": ints(0, 3, 6)}, ValueError, "from 0 to 5, got 6"),
+    (ops.flash_attn_varlen_func, {"cu_seqlens_q": ints(1, 2, 5)}, ValueError, "must start at 0, got 1"),
+    (
+        ops.flash_attn_varlen_func,
+        {"max_seqlen_q": 2},
+        ValueError,
+        "is 2, but `cu_seqlens_q` has a sequence of 3",
+    ),
+    (ops.flash_attn_varlen_func, {"cu_seqlens_k": ints(0, 33, 34)}, ValueError, "holds 32 keys a row"),
+    (ops.flash_attn_varlen_func, {"cu_seqlens_k": ints(0, 1, 18)}, ValueError, "from 0 to 3, got 99"),
+    (ops.flash_attn_varlen_func, {"q": ones(5, 3, 8)}, ValueError, "multiple of the 2 KV heads, got 3"),
+    (ops.flash_attn_with_kvcache, {"cache_seqlens": ints(32, 0)}, ValueError, "from 0 to 31, got 32"),
+    (ops.flash_attn_with_kvcache, {"cache_seqlens": ints(16, -1)}, ValueError, "from 0 to 3, got 99"),
+    (ops.flash_attn_with_kvcache, {"v": None}, ValueError, "all of `k`, `v` and `cache_seqlens`"),
+    (ops.flash_attn_with_kvcache, {"v_cache": CACHE[:3]}, ValueError, "`v_cache` must be [4, 16, 2, 8]"),
+    (ops.copy, {"src": ones(3)}, ValueError, "`src` must broadcast to [2, 8], got [3]"),
+    (ops.silu_and_mul, {"input": ones(2, 7)}, ValueError, "[..., 2 * width], got [2, 7]"),
+    (ops.argmax, {"dim": 2}, ValueError, "`dim` must be from -2 to 1, got 2"),
+    (ops.argmax, {"input": ones(2, 0), "dim": 1}, ValueError, "must not be empty, got [2, 0]"),
+]
+
+NOT_BUILT = [
+    (ops.embedding, {"max_norm": 1.0}),
+    (ops.gemm, {"a": ones(3, 2, 8), "b": ones(3, 8, 4)}),
+    (ops.copy, {"src": ones(8, dtype="float32")}),
+    (ops.reshape_and_cache_flash, {"kv_cache_dtype": "fp8"}),
+    (ops.flash_attn_varlen_func, {"return_attn_probs": True}),
+    (ops.flash_attn_varlen_func, {"k": CACHE.astype(jnp.float8_e4m3fn)}),
+    *(
+        (operator, {name: value})
+        for operator in (ops.flash_attn_varlen_func, ops.flash_attn_with_kvcache)
+        for name, value in {
+            "window_size": (4, 0),
+            "softcap": 30.0,
+            "alibi_slopes": ones(4),
+            "k_scale": 1.0,
+            "v_scale": 1.0,
+        }.items()
+    ),
+    *(
+        (ops.flash_attn_with_kvcache, {name: 1})
+        for name in (
+            "rotary_cos",
+            "rotary_sin",
+            "cache_batch_idx",
+            "cache_leftpad",
+            "num_splits",
+            "return_softmax_lse",
+        )
+    ),
+]
+
+
+def name_of(value):
+    return "+".join(value) if isinstance(value, dict) else getattr(value, "__name__", "")
+
+
+@pytest.mark.parametrize("operator", GOOD, ids=name_of)
+def test_good_arguments_trace_with_no_effect(operator):
+    jaxpr = jax.make_jaxpr(lambda: operator(**GOOD[operator]))()
+    assert [str(eqn.primitive) for eqn in jaxpr.eqns].count(f"infiniops_{operator.__name__}") == 1
+    assert not jaxpr.effects
+
+
+@pytest.mark.parametrize(("operator", "changes", "error", "text"), BAD, ids=name_of)
+def test_bad_arguments_are_named(operator, changes, error, text):
+    with pytest.raises(error, match=f"^{operator.__name__}: ") as raised:
+        operator(**GOOD[operator] | changes)
+    assert text in str(raised.value)
+
+
+@pytest.mark.parametrize(("operator", "changes"), NOT_BUILT, ids=name_of)
+def test_options_that_are_not_built_raise(operator, changes):
+    with pytest.raises(NotImplementedError, match="not implemented yet"):
+        operator(**GOOD[operator] | changes)
+
+
+def test_a_ref_is_not_taken_for_an_array():
+    with pytest.raises(NotImplementedError, match="for `out`"):
+        ops.copy(jnp.ones(2), jax.new_ref(jnp.zeros(2)))
+
+
+def test_a_static_option_must_not_be_traced():
+    with pytest.raises(TypeError, match="`epsilon` must be static"):
+        jax.jit(ops.rms_norm)(ones(2, 8), ones(8), 1e-5)
+
+
+def test_device_indices_are_read_only_outside_a_trace():
+    ids, weight = jnp.array([7]), ones(5, 8)
+    assert jnp.isnan(jax.jit(lambda: ops.embedding(ids, weight))()).all()
+    with jax.disable_jit(), pytest.raises(ValueError, match="got 7"):
+        jax.jit(ops.embedding)(ids, weight)
+
+
+def test_a_traced_int64_index_does_not_wrap_into_range():
+    with jax.enable_x64():
+        assert jnp.isnan(jax.jit(ops.embedding)(ints(2**32), ones(5, 8))).all()

@@ -1,0 +1,142 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from infiniops_jax import providers
+from infiniops_jax.cli import main
+from infiniops_jax.llama import LLM
+from support.checkpoints import edit_config
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments):
+        try:
+            code = main([str(argument) for argument in arguments])
+        except SystemExit as exit:
+            code = exit.code
+        return code, *capsys.readouterr()
+
+    return call
+
+
+def test_generate_streams_the_answer_and_keeps_progress_off_stdout(cli, checkpoint):
+    code, out, err = cli("generate", "--model", checkpoint, "--prompt", "Hi", "--max-new-tokens", 9)
+    assert (code, out) == (
+        0,
+        LLM(checkpoint).chat([{"role": "user", "content": "Hi"}], max_new_tokens=9)[0].text + "\n",
+    )
+    assert "Compiling the decode step" in err
+    assert "tokens/s" in err
+
+
+def test_generate_prints_one_json_line_a_prompt(cli, checkpoint):
+    code, out, _ = cli(
+        "generate", "--model", checkpoint, "--prompt", "A", "--prompt", "Bee", "--json", "--no-chat-template"
+    )
+    assert code == 0
+    assert [json.loads(line) for line in out.splitlines()] == [
+        vars(r) for r in LLM(checkpoint).generate(["A", "Bee"])
+    ]
+
+
+def test_bench(cli, checkpoint):
+    code, out, _ = cli("bench", "--model", checkpoint, "--load-format", "dummy", "--batch-size", 2, "--json")
+    assert code == 0
+    assert json.loads(out)["prefill_tokens_per_s"] > 0
+    assert json.loads(out)["decode_tokens_per_s"] > 0
+
+
+def test_info_says_why_a_provider_is_missing_and_checks_the_others(cli):
+    code, out, _ = cli("info", "--json", "--check")
+    facts = json.loads(out)
+    assert (code, facts["problems"]) == (0, [])
+    assert facts["providers"]["cpu"]["instruction_set"] in ("baseline", "avx2")
+    assert all(provider["available"] or provider["reason"] for provider in facts["providers"].values())
+    assert "flash_attn  missing: " in cli("info")[1]
+
+
+def test_the_check_fails_on_a_wrong_kernel(cli, monkeypatch):
+    from infiniops_jax import _primitive
+
+    right = providers.CPU.run
+    monkeypatch.setattr(
+        providers.CPU, "run", lambda call: [r + 1 if call.operator == "gemm" else r for r in right(call)]
+    )
+    monkeypatch.setattr(
+        _primitive, "_jitted", _primitive._jitted.__wrapped__
+    )  # Or it would reuse right ones.
+    code, out, _ = cli("info", "--check")
+    assert code == 1
+    assert "gemm on cpu:0 disagrees" in out.replace("TFRT_CPU_", "cpu:")
+
+
+def assert_one_error_line(code, out, err, text):
+    lines = [line for line in err.splitlines() if not line.startswith("Loading ")]
+    assert (code != 0, out, len(lines)) == (True, "", 1), err
+    assert text in lines[0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [
+        ([], "required"),
+        (["generate"], "--prompt"),
+        (["generate", "--prompt", "Hi", "--colour"], "unrecognized arguments: --colour"),
+        (["generate", "--prompt", "Hi", "--max-new-tokens", "-3"], "must be a positive integer, got '-3'"),
+        (["generate", "--prompt", "Hi", "--model", "./nowhere"], "'./nowhere' is not a folder"),
+        (["bench", "--implementation", "flash_attn"], "flash_attn provider cannot run here"),
+    ],
+)
+def test_a_bad_flag_gives_one_line(cli, arguments, text):
+    assert_one_error_line(*cli(*arguments), text)
+
+
+def test_too_little_memory_gives_one_line(cli, checkpoint):
+    edit_config(checkpoint, vocab_size=10**11)
+    outcome = cli("bench", "--model", checkpoint, "--load-format", "dummy")
+    assert_one_error_line(*outcome, "too little device memory. The weights need 19200.00 GB")
+
+
+def generate_from_hub(port, tmp_path):
+    environment = os.environ | {
+        "HF_ENDPOINT": f"http://127.0.0.1:{port}",
+        "HF_HOME": str(tmp_path),
+        "HF_HUB_OFFLINE": "0",
+        "NO_PROXY": "127.0.0.1",
+        "JAX_PLATFORMS": "cpu",
+    }
+    code = "import sys; from infiniops_jax.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", code, "generate", "--prompt", "Hi", "--model", "some/model"]
+    done = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
+    return done.returncode, done.stdout, done.stderr
+
+
+def test_an_unreachable_hub_gives_one_line(tmp_path):
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        outcome = generate_from_hub(not_listening.getsockname()[1], tmp_path)
+    assert_one_error_line(*outcome, "Cannot reach http://127.0.0.1")
+
+
+def test_a_model_that_the_hub_lacks_gives_one_line(tmp_path):
+    class NotFound(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(404)
+            self.send_header("X-Error-Code", "RepoNotFound")
+            self.end_headers()
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), NotFound) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        outcome = generate_from_hub(server.server_port, tmp_path)
+        server.shutdown()
+    assert_one_error_line(*outcome, "the hub has no config.json for it (HTTP 404)")

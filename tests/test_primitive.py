@@ -1,0 +1,140 @@
+"""The operators as JAX primitives: control flow, donation, and the choice of a provider."""
+
+import logging
+import warnings
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import infiniops_jax as ops
+from infiniops_jax import providers
+from infiniops_jax.providers.cuda import covers
+from support import assert_same_bits
+from support.attention import Sequences
+from support.hlo import makers_of
+
+STEPS = 20
+LOOPS = {
+    "scan": lambda body, state: jax.lax.scan(
+        lambda state, i: (body(i, state), None), state, jnp.arange(STEPS)
+    )[0],
+    "while_loop": lambda body, state: jax.lax.while_loop(
+        lambda pair: pair[0] < STEPS, lambda pair: (pair[0] + 1, body(*pair)), (0, state)
+    )[1],
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_loop_appends_to_a_donated_cache(implementation, rng, loop):
+    case = Sequences(rng, "bfloat16", [STEPS], [STEPS])
+    q, k, v = (jnp.asarray(x[:, None, None]) for x in (case.q, case.k, case.v))
+    attend = partial(
+        ops.flash_attn_with_kvcache, block_table=np.array([[5, 2]]), implementation=implementation
+    )
+
+    def body(i, state):
+        outs, *caches = state
+        out, *caches = attend(q[i], *caches, k[i], v[i], cache_seqlens=i, layer=1)
+        return [outs.at[i].set(out), *caches]
+
+    caches = [jnp.zeros((3, 7, 16, 2, 64), "bfloat16") for _ in "kv"]
+    addresses = [cache.unsafe_buffer_pointer() for cache in caches]
+    decode = jax.jit(lambda caches: LOOPS[loop](body, [jnp.zeros_like(q), *caches]), donate_argnums=0)
+    compiled = decode.lower(caches).compile()
+    outs, *caches = compiled(caches)
+    case.check(np.asarray(outs), causal=True)
+    if implementation != "xla":
+        assert [cache.unsafe_buffer_pointer() for cache in caches] == addresses
+        assert not makers_of(compiled, [caches[0].shape, caches[0].shape[1:]])
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["eager", "jit"])
+def test_what_is_not_donated_stays_as_it_was(implementation, normal, wrap):
+    src, old = normal("float32", 4, 8), normal("float32", 4, 8)
+    out = jnp.array(old)
+    assert_same_bits(wrap(partial(ops.copy, implementation=implementation))(src, out), src)
+    assert_same_bits(out, old)
+
+
+def test_runs_with_jit_disabled(implementation):
+    with jax.disable_jit():
+        assert ops.argmax(jnp.array([1.0, 5.0, 2.0]), implementation=implementation) == 1
+
+
+@pytest.mark.providers("cpu", "cuda")
+def test_none_picks_the_native_provider_and_logs_it(implementation, caplog):
+    with caplog.at_level(logging.DEBUG, "infiniops_jax"):
+        text = jax.jit(lambda x: ops.silu_and_mul(x)).lower(jnp.ones((3, 10))).as_text()
+    assert f"infiniops_{implementation}_silu_and_mul" in text
+    assert f"silu_and_mul runs on the {implementation} provider" in caplog.messages
+
+
+def lowered_for(platform, function, *args):
+    return jax.jit(lambda *args: function(*args)).trace(*args).lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_other_platforms_get_plain_jax_with_no_warning():
+    assert "custom_call" not in lowered_for("tpu", ops.silu_and_mul, jnp.ones(4))
+
+
+@pytest.mark.parametrize(
+    ("name", "platform", "reason"),
+    [
+        ("cpu", "tpu", "needs a cpu device"),
+        ("cuda", "cpu", "needs a cuda device|not built"),
+        ("flash_attn", "cuda", "does not include it"),
+    ],
+)
+def test_a_named_provider_that_cannot_run_says_why(name, platform, reason):
+    with pytest.raises(RuntimeError, match=f"silu_and_mul: the {name} provider .*({reason})"):
+        lowered_for(platform, partial(ops.silu_and_mul, implementation=name), jnp.ones(4))
+
+
+def test_a_missing_provider_warns_once_for_all_operators(monkeypatch):
+    monkeypatch.setattr(providers.CUDA, "missing", "this test took it away")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        text = lowered_for("cuda", lambda x: ops.argmax(ops.silu_and_mul(x)), jnp.ones(4))
+    assert "custom_call" not in text
+    assert [(w.category, "took it away" in str(w.message)) for w in caught] == [(ops.FallbackWarning, True)]
+
+
+@pytest.mark.providers("cuda")
+@pytest.mark.parametrize(
+    ("dtype", "head_size", "reason"), [("float32", 64, "got float32"), ("float16", 59, "got 59")]
+)
+def test_declined_attention_raises_if_named_and_else_warns(
+    implementation, rng, monkeypatch, dtype, head_size, reason
+):
+    monkeypatch.setattr(providers, "_warned", set())
+    case = Sequences(rng, dtype, [1], [9], head_size=head_size)
+    operands = case.q[None], case.k[None], case.v[None]
+    with pytest.raises(RuntimeError, match=reason):
+        ops.flash_attn_with_kvcache(*operands, implementation=implementation)
+    with pytest.warns(ops.FallbackWarning, match=reason):
+        case.check(np.asarray(ops.flash_attn_with_kvcache(*operands)), causal=False)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "covered"),
+    [
+        ("80", [80, 86, 89, 90, 120]),
+        ("80-virtual", [80, 86, 89, 90, 120]),
+        ("86-real", [86, 89]),
+        ("90a-real", [90]),
+        ("120-real", [120]),
+    ],
+)
+def test_which_gpus_a_build_covers(architecture, covered):
+    assert [gpu for gpu in (75, 80, 86, 89, 90, 120) if covers(architecture, gpu)] == covered
+
+
+def test_a_build_for_another_gpu_gives_the_rebuild_command(monkeypatch):
+    monkeypatch.setattr(providers.CUDA, "missing", None)
+    monkeypatch.setattr(providers.CUDA, "architectures", ["86-real"])
+    monkeypatch.setattr(providers.CUDA, "_capabilities", lambda: [90])
+    with pytest.raises(RuntimeError, match=r'built for 86-real.*CUDAARCHS="90" pip install --no-cache-dir'):
+        lowered_for("cuda", ops.silu_and_mul, jnp.ones(4))
