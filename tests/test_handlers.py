@@ -10,11 +10,9 @@ from infiniops_jax import providers
 pytestmark = pytest.mark.providers("cpu", "cuda")
 
 
-def call(implementation, operator, results, *operands, present=None, aliases=None, **attributes):
+def call(implementation, operator, results, *operands, present=None, **attributes):
     present = np.int64(2 ** len(operands) - 1 if present is None else present)
-    handler = jax.ffi.ffi_call(
-        f"infiniops_{implementation}_{operator}", results, input_output_aliases=aliases
-    )
+    handler = jax.ffi.ffi_call(f"infiniops_{implementation}_{operator}", results)
     return jax.block_until_ready(handler(*operands, present=present, **attributes))
 
 
@@ -44,12 +42,34 @@ def test_a_wrong_call_is_an_error(implementation, result, operands, settings, te
         call(implementation, "rms_norm", array(*result), *arrays, **{"epsilon": np.float32(0)} | settings)
 
 
-def test_a_written_operand_must_be_aliased(implementation):
-    with pytest.raises(jax.errors.JaxRuntimeError, match="`out` is written in place"):
-        call(implementation, "copy", array(4), array(4), array(4))
+def test_an_operand_written_in_place_needs_no_alias(implementation):
+    x, residual = 3 * array(2, 8), array(2, 8)
+    out, total = call(implementation, "fused_add_rms_norm", [x, x], x, residual, epsilon=np.float32(0))
+    assert [set(a.ravel().tolist()) for a in (out, total, x, residual)] == [{1}, {4}, {3}, {1}]
 
 
-def test_every_handler_refuses_scalars_for_operands(implementation):
+def test_rotary_with_no_alias_carries_the_other_channels_over(implementation):
+    query, quarter_turn = jnp.arange(6.0)[None], jnp.array([[0.0, 1.0]])
+    options = {"head_size": np.int64(6), "rope_dim_offset": np.int64(2), "is_neox": True, "inverse": False}
+    out = call(
+        implementation,
+        "rotary_embedding",
+        query,
+        jnp.zeros(1, int),
+        query,
+        quarter_turn,
+        present=0b1011,
+        **options,
+    )
+    assert out.tolist() == [[0, 1, -3, 2, 4, 5]]
+
+
+def test_a_written_operand_must_match_its_result(implementation):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"result for `out` must be bfloat16 \[4\]"):
+        call(implementation, "copy", array(3), array(4), array(4))
+
+
+def test_every_handler_refuses_a_call_that_lacks_its_operands(implementation):
     for operator in set(providers.PROVIDERS[implementation].module.handlers):
         with pytest.raises(jax.errors.JaxRuntimeError, match=f"{operator}: "):
             call(implementation, operator, array(), array())

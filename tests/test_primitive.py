@@ -59,6 +59,27 @@ def test_what_is_not_donated_stays_as_it_was(implementation, normal, wrap):
     assert_same_bits(out, old)
 
 
+WRITERS = {
+    "fused_add_rms_norm": lambda x, y, **options: ops.fused_add_rms_norm(x, y, None, **options),
+    "rotary_embedding": lambda x, y, **options: ops.rotary_embedding(
+        np.array([1]), x, y, 128, np.eye(2, 64) - 0.5, True, **options
+    ),
+    "reshape_and_cache_flash": lambda x, y, **options: ops.reshape_and_cache_flash(
+        y[:, :1], x[:, :1], x[:, :, None], y[:, :, None], np.array([2]), **options
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_writing_a_slice_leaves_the_sliced_array_alone(implementation, normal, name):
+    """XLA:GPU passes a contiguous slice by its address, and drops its alias."""
+    write, whole = partial(WRITERS[name], implementation=implementation), normal("bfloat16", 1, 12, 128)
+    results, after = jax.jit(lambda x: (write(x[:, :4], x[:, 8:]), x + 0))(whole)
+    assert_same_bits(after, whole)
+    for result, expected in zip(results, write(whole[:, :4], whole[:, 8:]), strict=True):
+        assert_same_bits(result, expected)
+
+
 def test_runs_with_jit_disabled(implementation):
     with jax.disable_jit():
         assert ops.argmax(jnp.array([1.0, 5.0, 2.0]), implementation=implementation) == 1

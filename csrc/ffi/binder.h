@@ -7,9 +7,11 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "common/status.h"
 #include "common/tensor.h"
+#include "ops/copy.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace infiniops::ffi {
@@ -73,20 +75,32 @@ class Binder {
     Require(name, tensor);
   }
 
-  void OptionalInPlace(const char* name, Tensor& tensor) {
-    OptionalInput(name, tensor);
-    if (!tensor.present) return;
-    Tensor result;
-    Output(name, result);
-    if (result.shape != tensor.shape || (result.data != tensor.data && !tensor.empty())) {
-      Fail('`', name, "` is written in place, so it must be aliased to its result");
+  // An operand that the entry can read from one buffer and write to another. They are the same
+  // one, unless the operand is a slice: XLA:GPU then points into the sliced array, drops the
+  // alias, and expects the result in a buffer of its own.
+  void OptionalRewritten(const char* name, Tensor& before, Tensor& after) {
+    OptionalInput(name, before);
+    if (!before.present) return;
+    Output(name, after);
+    if (after.shape != before.shape || after.dtype != before.dtype) {
+      Fail("the result for `", name, "` must be ", before.dtype, ' ', before.shape, ", got ",
+           after.dtype, ' ', after.shape);
     }
   }
 
-  void InPlace(const char* name, Tensor& tensor) {
-    OptionalInPlace(name, tensor);
-    Require(name, tensor);
+  void Rewritten(const char* name, Tensor& before, Tensor& after) {
+    OptionalRewritten(name, before, after);
+    Require(name, before);
   }
+
+  // An operand that the entry changes where it lies. If the alias was dropped, it is copied first.
+  void InPlace(const char* name, Tensor& tensor) {
+    Tensor before;
+    Rewritten(name, before, tensor);
+    if (before.data != tensor.data && !tensor.empty()) copies_.push_back({before, tensor});
+  }
+
+  const std::vector<Copy>& copies() const { return copies_; }
 
   template <class T>
   void Option(const char* name, T& value) {
@@ -133,6 +147,7 @@ class Binder {
   xla::Dictionary attributes_;
   int64_t present_ = 0;
   size_t next_operand_ = 0, next_argument_ = 0, next_result_ = 0;
+  std::vector<Copy> copies_;
   Status status_;
 };
 

@@ -26,6 +26,7 @@ Status BindAndRun(Binder binder, Resource resource) try {
   op.Bind(binder);
   INFINIOPS_TRY(binder.Finish(workspace));
   INFINIOPS_TRY(op.Validate());
+  for (const Copy& copy : binder.copies()) INFINIOPS_TRY(Provider::Run(copy, resource, workspace));
   return op.empty() ? Status() : Provider::Run(op, resource, workspace);
 } catch (const std::exception& error) {
   return Internal(error.what());

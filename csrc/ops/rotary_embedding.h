@@ -10,14 +10,15 @@ struct RotaryEmbedding {
   static constexpr const char* kName = "rotary_embedding";
 
   Tensor positions, query, key, cos_sin_cache;
+  Tensor query_out, key_out;  // Each has its operand's shape, and mostly its buffer too.
   int64_t head_size = 0, rope_dim_offset = 0;
   bool is_neox = true, inverse = false;
 
   template <class Binder>
   void Bind(Binder& bind) {
     bind.Input("positions", positions);
-    bind.InPlace("query", query);
-    bind.OptionalInPlace("key", key);
+    bind.Rewritten("query", query, query_out);
+    bind.OptionalRewritten("key", key, key_out);
     bind.Input("cos_sin_cache", cos_sin_cache);
     bind.Option("head_size", head_size);
     bind.Option("is_neox", is_neox);

@@ -3,6 +3,7 @@
 import logging
 from collections import deque
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -63,23 +64,23 @@ class Engine:
     def run(self, batch: Batch) -> Generator[tuple[list[int], list[float]], None, None]:
         """Yield each step's token and log-probability for every row, until closed or all are full."""
         state = self.new_state(batch)
-        try:
-            chunks = list(batch.chunks(self._chunk_tokens))
-            prefills = [self.compiled(steps.prefill, state, chunk) for chunk in chunks]
-            decodes_left = max(request.max_new_tokens for request in batch.requests) - 1
-            decode = self.compiled(steps.decode, state) if decodes_left else None
-            # If a step's buffers moved, XLA would record its graph again. So the loop below
-            # allocates nothing: results go round a ring of buffers.
-            spares = [self._put(np.zeros((2, batch.rows), np.int32)) for _ in range(self._steps_ahead + 1)]
-            reports: deque[jax.Array] = deque()
+        chunks = list(batch.chunks(self._chunk_tokens))
+        prefills = [self.compiled(steps.prefill, state, chunk) for chunk in chunks]
+        decodes_left = max(request.max_new_tokens for request in batch.requests) - 1
+        decode = self.compiled(steps.decode, state) if decodes_left else None
+        # If a step's buffers moved, XLA would record its graph again. So the loop below allocates
+        # nothing: results go round a ring of buffers.
+        spares = [self._put(np.zeros((2, batch.rows), np.int32)) for _ in range(self._steps_ahead + 1)]
+        reports: deque[jax.Array] = deque()
 
-            def send_report() -> None:
-                reports.append(_report(spares.pop(), state.tokens, state.logprobs))
-                reports[-1].copy_to_host_async()
+        def send_report() -> None:
+            reports.append(_report(spares.pop(), state.tokens, state.logprobs))
+            reports[-1].copy_to_host_async()
 
-            for prefill, chunk in zip(prefills, chunks, strict=True):
-                state = prefill(self._weights, state, chunk)
-            send_report()
+        for prefill, chunk in zip(prefills, chunks, strict=True):
+            state = prefill(self._weights, state, chunk)
+        send_report()
+        with suppress(GeneratorExit):
             while reports:
                 while decode and decodes_left and spares:
                     state = decode(self._weights, state)
@@ -87,9 +88,8 @@ class Engine:
                     send_report()
                 spares.append(reports.popleft())
                 yield _read(spares[-1])
-        finally:
-            if not any(array.is_deleted() for cache in state.caches for array in cache):
-                self._idle_caches = state.caches
+        # Not after an error, which may have deleted the caches or left itself in them.
+        self._idle_caches = state.caches
 
     def new_state(self, batch: Batch) -> steps.State:
         """The state takes the pool, so a call that overlaps an open stream gets one of its own."""

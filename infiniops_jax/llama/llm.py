@@ -172,7 +172,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Iterator[str]:
-        """Yield the text for one prompt or conversation as it is made. The options are those of `generate`."""
+        """Yield the text for one prompt or conversation as it is made, with `generate`'s options."""
         if self._tokenizer is None:
             raise ValueError("`stream` yields text, and the model has no tokenizer.json.")
         checked = _Options(**options)

@@ -51,7 +51,7 @@ def rotary_embedding(
     )
     check.require(
         0 <= offset <= head_size - width,
-        f"{width} rotary channels from `rope_dim_offset` {offset} on must fit in `head_size`, got {head_size}",
+        f"{width} channels from `rope_dim_offset` {offset} on must fit in `head_size`, got {head_size}",
     )
     where = check.indices("positions", positions)
     tokens = where.array.shape

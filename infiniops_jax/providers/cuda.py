@@ -79,7 +79,7 @@ class CudaProvider(NativeProvider):
             if q.dtype == jnp.float32:
                 return "its attention kernels take float16 and bfloat16, got float32"
             if q.shape[-1] % _PACKET:
-                return f"its attention kernels take head sizes that are a multiple of {_PACKET}, got {q.shape[-1]}"
+                return f"its head sizes are multiples of {_PACKET}, got {q.shape[-1]}"
         return super().declines(call)
 
     def run(self, call: Call) -> Sequence[jax.Array]:

@@ -29,15 +29,16 @@ def start(folder, implementation, prompts):
     return engine, state
 
 
-@pytest.mark.parametrize("changes", [{}, QWEN3], ids=["llama", "qwen3"])
-def test_it_is_the_diagram_and_copies_no_cache_or_weight(implementation, tmp_path, changes):
+@pytest.mark.parametrize("changes", [{"head_dim": 64}, QWEN3], ids=["llama", "qwen3"])
+@pytest.mark.parametrize("batch", [1, 2])
+def test_it_is_the_diagram_and_copies_no_cache_or_weight(implementation, tmp_path, changes, batch):
     folder = write_checkpoint(tmp_path, "bfloat16", num_hidden_layers=LAYERS, **changes)
-    engine, state = start(folder, implementation, [[1, 2, 3], [4]])
+    engine, state = start(folder, implementation, [[1, 2, 3]] * batch)
     decode = engine.compiled(steps.decode, state)
 
     diagram = {
         "embedding": 1,
-        "rms_norm": 1 + (2 * LAYERS if changes else 0),
+        "rms_norm": 1 + (2 * LAYERS if changes is QWEN3 else 0),
         "fused_add_rms_norm": 2 * LAYERS,
         "gemm": 4 * LAYERS + 1,
         "rotary_embedding": LAYERS,

@@ -88,6 +88,11 @@ def test_a_large_ragged_batch(run, rng):
     case.check(attend_paged(run, case), causal=False)
 
 
+def test_a_few_short_rows(run, rng):
+    case = Sequences(rng, "bfloat16", [1] * 3, [160, 0, 255], head_size=128)
+    case.check(attend_paged(run, case), causal=False)
+
+
 def test_short_rows_in_a_very_wide_table(run, rng):
     case = Sequences(rng, "bfloat16", [1, 1], [900, 3])
     case.check(attend_paged(run, case, width=2048), causal=False)

@@ -23,6 +23,8 @@ def check(out, dtype, a, b, c=None, **factors):
         (1, 1, 8),
         (1, 100, 4104),
         (2, 7, 13),
+        (4, 19, 520),
+        (5, 9, 64),
         (8, 33, 576),
         (9, 70, 1032),
         (16, 4500, 72),
@@ -56,7 +58,7 @@ def test_c_is_not_read_when_beta_is_zero(run, normal):
 
 
 @pytest.mark.smoke
-@pytest.mark.parametrize("rows", [1, 13])
+@pytest.mark.parametrize("rows", [1, 6, 13])
 def test_picks_a_layer_and_leaves_float32_unrounded(run, normal, rows):
     a, weights = normal("bfloat16", rows, 264), normal("bfloat16", 3, 50, 264)
     out = run(gemm, a, weights, trans_b=True, layer=np.int32(2), preferred_element_type="float32")

@@ -19,7 +19,10 @@ void Turn(float* channels, const float* angles, int64_t pairs, float sine_sign) 
 }
 
 template <class T>
-Status RotateHeads(const RotaryEmbedding& op, const Tensor& heads, const Context& context) {
+Status RotateHeads(const RotaryEmbedding& op, const Tensor& before, const Tensor& after,
+                   const Context& context) {
+  const Tensor old_heads = op.ByHead(before), heads = op.ByHead(after);
+  const auto old_tokens = old_heads.rows<const T>(2);
   const auto tokens = heads.rows<T>(2);
   const auto positions = op.positions.rows<const int32_t>(0);
   const auto table = op.cos_sin_cache.rows<const char>();
@@ -41,6 +44,8 @@ Status RotateHeads(const RotaryEmbedding& op, const Tensor& heads, const Context
           std::memset(head, kNanByte, op.head_size * sizeof(T));
           continue;
         }
+        std::memmove(head, old_tokens[token] + index * old_heads.stride(-2),
+                     op.head_size * sizeof(T));
         Convert(head + op.rope_dim_offset, width, channels.data());
         (op.is_neox ? Turn<true> : Turn<false>)(channels.data(), angles.data(), op.pairs(),
                                                 op.inverse ? -1 : 1);
@@ -56,8 +61,8 @@ Status RotateHeads(const RotaryEmbedding& op, const Tensor& heads, const Context
 Status Run(const RotaryEmbedding& op, const Context& context) {
   return DispatchFloat(op.query.dtype, [&](auto element) {
     using T = decltype(element);
-    INFINIOPS_TRY(RotateHeads<T>(op, op.ByHead(op.query), context));
-    return op.key.present ? RotateHeads<T>(op, op.ByHead(op.key), context) : Status();
+    INFINIOPS_TRY(RotateHeads<T>(op, op.query, op.query_out, context));
+    return op.key.present ? RotateHeads<T>(op, op.key, op.key_out, context) : Status();
   });
 }
 

@@ -12,8 +12,9 @@ Status Run(const Gemm& op, const Context& context) {
   return DispatchHalf(op.a.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     using gemm::LaunchStreaming, gemm::StreamingTile;
-    if (op.rows() <= 8) return LaunchStreaming<T, StreamingTile<8, 1, 8, 8>>(op, context);
-    return LaunchStreaming<T, StreamingTile<16, 4, 8, 4>>(op, context);
+    if (op.rows() <= 4) return LaunchStreaming<T, StreamingTile<1, 2, 4, 4>>(op, context);
+    if (op.rows() <= 8) return LaunchStreaming<T, StreamingTile<2, 4, 8, 2>>(op, context);
+    return LaunchStreaming<T, StreamingTile<4, 4, 8, 2>>(op, context);
   });
 }
 

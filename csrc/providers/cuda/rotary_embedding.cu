@@ -3,19 +3,30 @@
 namespace infiniops::cuda {
 namespace {
 
+// The heads of `query`, followed by those of `key`.
 template <class T>
 struct Heads {
-  Rows<T> tokens;
-  int64_t stride = 0;
-  int count = 0;
-};
+  struct Part {
+    Rows<T> tokens;
+    int64_t stride = 0;
+    int count = 0;
+  };
+  Part query, key;
 
-template <class T>
-Heads<T> HeadsOf(const RotaryEmbedding& op, const Tensor& tensor) {
-  if (!tensor.present) return {};
-  const Tensor heads = op.ByHead(tensor);
-  return {heads.rows<T>(2), heads.stride(-2), static_cast<int>(heads.shape[-2])};
-}
+  static Heads Of(const RotaryEmbedding& op, const Tensor& query, const Tensor& key) {
+    const auto part = [&](const Tensor& tensor) -> Part {
+      if (!tensor.present) return {};
+      const Tensor heads = op.ByHead(tensor);
+      return {heads.rows<T>(2), heads.stride(-2), static_cast<int>(heads.shape[-2])};
+    };
+    return {part(query), part(key)};
+  }
+
+  __device__ __forceinline__ T* At(int64_t token, int head) const {
+    return head < query.count ? query.tokens[token] + head * query.stride
+                              : key.tokens[token] + (head - query.count) * key.stride;
+  }
+};
 
 template <class Table, int kWidth>
 __device__ __forceinline__ void LoadFloats(const Table* source, float (&values)[kWidth]) {
@@ -33,7 +44,8 @@ __device__ __forceinline__ void LoadFloats(const Table* source, float (&values)[
 template <class T, class Table, int kWidth>
 struct Rotate {
   Rows<const int32_t> positions;
-  Heads<T> query, key;
+  Heads<const T> before;
+  Heads<T> after;
   Rows<const Table> table;
   int64_t table_rows;
   int head_size, offset, pairs;
@@ -44,29 +56,35 @@ struct Rotate {
     const int threads_per_head = pairs / kWidth;
     const int head = static_cast<int>(column) / threads_per_head;
     const int thread = static_cast<int>(column) - head * threads_per_head;
-    T* channels = head < query.count ? query.tokens[token] + head * query.stride
-                                     : key.tokens[token] + (head - query.count) * key.stride;
+    const T* source = before.At(token, head);
+    T* target = after.At(token, head);
     const int position = *positions[token];
     if (!InRange(position, table_rows)) {
-      for (int i = thread; i < head_size; i += threads_per_head) channels[i] = static_cast<T>(NAN);
+      for (int i = thread; i < head_size; i += threads_per_head) target[i] = static_cast<T>(NAN);
       return;
+    }
+    if (source != target && head_size > 2 * pairs) {
+      for (int i = thread; i < head_size; i += threads_per_head) {
+        if (!InRange(i - offset, 2 * pairs)) target[i] = source[i];
+      }
     }
     const int pair = thread * kWidth;
     float cosine[kWidth], sine[kWidth];
     LoadFloats(table[position] + pair, cosine);
     LoadFloats(table[position] + pairs + pair, sine);
     if (is_neox) {
-      Turn<true>(channels + offset + pair, pairs, cosine, sine);
+      Turn<true>(source, target, offset + pair, pairs, cosine, sine);
     } else {
-      Turn<false>(channels + offset + 2 * pair, kWidth, cosine, sine);
+      Turn<false>(source, target, offset + 2 * pair, kWidth, cosine, sine);
     }
   }
 
   template <bool kNeox>
-  __device__ __forceinline__ void Turn(T* first, int gap, const float (&cosine)[kWidth],
+  __device__ __forceinline__ void Turn(const T* source, T* target, int first, int gap,
+                                       const float (&cosine)[kWidth],
                                        const float (&sine)[kWidth]) const {
-    Packet<T, kWidth> both[2] = {Packet<T, kWidth>::Load(first),
-                                 Packet<T, kWidth>::Load(first + gap)};
+    Packet<T, kWidth> both[2] = {Packet<T, kWidth>::Load(source + first),
+                                 Packet<T, kWidth>::Load(source + first + gap)};
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
       const int at_x = kNeox ? i : 2 * i, at_y = kNeox ? kWidth + i : 2 * i + 1;
@@ -74,8 +92,8 @@ struct Rotate {
       both[at_x / kWidth].Set(at_x % kWidth, x * cosine[i] - y * (sine_sign * sine[i]));
       both[at_y / kWidth].Set(at_y % kWidth, y * cosine[i] + x * (sine_sign * sine[i]));
     }
-    both[0].Store(first);
-    both[1].Store(first + gap);
+    both[0].Store(target + first);
+    both[1].Store(target + first + gap);
   }
 };
 
@@ -85,18 +103,19 @@ Status Run(const RotaryEmbedding& op, const Context& context) {
   const auto halves = [&](const Tensor& tensor) {
     return tensor.present ? op.ByHead(tensor).SliceLast(op.rope_dim_offset, op.pairs()) : tensor;
   };
-  const bool wide =
-      FitWholePackets(halves(op.query), halves(op.key), op.cos_sin_cache.SliceLast(0, op.pairs()));
+  const bool wide = FitWholePackets(halves(op.query), halves(op.key), halves(op.query_out),
+                                    halves(op.key_out), op.cos_sin_cache.SliceLast(0, op.pairs()));
   return DispatchPackets(op.query.dtype, wide, [&](auto type, auto width) {
     using T = typename decltype(type)::type;
     constexpr int kWidth = decltype(width)::value;
-    const Heads<T> query = HeadsOf<T>(op, op.query), key = HeadsOf<T>(op, op.key);
-    const int64_t columns = (int64_t{query.count} + key.count) * (op.pairs() / kWidth);
+    const auto before = Heads<const T>::Of(op, op.query, op.key);
+    const auto after = Heads<T>::Of(op, op.query_out, op.key_out);
+    const int64_t columns = (int64_t{after.query.count} + after.key.count) * (op.pairs() / kWidth);
     return DispatchFloat(op.cos_sin_cache.dtype, [&](auto table_type) {
       using Table = typename decltype(table_type)::type;
       return ForEach(context, op.positions.shape.count(), columns,
                      Rotate<T, Table, kWidth>{
-                         op.positions.rows<const int32_t>(0), query, key,
+                         op.positions.rows<const int32_t>(0), before, after,
                          op.cos_sin_cache.rows<const Table>(), op.cos_sin_cache.shape[0],
                          static_cast<int>(op.head_size), static_cast<int>(op.rope_dim_offset),
                          static_cast<int>(op.pairs()), op.is_neox, op.inverse ? -1.0f : 1.0f});

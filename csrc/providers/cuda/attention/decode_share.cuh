@@ -10,6 +10,8 @@ template <int kTileKeys>
 struct DecodeShare {
   // A smaller share would not pay for its part in the merge.
   static constexpr int kLeastTiles = 2;
+  // Starting a piece takes about as long as reading this many tiles.
+  static constexpr int kPieceTiles = 2;
 
   int64_t size;
   int64_t tiles;   // In this share. Not positive if the work ran out before it.
@@ -28,8 +30,13 @@ struct DecodeShare {
     const int run = CeilDiv(sequences.batch, kWarpSize);
     const int run_end = min((lane + 1) * run, sequences.batch);
     int64_t own = 0;
+    int longest = 0;
 #pragma unroll 4
-    for (int i = lane * run; i < run_end; ++i) own += TilesOf(sequences.Get(i));
+    for (int i = lane * run; i < run_end; ++i) {
+      const int count = TilesOf(sequences.Get(i));
+      own += count;
+      longest = max(longest, count);
+    }
     int64_t through = own;
 #pragma unroll
     for (int step = 1; step < kWarpSize; step *= 2) {
@@ -38,6 +45,13 @@ struct DecodeShare {
     }
     const int64_t total = __shfl_sync(kFullWarp, through, kWarpSize - 1);
     size = max(CeilDiv(total, shares), int64_t{kLeastTiles});
+    // Where cutting would save less than it costs, each share is one whole sequence.
+    if (sequences.batch <= shares && __reduce_max_sync(kFullWarp, longest) <= size + kPieceTiles) {
+      tiles = share < sequences.batch ? TilesOf(sequences.Get(share)) : 0;
+      sequence = share;
+      first_tile = 0;
+      return;
+    }
     const int64_t start = share * size;
     tiles = min(size, total - start);
     sequence = first_tile = 0;

@@ -4,6 +4,9 @@
 // A block owns a few rows of the weights, and its warps take turns along the depth. A sum does not
 // care about the order of its terms, so no lane needs the depths that mma's layout names: each
 // loads 16 adjacent bytes of weights and the same 16 of activations, and feeds them to two mma's.
+//
+// That gives a row to four lanes, which is half a cache line. So that a load takes whole lines, a
+// real row is two of the mma's, one for each half, and the products across halves are dropped.
 #pragma once
 
 #include "providers/cuda/elements.cuh"
@@ -56,77 +59,85 @@ struct StreamingParams {
   }
 };
 
-// kRows: 8 or 16 rows of activations. kTiles: tiles of 8 weight rows in a block.
-// kLoads: how many 64-byte pieces of each weight row a warp has in flight.
-template <int kRowsValue, int kTilesValue, int kWarpsValue, int kLoadsValue>
+// One load takes 128 bytes from each of four rows, a quad. A block has `kRowQuads` of activations
+// and `kColumnQuads` of weights, and a warp keeps `kLoads` loads of each in flight.
+template <int kRowQuadsValue, int kColumnQuadsValue, int kWarpsValue, int kLoadsValue>
 struct StreamingTile {
-  static constexpr int kRows = kRowsValue, kTiles = kTilesValue;
+  static constexpr int kRowQuads = kRowQuadsValue, kColumnQuads = kColumnQuadsValue;
   static constexpr int kWarps = kWarpsValue, kLoads = kLoadsValue;
-  static constexpr int kColumns = 8 * kTiles, kThreads = kWarps * kWarpSize;
+  static constexpr int kRows = 4 * kRowQuads, kColumns = 4 * kColumnQuads;
+  static constexpr int kThreads = kWarps * kWarpSize;
 };
 
+// Without the 1 in its bounds, ptxas saves registers by issuing one load at a time.
 template <class T, class Tile>
-__global__ void __launch_bounds__(Tile::kThreads)
+__global__ void __launch_bounds__(Tile::kThreads, 1)
     StreamingKernel(const __grid_constant__ StreamingParams<T> params) {
-  constexpr int kHalves = Tile::kRows / 8;
+  constexpr int kPairs = CeilDiv(Tile::kRowQuads, 2);  // An mma takes two quads of activations.
   __shared__ float warp_sums[Tile::kWarps][Tile::kRows][Tile::kColumns];
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
-  const int lane_row = lane / 4, lane_packet = lane % 4;
+  const int lane_row = lane / 8, lane_packet = lane % 8;
   const int first_column = blockIdx.x * Tile::kColumns;
   const int layer = params.layer.Read();
 
   // Rows past either edge repeat a row inside it, and their sums are dropped.
-  const uint4* weights[Tile::kTiles];
+  const uint4 *weights[Tile::kColumnQuads], *activations[Tile::kRowQuads];
 #pragma unroll
-  for (int tile = 0; tile < Tile::kTiles; ++tile) {
-    const int column = min(first_column + 8 * tile + lane_row, params.width - 1);
-    weights[tile] =
+  for (int quad = 0; quad < Tile::kColumnQuads; ++quad) {
+    const int column = min(first_column + 4 * quad + lane_row, params.width - 1);
+    weights[quad] =
         params.weights + layer * params.weight_layer_stride + column * params.weight_row_stride;
   }
-  const uint4* activations[kHalves];
 #pragma unroll
-  for (int half = 0; half < kHalves; ++half) {
-    activations[half] = params.activations[min(8 * half + lane_row, params.rows - 1)];
+  for (int quad = 0; quad < Tile::kRowQuads; ++quad) {
+    activations[quad] = params.activations[min(4 * quad + lane_row, params.rows - 1)];
   }
 
-  float sums[Tile::kTiles][4] = {};
+  float sums[kPairs][Tile::kColumnQuads][4] = {};
   const int depth = layer == LayerIndex::kBad ? 0 : params.depth_packets;
-  constexpr int kTurn = 4 * Tile::kLoads;
+  constexpr int kTurn = 8 * Tile::kLoads;
+#pragma unroll 1
   for (int start = warp * kTurn; start < depth; start += Tile::kWarps * kTurn) {
-    uint4 w[Tile::kLoads][Tile::kTiles] = {}, x[Tile::kLoads][2] = {};
+    uint4 w[Tile::kLoads][Tile::kColumnQuads] = {}, x[Tile::kLoads][2 * kPairs] = {};
 #pragma unroll
     for (int load = 0; load < Tile::kLoads; ++load) {
-      const int packet = start + 4 * load + lane_packet;
+      const int packet = start + 8 * load + lane_packet;
 #pragma unroll
-      for (int tile = 0; tile < Tile::kTiles; ++tile) {
-        if (packet < depth) w[load][tile] = ptx::LoadStreaming(weights[tile] + packet);
+      for (int quad = 0; quad < Tile::kColumnQuads; ++quad) {
+        if (packet < depth) w[load][quad] = ptx::LoadStreaming(weights[quad] + packet);
+      }
+#pragma unroll
+      for (int quad = 0; quad < Tile::kRowQuads; ++quad) {
+        if (packet < depth) x[load][quad] = __ldg(activations[quad] + packet);
       }
     }
 #pragma unroll
     for (int load = 0; load < Tile::kLoads; ++load) {
-      const int packet = start + 4 * load + lane_packet;
 #pragma unroll
-      for (int half = 0; half < kHalves; ++half) {
-        if (packet < depth) x[load][half] = __ldg(activations[half] + packet);
-      }
-    }
+      for (int pair = 0; pair < kPairs; ++pair) {
+        const uint4 top = x[load][2 * pair], bottom = x[load][2 * pair + 1];
 #pragma unroll
-    for (int load = 0; load < Tile::kLoads; ++load) {
-      const uint4 top = x[load][0], bottom = x[load][1];
-#pragma unroll
-      for (int tile = 0; tile < Tile::kTiles; ++tile) {
-        const uint4 weight = w[load][tile];
-        ptx::MultiplyAdd<T>(sums[tile], {{top.x, bottom.x, top.y, bottom.y}}, weight.x, weight.y);
-        ptx::MultiplyAdd<T>(sums[tile], {{top.z, bottom.z, top.w, bottom.w}}, weight.z, weight.w);
+        for (int quad = 0; quad < Tile::kColumnQuads; ++quad) {
+          const uint4 weight = w[load][quad];
+          ptx::MultiplyAdd<T>(sums[pair][quad], {{top.x, bottom.x, top.y, bottom.y}}, weight.x,
+                              weight.y);
+          ptx::MultiplyAdd<T>(sums[pair][quad], {{top.z, bottom.z, top.w, bottom.w}}, weight.z,
+                              weight.w);
+        }
       }
     }
   }
 
+  // A lane has one half of a row of activations against both halves of a row of weights.
+  const bool second_half = lane_packet >= 4;
 #pragma unroll
-  for (int tile = 0; tile < Tile::kTiles; ++tile) {
+  for (int row_quad = 0; row_quad < Tile::kRowQuads; ++row_quad) {
 #pragma unroll
-    for (int i = 0; i < 2 * kHalves; ++i) {
-      warp_sums[warp][8 * (i / 2) + lane_row][8 * tile + 2 * lane_packet + i % 2] = sums[tile][i];
+    for (int quad = 0; quad < Tile::kColumnQuads; ++quad) {
+      const float* both = sums[row_quad / 2][quad] + row_quad % 2 * 2;
+      float sum = second_half ? both[1] : both[0];
+      sum += __shfl_xor_sync(kFullWarp, sum, 4);
+      if (!second_half) warp_sums[warp][4 * row_quad + lane_row][4 * quad + lane_packet] = sum;
     }
   }
   __syncthreads();
