@@ -17,8 +17,8 @@ pytestmark = pytest.mark.providers("cpu", "cuda")
 on_cpu = pytest.mark.providers("cpu")
 
 NEW_TOKENS = 64
-# Two float32 runs that sum in different orders differ by up to 1e-4 on SmolLM2.
-FLOAT32_TOLERANCE = 5e-4
+# Summing in another order moves these models' log-probabilities by up to 3e-5.
+FLOAT32_TOLERANCE = 2e-4
 
 
 def load(model, dtype, device="cpu"):
@@ -35,17 +35,17 @@ def generate(model, dtype, implementation, prompts):
 
 
 def assert_same_tokens(reference, prompts, results):
+    reference.generation_config.eos_token_id = None
+    options = {"max_new_tokens": NEW_TOKENS, "output_logits": True, "return_dict_in_generate": True}
     for prompt, result in zip(prompts, results, strict=True):
-        tokens, logprobs, cache, fed = [], [], None, prompt
-        for _ in range(NEW_TOKENS):
-            with torch.no_grad():
-                step = reference(torch.tensor([fed]), past_key_values=cache, use_cache=True)
-            best = step.logits[0, -1].log_softmax(-1).max(-1)
-            cache, fed = step.past_key_values, [best.indices.item()]
-            tokens += fed
-            logprobs.append(best.values.item())
-        assert result.token_ids == tokens
-        np.testing.assert_allclose(result.logprobs, logprobs, atol=FLOAT32_TOLERANCE, rtol=0)
+        tokens = torch.tensor([prompt])
+        theirs = reference.generate(
+            tokens, attention_mask=torch.ones_like(tokens), do_sample=False, **options
+        )
+        assert result.token_ids == theirs.sequences[0, len(prompt) :].tolist()
+        error = abs(torch.cat(theirs.logits).log_softmax(-1).amax(-1).numpy() - result.logprobs).max()
+        print(f"{len(prompt)} prompt tokens: log-probabilities differ by up to {error:.1e}")
+        assert error <= FLOAT32_TOLERANCE
 
 
 def score(reference, prompts, results):
@@ -118,8 +118,6 @@ def test_the_comparison_sees_a_feature_that_is_switched_off(
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_real_text_on_real_weights_keeps_the_16_bit_bound(implementation, dtype):
-    if (implementation, dtype) == ("cpu", "float16"):
-        pytest.skip("torch takes many minutes for float16 on a CPU")
     cut = os.environ.get("INFINIOPS_CUT_CHECKPOINT")
     prompts = json.loads(Path(cut, "prompts.json").read_text()) if cut else smollm_prompts()
     assert_16_bit_bound(cut or SMOLLM, dtype, implementation, prompts)
