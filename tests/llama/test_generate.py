@@ -7,7 +7,7 @@ from tokenizers import Tokenizer
 from infiniops_jax.llama import LLM
 from support.checkpoints import BEGIN, QWEN3, edit_config, reference_logprobs, write_checkpoint
 
-# Over two layers, the roundings of each dtype move a log-probability by up to about a third of this.
+# On log-probabilities near -3, after some thirty roundings to the dtype over two layers.
 TOLERANCE = {"float32": 1e-4, "float16": 0.03}
 
 
