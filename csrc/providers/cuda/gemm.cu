@@ -12,8 +12,10 @@ Status Run(const Gemm& op, const Context& context) {
   return DispatchHalf(op.a.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     using gemm::LaunchStreaming, gemm::StreamingTile;
-    if (op.rows() <= 4) return LaunchStreaming<T, StreamingTile<1, 2, 4, 4>>(op, context);
-    if (op.rows() <= 8) return LaunchStreaming<T, StreamingTile<2, 4, 8, 2>>(op, context);
+    // The fastest tiles on an H200, over the layers of Llama 8B and 1B. With more rows, a block
+    // needs more columns to pay for reading the activations.
+    if (op.rows() <= 4) return LaunchStreaming<T, StreamingTile<1, 1, 4, 4>>(op, context);
+    if (op.rows() <= 8) return LaunchStreaming<T, StreamingTile<2, 2, 4, 4>>(op, context);
     return LaunchStreaming<T, StreamingTile<4, 4, 8, 2>>(op, context);
   });
 }
