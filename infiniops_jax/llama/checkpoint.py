@@ -53,13 +53,8 @@ class Safetensors:
         return name in self._paths
 
     def dtype_of(self, name: str) -> str:
-        if name not in self:
-            raise ValueError(f"The checkpoint {self._model!r} has no tensor {name}.")
-        with _open(self._paths[name]) as file:
-            stored = file.get_slice(name).get_dtype()
-        if stored not in _DTYPES:
-            raise ValueError(f"The tensor {name} must be float32, float16 or bfloat16, got {stored}.")
-        return _DTYPES[stored]
+        with self._open_for(name) as (_, dtype):
+            return dtype
 
     def load(self, parts: Parts, dtype: np.dtype, device: Any) -> jax.Array:
         tensors = [self._read(name, shape) for name, shape in parts.items()]
@@ -67,14 +62,24 @@ class Safetensors:
         return jax.device_put(joined.astype(dtype, copy=False), device).block_until_ready()
 
     def _read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        self.dtype_of(name)
-        with _open(self._paths[name]) as file:
+        with self._open_for(name) as (file, _):
             tensor = file.get_tensor(name)
         if tensor.shape != shape:
             raise ValueError(
                 f"By config.json, the tensor {name} must be {list(shape)}, got {list(tensor.shape)}."
             )
         return tensor
+
+    @contextmanager
+    def _open_for(self, name: str) -> Iterator[tuple[Any, str]]:
+        """The file that holds a tensor, and the tensor's dtype."""
+        if name not in self:
+            raise ValueError(f"The checkpoint {self._model!r} has no tensor {name}.")
+        with _open(self._paths[name]) as file:
+            stored = file.get_slice(name).get_dtype()
+            if stored not in _DTYPES:
+                raise ValueError(f"The tensor {name} must be float32, float16 or bfloat16, got {stored}.")
+            yield file, _DTYPES[stored]
 
 
 class RandomTensors:

@@ -98,7 +98,7 @@ class LLM:
 
         device, files = pick_device(implementation), ModelFiles(model)
         self._config = read_config(files)
-        self._tokenizer = Tokenizer(files) if files.find("tokenizer.json") else None
+        self._tokenizer = Tokenizer(path, files) if (path := files.find("tokenizer.json")) else None
         tensors = RandomTensors() if load_format == "dummy" else Safetensors(files)
         weights = load_weights(self._config, tensors, dtype, device)
         self._engine = Engine(self._config, weights, device, implementation, kv_cache_tokens)

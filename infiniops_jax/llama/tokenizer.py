@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
+from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -16,8 +18,8 @@ Conversation = Sequence[Mapping[str, Any]]
 
 
 class Tokenizer:
-    def __init__(self, files: ModelFiles) -> None:
-        path = files.require("tokenizer.json")
+    def __init__(self, path: Path, files: ModelFiles) -> None:
+        """`path` is `tokenizer.json`, and `files` gives what goes with it."""
         try:
             self._tokenizer = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
         except Exception as error:  # The library raises no narrower class.
@@ -41,12 +43,16 @@ class Tokenizer:
         text.encode()  # A lone surrogate is a ValueError here, and an obscure TypeError below.
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
-    def encode_chat(self, messages: Conversation, variables: Mapping[str, Any]) -> list[int]:
+    @cached_property
+    def _template(self) -> jinja2.Template:
         if self.chat_template is None:
             raise ValueError("the model has no chat template")
+        return _SANDBOX.from_string(self.chat_template)
+
+    def encode_chat(self, messages: Conversation, variables: Mapping[str, Any]) -> list[int]:
         context = {**self._special_tokens, "add_generation_prompt": True, **variables, "messages": messages}
         try:
-            text = _SANDBOX.from_string(self.chat_template).render(context)
+            text = self._template.render(context)
         except (jinja2.TemplateError, TypeError) as error:
             raise ValueError(f"the chat template refused it: {error}") from None
         return self.encode(text, add_special_tokens=False)  # The template has placed them.
