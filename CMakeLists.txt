@@ -6,6 +6,10 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+include(cmake/options.cmake)
+include(cmake/operators.cmake)
+configure_file(cmake/build_options.h.in generated/build_options.h @ONLY)
+
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
@@ -22,7 +26,7 @@ infiniops_python(JAXLIB_VERSION "import jaxlib.version\nprint(jaxlib.version.__v
 # One extension module a provider, so that one which cannot load leaves the others working.
 function(infiniops_add_module name)
   nanobind_add_module(${name} NOMINSIZE ${ARGN})
-  target_include_directories(${name} PRIVATE csrc)
+  target_include_directories(${name} PRIVATE csrc "${PROJECT_BINARY_DIR}/generated")
   target_include_directories(${name} SYSTEM PRIVATE "${JAXLIB_DIR}/include")
   target_compile_definitions(${name} PRIVATE
     INFINIOPS_MODULE_NAME=${name} INFINIOPS_JAXLIB_VERSION="${JAXLIB_VERSION}")
@@ -30,7 +34,7 @@ function(infiniops_add_module name)
   install(TARGETS ${name} LIBRARY DESTINATION infiniops_jax)
 endfunction()
 
-file(GLOB CPU_SOURCES CONFIGURE_DEPENDS csrc/providers/cpu/*.cc)
+infiniops_sources(CPU_SOURCES csrc/providers/cpu/*.cc)
 infiniops_add_module(_cpu_baseline csrc/ffi/cpu_module.cc ${CPU_SOURCES})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   infiniops_add_module(_cpu_avx2 csrc/ffi/cpu_module.cc ${CPU_SOURCES})

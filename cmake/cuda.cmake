@@ -1,18 +1,5 @@
 # Decides whether to build the CUDA provider, with which compiler, and for which GPUs.
 
-# A define wins over the environment. Neither is cached, so a kept build folder follows a change.
-macro(infiniops_option name environment_name)
-  set(given "${${name}}")
-  unset(${name} CACHE)
-  if(given STREQUAL "")
-    set(given "$ENV{${environment_name}}")
-  endif()
-  set(${name} "${given}")
-endmacro()
-
-infiniops_option(INFINIOPS_CUDA INFINIOPS_CUDA)
-infiniops_option(CMAKE_CUDA_ARCHITECTURES CUDAARCHS)
-
 string(TOUPPER "${INFINIOPS_CUDA}" INFINIOPS_CUDA)
 if(NOT INFINIOPS_CUDA MATCHES "^(|AUTO|ON|OFF)$")
   message(FATAL_ERROR "INFINIOPS_CUDA must be AUTO, ON or OFF, got '${INFINIOPS_CUDA}'.")
@@ -78,7 +65,7 @@ enable_language(CUDA)
 unset(CMAKE_CUDA_ARCHITECTURES CACHE)
 message(STATUS "CUDA compiler: ${CMAKE_CUDA_COMPILER}")
 
-file(GLOB CUDA_SOURCES CONFIGURE_DEPENDS csrc/providers/cuda/*.cu)
+infiniops_sources(CUDA_SOURCES csrc/providers/cuda/*.cu)
 infiniops_add_module(_cuda csrc/ffi/cuda_module.cc ${CUDA_SOURCES})
 string(JOIN "," built ${CMAKE_CUDA_ARCHITECTURES})
 target_compile_definitions(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CXX>:INFINIOPS_CUDA_ARCHITECTURES="${built}">)

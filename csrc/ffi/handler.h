@@ -10,7 +10,9 @@
 
 #include <atomic>
 #include <exception>
+#include <string_view>
 
+#include "build_options.h"
 #include "ffi/binder.h"
 #include "ops/all.h"
 
@@ -56,12 +58,32 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
+constexpr bool IsPruned(std::string_view name) {
+  for (std::string_view pruned : build::kPrunedOperators) {
+    if (pruned == name) return true;
+  }
+  return false;
+}
+
+// A pruned operator's handler is never instantiated, so nothing refers to its missing entry.
+template <class Provider, class Op>
+void ExportHandler(nanobind::dict& handlers, nanobind::list& pruned) {
+  if constexpr (IsPruned(Op::kName)) {
+    pruned.append(Op::kName);
+  } else {
+    handlers[Op::kName] = nanobind::capsule(reinterpret_cast<void*>(&Handle<Provider, Op>));
+  }
+}
+
 template <class Provider, class... Ops>
 void ExportHandlers(nanobind::module_& module, OperatorList<Ops...>) {
-  nanobind::dict handlers;
-  ((handlers[Ops::kName] = nanobind::capsule(reinterpret_cast<void*>(&Handle<Provider, Ops>))),
-   ...);
+  nanobind::dict handlers, options;
+  nanobind::list pruned;
+  (ExportHandler<Provider, Ops>(handlers, pruned), ...);
+  for (const auto& [name, value] : build::kGivenOptions) options[name] = value;
   module.attr("handlers") = handlers;
+  module.attr("pruned") = pruned;
+  module.attr("build_options") = options;
   module.attr("jaxlib_version") = INFINIOPS_JAXLIB_VERSION;
   module.attr("max_rank") = kMaxOperandRank;
   module.def("handler_calls", [] { return handler_calls.load(); });

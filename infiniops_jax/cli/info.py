@@ -1,4 +1,4 @@
-"""Show the devices and providers, and why any provider is missing."""
+"""Show the devices, the providers and the operators that were built, and why any provider is missing."""
 
 import argparse
 import importlib.metadata
@@ -25,6 +25,7 @@ def run(flags: argparse.Namespace) -> int:
         "jax": jax.__version__,
         "devices": [{"name": str(device), "kind": device.device_kind} for device in devices],
         "providers": {name: provider.describe() for name, provider in providers.PROVIDERS.items()},
+        "operators": {"built": list(providers.CPU.module.handlers), "pruned": providers.CPU.module.pruned},
     }
     if flags.check:
         facts["problems"] = check_devices(devices)
@@ -47,6 +48,8 @@ def _as_text(facts: dict[str, Any]) -> str:
         built_for = provider.get("instruction_set") or ", ".join(provider.get("architectures", ()))
         state = "available" if provider["available"] else f"missing: {provider['reason']}"
         lines.append(f"  {name:12}{state}{f' ({built_for})' if built_for else ''}")
+    lines.append("Operators:")
+    lines += [f"  {state:12}{', '.join(names)}" for state, names in facts["operators"].items() if names]
     if "problems" in facts:
         lines.append("Check:")
         lines += [f"  {line}" for line in facts["problems"] or ["every kernel agrees with the xla provider"]]

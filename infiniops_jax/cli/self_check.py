@@ -1,4 +1,4 @@
-"""Runs every operator on each device's native provider and on `xla`, and compares."""
+"""Runs every built operator on each device's native provider and on `xla`, and compares."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -26,8 +26,11 @@ def check_devices(devices: Sequence[Any]) -> list[str]:
             continue
         with jax.default_device(device):
             for case in _cases():
+                operator = case.func.__name__
+                if operator in providers.CPU.module.pruned:
+                    continue
                 if problem := _compare(case, provider.name):
-                    problems.append(f"{case.func.__name__} on {device} {problem}")
+                    problems.append(f"{operator} on {device} {problem}")
     return problems
 
 

@@ -7,6 +7,7 @@ from infiniops_jax.providers.base import Call, Provider
 from infiniops_jax.providers.cpu import CpuProvider
 from infiniops_jax.providers.cuda import CudaProvider
 from infiniops_jax.providers.flash_attn import FlashAttnProvider
+from infiniops_jax.providers.native import NativeProvider
 
 _logger = logging.getLogger("infiniops_jax")
 
@@ -32,6 +33,8 @@ def check_name(operator: str, implementation: object) -> None:
 def choose(call: Call, platform: str | None) -> Provider:
     """The named provider, or an error; for `None`, the platform's own, or `xla` with a warning."""
     provider = PROVIDERS[call.implementation] if call.implementation else NATIVE_TO.get(platform, XLA)
+    if isinstance(provider, NativeProvider):
+        provider.require_built(call.operator)
     if reason := _obstacle(provider, call, platform):
         if call.implementation:
             raise RuntimeError(

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import re
+import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,8 +18,19 @@ _ATTRIBUTE_TYPES = {bool: np.bool_, int: np.int64, float: np.float32}
 
 
 def install_command(*settings: str, extra: str = "") -> str:
-    """The command that builds the package afresh, past pip's cache of wheels."""
-    return " ".join([*settings, f'pip install --no-cache-dir ".{extra}"'])
+    """The command that builds the package afresh, past pip's cache of wheels.
+
+    Each setting is `NAME=value`. This build's other options are kept.
+    """
+    changed = {setting.partition("=")[0] for setting in settings}
+    kept = [f"{name}={shlex.quote(value)}" for name, value in _build_options().items() if name not in changed]
+    return " ".join([*kept, *settings, f'pip install --no-cache-dir ".{extra}"'])
+
+
+def _build_options() -> dict[str, str]:
+    if not is_built("_cpu_baseline"):
+        return {}
+    return importlib.import_module("infiniops_jax._cpu_baseline").build_options
 
 
 def is_built(module: str) -> bool:
@@ -54,6 +66,16 @@ class NativeProvider(Provider):
 
     def target(self, operator: str) -> str:
         return f"infiniops_{self.name}_{operator}"
+
+    def require_built(self, operator: str) -> None:
+        """Raise if `INFINIOPS_OPS` left it out. One command mends that, so nothing falls back."""
+        if self.module is not None and operator in self.module.pruned:
+            wanted = ",".join(sorted([*self.module.handlers, operator]))
+            raise RuntimeError(
+                f"{operator}: this build has only {', '.join(self.module.handlers)}. "
+                'Pass `implementation="xla"`, or rebuild in the checkout: '
+                f"{install_command(f'INFINIOPS_OPS={wanted}')}"
+            )
 
     def workspace_bytes(self, call: Call) -> int:
         return 0

@@ -1,0 +1,40 @@
+# Decides which operators to build, and which sources they need.
+
+# An operator is a header in csrc/ops whose struct has a kName.
+set(ALL_OPERATORS "")
+file(GLOB headers CONFIGURE_DEPENDS csrc/ops/*.h)
+foreach(header IN LISTS headers)
+  file(READ "${header}" text)
+  if(text MATCHES "kName = \"([a-z0-9_]+)\"")
+    list(APPEND ALL_OPERATORS ${CMAKE_MATCH_1})
+  endif()
+endforeach()
+
+string(REGEX MATCHALL "[^,; ]+" wanted "${INFINIOPS_OPS}")
+set(PRUNED_OPERATORS "")
+if(NOT wanted STREQUAL "")
+  foreach(name IN LISTS wanted)
+    if(NOT name IN_LIST ALL_OPERATORS)
+      list(JOIN ALL_OPERATORS ", " names)
+      message(FATAL_ERROR "INFINIOPS_OPS names '${name}', which is no operator. Choose from: ${names}.")
+    endif()
+  endforeach()
+  set(PRUNED_OPERATORS ${ALL_OPERATORS})
+  list(REMOVE_ITEM PRUNED_OPERATORS ${wanted})
+  message(STATUS "Building only these operators: ${INFINIOPS_OPS}.")
+endif()
+list(TRANSFORM PRUNED_OPERATORS REPLACE ".+" "\"\\0\"" OUTPUT_VARIABLE PRUNED_NAMES)
+list(JOIN PRUNED_NAMES ", " PRUNED_NAMES)
+
+# Sets `variable` to the sources that match `pattern`, less those of pruned operators. An operator
+# owns <operator>.<extension> and <operator>.<variant>.<extension>; other files are always built.
+function(infiniops_sources variable pattern)
+  file(GLOB sources CONFIGURE_DEPENDS ${pattern})
+  foreach(operator IN LISTS PRUNED_OPERATORS)
+    # Every handler that writes in place may need copy's kernel: see Binder::InPlace.
+    if(NOT operator STREQUAL "copy")
+      list(FILTER sources EXCLUDE REGEX "/${operator}\\.[^/]+$")
+    endif()
+  endforeach()
+  set(${variable} ${sources} PARENT_SCOPE)
+endfunction()
