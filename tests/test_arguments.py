@@ -110,37 +110,6 @@ BAD = [
     (ops.argmax, {"input": ones(2, 0), "dim": 1}, ValueError, "must not be empty, got [2, 0]"),
 ]
 
-NOT_BUILT = [
-    (ops.embedding, {"max_norm": 1.0}),
-    (ops.gemm, {"a": ones(3, 2, 8), "b": ones(3, 8, 4)}),
-    (ops.copy, {"src": ones(8, dtype="float32")}),
-    (ops.reshape_and_cache_flash, {"kv_cache_dtype": "fp8"}),
-    (ops.flash_attn_varlen_func, {"return_attn_probs": True}),
-    (ops.flash_attn_varlen_func, {"k": CACHE.astype(jnp.float8_e4m3fn)}),
-    *(
-        (operator, {name: value})
-        for operator in (ops.flash_attn_varlen_func, ops.flash_attn_with_kvcache)
-        for name, value in {
-            "window_size": (4, 0),
-            "softcap": 30.0,
-            "alibi_slopes": ones(4),
-            "k_scale": 1.0,
-            "v_scale": 1.0,
-        }.items()
-    ),
-    *(
-        (ops.flash_attn_with_kvcache, {name: 1})
-        for name in (
-            "rotary_cos",
-            "rotary_sin",
-            "cache_batch_idx",
-            "cache_leftpad",
-            "num_splits",
-            "return_softmax_lse",
-        )
-    ),
-]
-
 
 def name_of(value):
     return "+".join(value) if isinstance(value, dict) else getattr(value, "__name__", "")
@@ -158,12 +127,6 @@ def test_bad_arguments_are_named(operator, changes, error, text):
     with pytest.raises(error, match=f"^{operator.__name__}: ") as raised:
         operator(**GOOD[operator] | changes)
     assert text in str(raised.value)
-
-
-@pytest.mark.parametrize(("operator", "changes"), NOT_BUILT, ids=name_of)
-def test_options_that_are_not_built_raise(operator, changes):
-    with pytest.raises(NotImplementedError, match="not implemented yet"):
-        operator(**GOOD[operator] | changes)
 
 
 def test_a_ref_is_not_taken_for_an_array():

@@ -10,6 +10,8 @@ enum class DType {
   kFloat32,
   kFloat16,
   kBFloat16,
+  kFloat8E4M3,
+  kFloat8E5M2,
   kInt32,
   kInt64,
   kBytes1,
@@ -20,6 +22,8 @@ enum class DType {
 
 constexpr int SizeOf(DType dtype) {
   switch (dtype) {
+    case DType::kFloat8E4M3:
+    case DType::kFloat8E5M2:
     case DType::kBytes1:
       return 1;
     case DType::kFloat16:
@@ -39,11 +43,16 @@ constexpr bool IsFloat(DType dtype) {
   return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
 }
 
+constexpr bool IsFloat8(DType dtype) {
+  return dtype == DType::kFloat8E4M3 || dtype == DType::kFloat8E5M2;
+}
+
 // A value made of this byte is a NaN in every float type.
 constexpr unsigned char kNanByte = 0xFF;
 
 inline std::ostream& operator<<(std::ostream& text, DType dtype) {
-  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "int32", "int64"};
+  constexpr const char* kNames[] = {"float32",     "float16", "bfloat16", "float8_e4m3fn",
+                                    "float8_e5m2", "int32",   "int64"};
   if (dtype < DType::kBytes1) return text << kNames[static_cast<int>(dtype)];
   return text << "another " << SizeOf(dtype) << "-byte dtype";
 }

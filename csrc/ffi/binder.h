@@ -26,6 +26,10 @@ inline std::optional<DType> FromXla(xla::DataType dtype) {
       return DType::kFloat16;
     case xla::BF16:
       return DType::kBFloat16;
+    case xla::F8E4M3FN:
+      return DType::kFloat8E4M3;
+    case xla::F8E5M2:
+      return DType::kFloat8E5M2;
     case xla::S32:
       return DType::kInt32;
     case xla::S64:
@@ -33,8 +37,6 @@ inline std::optional<DType> FromXla(xla::DataType dtype) {
     case xla::PRED:
     case xla::S8:
     case xla::U8:
-    case xla::F8E4M3FN:
-    case xla::F8E5M2:
       return DType::kBytes1;
     case xla::S16:
     case xla::U16:

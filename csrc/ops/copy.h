@@ -4,7 +4,7 @@
 
 namespace infiniops {
 
-// out = src, broadcast.
+// out = src, broadcast. It converts among float32, float16 and bfloat16.
 struct Copy {
   static constexpr const char* kName = "copy";
 
@@ -32,7 +32,8 @@ struct Copy {
   }
 
   Status Validate() const {
-    INFINIOPS_TRY(ExpectDType("src", src, out.dtype));
+    if (!IsFloat(src.dtype) || !IsFloat(out.dtype))
+      INFINIOPS_TRY(ExpectDType("src", src, out.dtype));
     return ExpectBroadcastable("src", src, out.shape);
   }
 

@@ -11,7 +11,7 @@ namespace infiniops {
 struct PackedSequences {
   struct Sequence {
     SequenceKind kind;
-    int first_query, queries, keys;
+    int index, first_query, queries, keys;
     SequenceSlots slots;
   };
 
@@ -37,6 +37,7 @@ struct PackedSequences {
     const int first_query = FirstQuery(sequence);
     if (sequence == tail) {
       return {tail == batch ? SequenceKind::kPadding : SequenceKind::kBad,
+              sequence,
               first_query,
               total_queries - first_query,
               0,
@@ -45,35 +46,30 @@ struct PackedSequences {
     const int queries = query_bounds[sequence + 1] - first_query;
     const int first_key = key_bounds[sequence], keys = key_bounds[sequence + 1] - first_key;
     if (queries > max_queries || keys > max_keys) {
-      return {SequenceKind::kBad, first_query, queries, 0, {}};
+      return {SequenceKind::kBad, sequence, first_query, queries, 0, {}};
     }
-    return {SequenceKind::kNormal, first_query, queries, keys, table.Row(sequence, first_key)};
+    return {SequenceKind::kNormal,         sequence, first_query, queries, keys,
+            table.Row(sequence, first_key)};
   }
 };
 
 // Attention over packed sequences of queries, with packed or paged keys.
-struct FlashAttnVarlenFunc {
+struct FlashAttnVarlenFunc : AttentionOperator {
   static constexpr const char* kName = "flash_attn_varlen_func";
 
-  Tensor out, q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, layer;
+  Tensor k, v, cu_seqlens_q, cu_seqlens_k;
   int64_t max_seqlen_q = 0, max_seqlen_k = 0;
-  float softmax_scale = 1;
-  bool causal = false;
 
   template <class Binder>
   void Bind(Binder& bind) {
-    bind.Output("out", out);
-    bind.Input("q", q);
+    BindFirst(bind);
     bind.Input("k", k);
     bind.Input("v", v);
     bind.Input("cu_seqlens_q", cu_seqlens_q);
     bind.Input("cu_seqlens_k", cu_seqlens_k);
-    bind.OptionalInput("block_table", block_table);
-    bind.OptionalInput("layer", layer);
+    BindLast(bind);
     bind.Option("max_seqlen_q", max_seqlen_q);
     bind.Option("max_seqlen_k", max_seqlen_k);
-    bind.Option("softmax_scale", softmax_scale);
-    bind.Option("causal", causal);
   }
 
   int64_t batch() const { return cu_seqlens_q.shape[0] - 1; }
@@ -94,24 +90,18 @@ struct FlashAttnVarlenFunc {
 
   Status Validate() const {
     INFINIOPS_TRY(ExpectFloats("q", q, 3, 3));
-    INFINIOPS_TRY(Expect("out", out, q.dtype, q.shape));
     INFINIOPS_TRY(block_table.present ? ValidateCaches("k", k, "v", v, layer) : ValidatePacked());
-    INFINIOPS_TRY(ValidateHeads(q, k));
     INFINIOPS_TRY(ExpectRank("cu_seqlens_q", cu_seqlens_q, 1, 1));
     const Shape bounds = {std::max<int64_t>(batch(), 0) + 1};
     INFINIOPS_TRY(Expect("cu_seqlens_q", cu_seqlens_q, DType::kInt32, bounds));
     INFINIOPS_TRY(Expect("cu_seqlens_k", cu_seqlens_k, DType::kInt32, bounds));
     INFINIOPS_TRY(ExpectCountFits("the batch", batch()));
-    return ValidateBlockTable(block_table, batch(), k);
+    return ValidateShared(k, batch());
   }
-
-  bool empty() const { return out.empty(); }
 
  private:
   Status ValidatePacked() const {
-    INFINIOPS_TRY(Expect("layer", layer, DType::kInt32, {}));
-    INFINIOPS_TRY(ExpectFloats("k", k, 3 + layer.present, 3 + layer.present));
-    INFINIOPS_TRY(Expect("v", v, k.dtype, k.shape));
+    INFINIOPS_TRY(ValidateKeysAndValues("k", k, "v", v, layer, 3));
     return ExpectCountFits("the tokens of `k`", k.shape[-3]);
   }
 };

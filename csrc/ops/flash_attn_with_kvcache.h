@@ -4,43 +4,56 @@
 
 namespace infiniops {
 
-// Reads `cache_seqlens`, which may hold anything.
+// Reads `cache_seqlens`, `cache_batch_idx` and `cache_leftpad`, which may hold anything.
 struct CachedSequences {
   static constexpr int kPaddingLength = -1;
 
+  // Keys count from the end of the left pad. All the numbers are 0 unless the kind is normal.
   struct Sequence {
     SequenceKind kind;
-    int cached_keys, keys;  // Before and after the append. Both 0 unless the kind is normal.
+    int length;             // Before the append, with the pad: the first new token's position.
+    int first_key;          // The first that is seen or stored.
+    int cached_keys, keys;  // Before and after the append.
+    int first_slot;         // In a dense cache.
   };
 
-  const int32_t* lengths;  // Null if every sequence is full.
-  int batch, capacity, new_keys;
+  const int32_t *lengths, *rows, *pads;  // Each may be null.
+  int batch, capacity, dense_rows, queries, new_keys;
+  int max_length;  // What leaves room for the append, in the cache and in the rotary tables.
+  AttentionMask mask;
   BlockTable table;
 
   INFINIOPS_HOST_DEVICE Sequence Get(int sequence) const {
     const int length = lengths ? lengths[sequence] : capacity;
-    if (length == kPaddingLength) return {SequenceKind::kPadding, 0, 0};
-    if (length < 0 || length > capacity - new_keys) return {SequenceKind::kBad, 0, 0};
-    return {SequenceKind::kNormal, length, length + new_keys};
+    const int row = rows ? rows[sequence] : sequence, pad = pads ? pads[sequence] : 0;
+    if (length == kPaddingLength) return {SequenceKind::kPadding};
+    if (pad < 0 || pad > length || length > max_length || (rows && !InRange(row, dense_rows))) {
+      return {SequenceKind::kBad};
+    }
+    const int cached_keys = length - pad, keys = cached_keys + new_keys;
+    const int first_seen = mask.FirstKey(AttentionMask::Position(0, queries, keys));
+    return {SequenceKind::kNormal, length, first_seen < cached_keys ? first_seen : cached_keys,
+            cached_keys,           keys,   table.present ? 0 : row * capacity + pad};
   }
 
-  INFINIOPS_HOST_DEVICE SequenceSlots Slots(int sequence) const {
-    return table.Row(sequence, table.present ? 0 : sequence * capacity);
+  INFINIOPS_HOST_DEVICE SequenceSlots Slots(int index, const Sequence& sequence) const {
+    return table.Row(index, sequence.first_slot);
   }
 };
 
 // Appends `k` and `v` to a dense or paged cache, if they are given, then attends to the cache.
-struct FlashAttnWithKvcache {
+struct FlashAttnWithKvcache : AttentionOperator {
   static constexpr const char* kName = "flash_attn_with_kvcache";
+  static constexpr int kMaxSplits = 128;
 
-  Tensor out, q, k, v, k_cache, v_cache, cache_seqlens, block_table, layer;
-  float softmax_scale = 1;
-  bool causal = false;
+  Tensor k, v, k_cache, v_cache, rotary_cos, rotary_sin;
+  Tensor cache_seqlens, cache_batch_idx, cache_leftpad;
+  bool rotary_interleaved = true;
+  int64_t num_splits = 0;
 
   template <class Binder>
   void Bind(Binder& bind) {
-    bind.Output("out", out);
-    bind.Input("q", q);
+    BindFirst(bind);
     bind.OptionalInput("k", k);
     bind.OptionalInput("v", v);
     if (k.present) {
@@ -50,38 +63,70 @@ struct FlashAttnWithKvcache {
       bind.Input("k_cache", k_cache);
       bind.Input("v_cache", v_cache);
     }
+    bind.OptionalInput("rotary_cos", rotary_cos);
+    bind.OptionalInput("rotary_sin", rotary_sin);
     bind.OptionalInput("cache_seqlens", cache_seqlens);
-    bind.OptionalInput("block_table", block_table);
-    bind.OptionalInput("layer", layer);
-    bind.Option("softmax_scale", softmax_scale);
-    bind.Option("causal", causal);
+    bind.OptionalInput("cache_batch_idx", cache_batch_idx);
+    bind.OptionalInput("cache_leftpad", cache_leftpad);
+    BindLast(bind);
+    bind.Option("rotary_interleaved", rotary_interleaved);
+    bind.Option("num_splits", num_splits);
   }
+
+  // How far apart the rotary positions of a sequence's queries are.
+  int query_position_step() const { return window_left >= 0 || window_right >= 0; }
 
   CachedSequences sequences() const {
     const BlockTable table = BlockTable::Of(block_table, k_cache);
-    return {cache_seqlens.as<const int32_t>(), static_cast<int>(q.shape[0]),
-            table.present ? table.capacity : static_cast<int>(k_cache.shape[-3]),
-            k.present ? static_cast<int>(k.shape[1]) : 0, table};
+    const int capacity = table.present ? table.capacity : static_cast<int>(k_cache.shape[-3]);
+    const int queries = q.shape[1], new_keys = k.present ? k.shape[1] : 0;
+    int64_t max_length = capacity - new_keys;
+    if (rotary_cos.present) {
+      const int span = std::max(new_keys, query_position_step() ? queries : 1);
+      max_length = std::min(max_length, rotary_cos.shape[0] - span);
+    }
+    return {cache_seqlens.as<const int32_t>(),
+            cache_batch_idx.as<const int32_t>(),
+            cache_leftpad.as<const int32_t>(),
+            static_cast<int>(q.shape[0]),
+            capacity,
+            static_cast<int>(k_cache.shape[-4]),
+            queries,
+            new_keys,
+            static_cast<int>(max_length),
+            mask(),
+            table};
   }
 
   Status Validate() const {
     INFINIOPS_TRY(ExpectFloats("q", q, 4, 4));
-    INFINIOPS_TRY(Expect("out", out, q.dtype, q.shape));
     INFINIOPS_TRY(ValidateCaches("k_cache", k_cache, "v_cache", v_cache, layer));
-    INFINIOPS_TRY(ValidateHeads(q, k_cache));
+    INFINIOPS_TRY(ValidateShared(k_cache, q.shape[0]));
+    INFINIOPS_TRY(ValidateLayout());
+    if (!InRange(num_splits, kMaxSplits + 1)) {
+      return InvalidArgument("`num_splits` must be from 0 to ", kMaxSplits, ", got ", num_splits);
+    }
+    if (k.present || v.present) INFINIOPS_TRY(ValidateAppend());
+    return rotary_cos.present || rotary_sin.present ? ValidateRotary() : Status();
+  }
+
+ private:
+  Status ValidateLayout() const {
     const int64_t batch = q.shape[0];
     INFINIOPS_TRY(Expect("cache_seqlens", cache_seqlens, DType::kInt32, {batch}));
-    INFINIOPS_TRY(ValidateBlockTable(block_table, batch, k_cache));
-    if (!block_table.present && k_cache.shape[-4] < batch) {
+    INFINIOPS_TRY(Expect("cache_batch_idx", cache_batch_idx, DType::kInt32, {batch}));
+    INFINIOPS_TRY(Expect("cache_leftpad", cache_leftpad, DType::kInt32, {batch}));
+    if (block_table.present && (cache_batch_idx.present || cache_leftpad.present)) {
+      return InvalidArgument(
+          "`cache_batch_idx` and `cache_leftpad` are for a dense cache, got `block_table` too");
+    }
+    if (!block_table.present && !cache_batch_idx.present && k_cache.shape[-4] < batch) {
       return InvalidArgument("`k_cache` must have a row for each of ", batch, " sequences, got ",
                              k_cache.shape);
     }
-    return k.present || v.present ? ValidateAppend() : Status();
+    return {};
   }
 
-  bool empty() const { return out.empty(); }
-
- private:
   Status ValidateAppend() const {
     if (!k.present || !v.present || !cache_seqlens.present) {
       return InvalidArgument("an append needs all of `k`, `v` and `cache_seqlens`");
@@ -92,6 +137,20 @@ struct FlashAttnWithKvcache {
     INFINIOPS_TRY(Expect("v", v, q.dtype, shape));
     if (q.empty() && !k.empty()) return InvalidArgument("an append needs a query, got ", q.shape);
     return ExpectCountFits("the new tokens of a sequence", shape[1]);
+  }
+
+  Status ValidateRotary() const {
+    if (!rotary_cos.present || !rotary_sin.present || !k.present) {
+      return InvalidArgument("rotary needs all of `rotary_cos`, `rotary_sin` and new keys in `k`");
+    }
+    INFINIOPS_TRY(ExpectFloats("rotary_cos", rotary_cos, 2, 2));
+    INFINIOPS_TRY(ExpectDType("rotary_cos", rotary_cos, q.dtype));
+    INFINIOPS_TRY(Expect("rotary_sin", rotary_sin, q.dtype, rotary_cos.shape));
+    if (rotary_cos.shape[1] == 0 || 2 * rotary_cos.shape[1] > q.shape[-1]) {
+      return InvalidArgument("`rotary_cos` must have from 1 to ", q.shape[-1] / 2, " columns, got ",
+                             rotary_cos.shape);
+    }
+    return ExpectCountFits("the rows of `rotary_cos`", rotary_cos.shape[0]);
   }
 };
 

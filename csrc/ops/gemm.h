@@ -5,6 +5,7 @@
 namespace infiniops {
 
 // out = alpha * op(a) @ op(b[layer]) + beta * c. All NaN if `layer` is out of range.
+// `b` is one matrix for all of `a`, or has the axes that `a` has before its last two.
 struct Gemm {
   static constexpr const char* kName = "gemm";
 
@@ -27,16 +28,26 @@ struct Gemm {
 
   // The three inputs with the options folded into their strides.
   Tensor activations() const { return trans_a ? a.SwapLastTwo() : a; }  // [..., depth]
-  Tensor weights() const { return trans_b ? b : b.SwapLastTwo(); }      // [(layers,) width, depth]
+  Tensor weights() const { return trans_b ? b : b.SwapLastTwo(); }      // [..., width, depth]
   Tensor bias() const { return c.present ? c.BroadcastTo(out.shape) : c; }
 
+  bool batched() const { return b.rank() > layer.present + 2; }
+  int64_t matrices() const {
+    return batched() ? a.shape.DropLast(2).count() : 1;
+  }  // In a layer of `b`.
   int64_t rows() const { return out.shape.DropLast().count(); }
   int64_t width() const { return out.shape[-1]; }
   int64_t depth() const { return weights().shape[-1]; }
 
   Status Validate() const {
-    INFINIOPS_TRY(trans_a ? ExpectFloats("a", a, 2, 2) : ExpectFloats("a", a, 1));
-    INFINIOPS_TRY(ExpectFloats("b", b, 2 + layer.present, 2 + layer.present));
+    INFINIOPS_TRY(ExpectFloats("a", a, 1 + trans_a));
+    INFINIOPS_TRY(ExpectFloats("b", b, 2 + layer.present));
+    if (batched() &&
+        (b.rank() != layer.present + a.rank() ||
+         !std::equal(a.shape.sizes, a.shape.sizes + a.rank() - 2, b.shape.sizes + layer.present))) {
+      return InvalidArgument("`a` and `b` must agree on the batch axes, got ", a.shape, " and ",
+                             b.shape);
+    }
     INFINIOPS_TRY(ExpectDType("b", b, a.dtype));
     INFINIOPS_TRY(Expect("layer", layer, DType::kInt32, {}));
     if (activations().shape[-1] != depth()) {

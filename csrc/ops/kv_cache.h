@@ -15,8 +15,9 @@ struct SlotArray {
   T* data;
   int64_t layer_stride, slot_stride, head_stride;
 
-  // `T` may be wider than an element, if it divides every stride.
+  // `T` may be wider than an element, if it divides every stride. An absent tensor's data is null.
   static SlotArray Of(const Tensor& tensor, bool stacked) {
+    if (!tensor.present) return {};
     const auto step = [&](int axis) {
       return tensor.stride(axis) * SizeOf(tensor.dtype) / static_cast<int64_t>(sizeof(T));
     };
@@ -68,12 +69,45 @@ struct BlockTable {
   }
 };
 
+// What the values in an fp8 cache are multiplied by.
+struct HeadScales {
+  const float* data;    // Null for 1.
+  int64_t head_stride;  // 0 if the heads share one.
+
+  static HeadScales Of(const Tensor& scales) {
+    return {scales.as<const float>(), scales.present && scales.shape[0] > 1};
+  }
+
+  INFINIOPS_HOST_DEVICE float operator[](int64_t head) const {
+    return data ? data[head * head_stride] : 1.0f;
+  }
+};
+
+// K and V alike, with `axes` axes after the layer's.
+inline Status ValidateKeysAndValues(const char* k_name, const Tensor& k, const char* v_name,
+                                    const Tensor& v, const Tensor& layer, int axes) {
+  INFINIOPS_TRY(Expect("layer", layer, DType::kInt32, {}));
+  if (!IsFloat8(k.dtype)) INFINIOPS_TRY(ExpectFloats(k_name, k, 0));
+  INFINIOPS_TRY(ExpectRank(k_name, k, axes + layer.present, axes + layer.present));
+  INFINIOPS_TRY(ExpectUnitStride(k_name, k));
+  return Expect(v_name, v, k.dtype, k.shape);
+}
+
+inline Status ValidateScales(const Tensor& k_scale, const Tensor& v_scale, const Tensor& cache) {
+  if ((k_scale.present || v_scale.present) && !IsFloat8(cache.dtype)) {
+    return InvalidArgument("`k_scale` and `v_scale` are for fp8 caches, got ", cache.dtype);
+  }
+  const auto expect = [&](const char* name, const Tensor& scales) {
+    return Expect(name, scales, DType::kFloat32, {scales.shape.count() == 1 ? 1 : cache.shape[-2]});
+  };
+  INFINIOPS_TRY(expect("k_scale", k_scale));
+  return expect("v_scale", v_scale);
+}
+
 // K and V alike, [(layers,) pages, page_size, heads, head_size], with evenly spaced slots.
 inline Status ValidateCaches(const char* k_name, const Tensor& k, const char* v_name,
                              const Tensor& v, const Tensor& layer) {
-  INFINIOPS_TRY(Expect("layer", layer, DType::kInt32, {}));
-  INFINIOPS_TRY(ExpectFloats(k_name, k, 4 + layer.present, 4 + layer.present));
-  INFINIOPS_TRY(Expect(v_name, v, k.dtype, k.shape));
+  INFINIOPS_TRY(ValidateKeysAndValues(k_name, k, v_name, v, layer, 4));
   for (const Tensor* cache : {&k, &v}) {
     if (cache->stride(-4) != cache->shape[-3] * cache->stride(-3)) {
       return InvalidArgument("the pages of `", k_name, "` and `", v_name, "` must be adjacent");

@@ -18,7 +18,8 @@ def copy(
     """Overwrite `out` with `src`, as `torch.Tensor.copy_` does. Donate `out`, and it changes in place.
 
     Args:
-        src: Broadcasts to the shape of `out`. Converting from another dtype is not implemented yet.
+        src: Broadcasts to the shape of `out`. It is converted as `astype` would: by the kernel among
+            float32, float16 and bfloat16, and by XLA otherwise.
         out: Floats, integers or bools, of any shape.
         non_blocking: Ignored: JAX never blocks.
         implementation: Who runs it. `None` picks the best one for the device.
@@ -28,22 +29,17 @@ def copy(
     """
     check = Checks("copy")
     src, out = check.array("src", src), check.array("out", out)
-    check.require(
-        out.dtype.name in _DTYPES, f"`out` must be one of {', '.join(_DTYPES)}, got {out.dtype}", TypeError
-    )
-    if jax.typeof(src).weak_type:
+    for name, array in (("src", src), ("out", out)):
+        need = f"one of {', '.join(_DTYPES)}"
+        check.require(array.dtype.name in _DTYPES, f"`{name}` must be {need}, got {array.dtype}", TypeError)
+    if src.dtype not in FLOAT_DTYPES or out.dtype not in FLOAT_DTYPES:
         src = src.astype(out.dtype)
-    check.require(
-        src.dtype == out.dtype,
-        f"converting `src` from {src.dtype} to {out.dtype} is not implemented yet",
-        NotImplementedError,
-    )
     check.broadcasts("src", src, out.shape)
     return _OPERATOR(implementation, {"src": src, "out": out}, written=("out",))[0]
 
 
 def _definition(src: jax.Array, out: jax.Array) -> list[jax.Array]:
-    return [jnp.broadcast_to(src, out.shape)]
+    return [jnp.broadcast_to(src.astype(out.dtype), out.shape)]
 
 
 _OPERATOR = Operator("copy", _definition)

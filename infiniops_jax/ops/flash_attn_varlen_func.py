@@ -7,6 +7,8 @@ from jax.typing import ArrayLike
 
 from infiniops_jax._primitive import Operator
 from infiniops_jax.ops import _attention as attention
+from infiniops_jax.ops import _fp8
+from infiniops_jax.ops._attend import attend, layer_is_bad, locate, used_keys
 from infiniops_jax.ops._checks import Checks, Indices, like
 from infiniops_jax.ops._indexing import in_range, put_or_drop, take_or_nan
 
@@ -37,40 +39,42 @@ def flash_attn_varlen_func(
     """Attention over packed sequences, as FlashAttention-2's `flash_attn_varlen_func` does.
 
     Computes `softmax(softmax_scale * q @ k.T) @ v` for each sequence and head, with float32 sums.
-    `window_size`, `softcap`, `alibi_slopes`, `return_attn_probs` and the fp8 scales are not
-    implemented yet.
+    Query `i` is at position `p = i + keys - queries`, so the last query lines up with the last key.
 
     Args:
         q: `[total_q, heads, head_size]`. Rows past the last sequence are padding, and give zeros.
         k: `[total_k, kv_heads, head_size]`, or `[pages, page_size, kv_heads, head_size]` with
-            `block_table`. Head `h` reads KV head `h // (heads / kv_heads)`.
+            `block_table`. Head `h` reads KV head `h // (heads / kv_heads)`. In the dtype of `q`, or fp8.
         v: As `k`.
         cu_seqlens_q: `[batch + 1]`, the running totals of the query lengths, from 0.
         cu_seqlens_k: The same for the keys. With `block_table`, it only gives the lengths.
-        max_seqlen_q: No sequence has more queries. Static under `jit`, as are the options after it.
+        max_seqlen_q: No sequence has more queries. Static under `jit`, as are the numbers and flags below.
         max_seqlen_k: No sequence has more keys.
         dropout_p: Must be 0.
         softmax_scale: `head_size ** -0.5` by default.
-        causal: A sequence's last query sees all its keys, and each earlier query one fewer.
+        causal: Sets the right side of the window to 0.
+        window_size: `(left, right)`: a query sees keys `p - left` to `p + right`. Negative is no limit.
+        softcap: If above 0, a score `s` becomes `softcap * tanh(s / softcap)`.
+        alibi_slopes: float32 `[heads]` or `[batch, heads]`. Key `j` then loses `slope * abs(p - j)`.
         deterministic: Ignored: results always are.
+        return_attn_probs: Also return the log-sum-exp of each row of scores.
         block_table: `[batch, max_pages]`. Key `j` is at `k[table[j // page_size], j % page_size]`.
         layer: Says that `k` and `v` have a leading layer axis, and picks one. It may be traced.
+        k_scale: What fp8 keys are multiplied by: a scalar, or float32 `[kv_heads]`. 1 by default.
+        v_scale: The same for the values. Other dtypes ignore both.
         implementation: Who runs it. `None` picks the best one for the device.
 
     Returns:
-        A new array with the shape and dtype of `q`.
+        `out`, with the shape and dtype of `q`; or with `return_attn_probs`, `(out, lse, None)`.
+        `lse` is float32 `[heads, total_q]`. A row that sees no key has zeros, and an LSE of `+inf`.
     """
     check = Checks("flash_attn_varlen_func")
     check.require(check.static_float("dropout_p", dropout_p) == 0, f"`dropout_p` must be 0, got {dropout_p}")
-    check.not_built(
-        return_attn_probs=check.static_flag("return_attn_probs", return_attn_probs),
-        k_scale=k_scale is not None,
-        v_scale=v_scale is not None,
-    )
     axes = ("total_k", "kv_heads", "head_size") if block_table is None else attention.PAGED_AXES
     k, v, layer = attention.check_keys_and_values(check, axes, layer, k=k, v=v)
     q = attention.check_queries(check, q, ("total_q",), k)
-    options = attention.check_scores(check, q, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = attention.check_scores(check, q, softmax_scale, causal, window_size, softcap)
+    options["return_lse"] = check.static_flag("return_attn_probs", return_attn_probs)
     for name, value in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
         options[name] = check.static_int(name, value)
         check.require(options[name] >= 0, f"`{name}` must not be negative, got {value}")
@@ -86,19 +90,20 @@ def flash_attn_varlen_func(
         check.require(
             query_bounds.values[0] == 0, f"`cu_seqlens_q` must start at 0, got {query_bounds.values[0]}"
         )
-    _check_bounds(check, "q", query_bounds, len(q), options["max_seqlen_q"])
-    table = None
+    queries = _check_bounds(check, "q", query_bounds, len(q), options["max_seqlen_q"])
+    batch, table = len(query_bounds.array) - 1, None
     if block_table is None:
         _check_bounds(check, "k", key_bounds, k.shape[-3], options["max_seqlen_k"])
     else:
-        table = attention.check_block_table(check, block_table, len(query_bounds.array) - 1)
+        table = attention.check_block_table(check, block_table, batch)
         lengths = _check_bounds(check, "k", key_bounds, np.iinfo(np.int32).max, options["max_seqlen_k"])
         if lengths is not None:
             capacity, longest = table.array.shape[1] * k.shape[-3], lengths.max(initial=0)
             check.require(
                 longest <= capacity, f"`block_table` holds {capacity} keys a row, got a sequence of {longest}"
             )
-        attention.check_used_pages(check, table, lengths, k)
+            starts = attention.first_keys(1 if queries is None else queries, lengths, options["window_left"])
+            attention.check_used_pages(check, table, np.where(queries == 0, lengths, starts), lengths, k)
 
     operands = {
         "q": q,
@@ -107,9 +112,12 @@ def flash_attn_varlen_func(
         "cu_seqlens_q": query_bounds.array,
         "cu_seqlens_k": key_bounds.array,
         "block_table": table.array if table else None,
+        "alibi_slopes": attention.check_slopes(check, alibi_slopes, batch, q.shape[1]),
         "layer": layer,
+        **_fp8.check_scales(check, k, k_scale, v_scale),
     }
-    return _OPERATOR(implementation, operands, **options)[0]
+    results = _OPERATOR(implementation, operands, **options)
+    return (*results, None) if options["return_lse"] else results[0]
 
 
 def _check_bounds(check: Checks, side: str, bounds: Indices, total: int, longest: int) -> np.ndarray | None:
@@ -128,6 +136,11 @@ def _check_bounds(check: Checks, side: str, bounds: Indices, total: int, longest
     return lengths
 
 
+def _outputs(q: Any, return_lse: bool, **_: Any) -> list[jax.ShapeDtypeStruct]:
+    lse = jax.ShapeDtypeStruct((q.shape[1], q.shape[0]), jnp.float32)
+    return [*like(q), lse] if return_lse else like(q)
+
+
 def _definition(
     q: jax.Array,
     k: jax.Array,
@@ -135,9 +148,11 @@ def _definition(
     cu_seqlens_q: jax.Array,
     cu_seqlens_k: jax.Array,
     block_table: jax.Array | None,
+    alibi_slopes: jax.Array | None,
     layer: jax.Array | None,
     max_seqlen_q: int,
     max_seqlen_k: int,
+    return_lse: bool,
     **scoring: Any,
 ) -> list[jax.Array]:
     capacity = k.shape[-3] * (1 if block_table is None else block_table.shape[1])
@@ -152,22 +167,29 @@ def _definition(
     )
     sound = jnp.cumsum(~sound) == 0
 
-    def one_sequence(out: jax.Array, index: jax.Array) -> tuple[jax.Array, None]:
+    def one_sequence(results: list[jax.Array], index: jax.Array) -> tuple[list[jax.Array], None]:
         queries, keys = end_query[index] - first_query[index], end_key[index] - first_key[index]
-        bad = ~sound[index] | (queries > len(query)) | (keys > len(key)) | attention.layer_is_bad(layer, k)
+        bad = ~sound[index] | (queries > len(query)) | (keys > len(key)) | layer_is_bad(layer, k)
         where: tuple[jax.Array, ...] = (first_key[index] + key,)
         if block_table is not None:
-            where = attention.locate(block_table[index], key, k.shape[-3])
-            bad |= jnp.any((key < keys) & ~in_range(where[0], k.shape[-4]))
+            where = locate(block_table[index], key, k.shape[-3])
+            used = used_keys(key, queries, keys, scoring["window_left"])
+            bad |= jnp.any(used & ~in_range(where[0], k.shape[-4]))
         rows = first_query[index] + query
         own = take_or_nan(q, rows), take_or_nan(k, layer, *where), take_or_nan(v, layer, *where)
-        result = attention.attend(*own, queries, keys, **scoring)
-        return put_or_drop(out, result, jnp.where(~bad & (query < queries), rows, -1)), None
+        slopes = alibi_slopes if alibi_slopes is None or alibi_slopes.ndim == 1 else alibi_slopes[index]
+        out, lse = attend(*own, queries, keys, slopes, **scoring)
+        rows = jnp.where(~bad & (query < queries), rows, -1)
+        return [put_or_drop(results[0], out, rows), put_or_drop(results[1], lse.T, rows)], None
 
     # What no good sequence fills stays NaN, but for the padding after a sound batch.
     padding = sound.all() & (jnp.arange(len(q)) >= jnp.max(end_query, initial=0))
-    out = jnp.where(padding[:, None, None], jnp.zeros_like(q), jnp.nan)
-    return [jax.lax.scan(one_sequence, out, jnp.arange(len(sound)))[0] if len(sound) else out]
+    results = [
+        jnp.where(padding[:, None, None], jnp.zeros_like(q), jnp.nan),
+        jnp.where(padding[:, None], jnp.full_like(q[..., 0], jnp.inf, jnp.float32), jnp.nan),
+    ]
+    out, lse = jax.lax.scan(one_sequence, results, jnp.arange(len(sound)))[0] if len(sound) else results
+    return [out, lse.T] if return_lse else [out]
 
 
-_OPERATOR = Operator("flash_attn_varlen_func", _definition, lambda q, **_: like(q))
+_OPERATOR = Operator("flash_attn_varlen_func", _definition, _outputs)

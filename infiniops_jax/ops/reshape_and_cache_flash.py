@@ -2,11 +2,12 @@ import jax
 from jax.typing import ArrayLike
 
 from infiniops_jax._primitive import Operator
-from infiniops_jax.ops._attention import PAGED_AXES, check_keys_and_values
+from infiniops_jax.ops import _fp8
+from infiniops_jax.ops._attention import PAGED_AXES, check_keys_and_values, check_tokens
 from infiniops_jax.ops._checks import Checks
 from infiniops_jax.ops._indexing import put_or_drop
 
-_CACHE_DTYPES = ("auto", "fp8", "fp8_e4m3", "fp8_e5m2")
+_CACHE_DTYPES = ("auto", *_fp8.FORMATS)
 
 
 def reshape_and_cache_flash(
@@ -28,13 +29,16 @@ def reshape_and_cache_flash(
     Donate the caches, and they change in place.
 
     Args:
-        key: `[tokens, kv_heads, head_size]`, in the dtype of the caches.
+        key: `[tokens, kv_heads, head_size]`, in the dtype of the caches unless they are fp8.
         value: As `key`.
-        key_cache: `[pages, page_size, kv_heads, head_size]`, in float32, float16 or bfloat16.
+        key_cache: `[pages, page_size, kv_heads, head_size]`, in float32, float16, bfloat16 or fp8.
         value_cache: As `key_cache`.
         slot_mapping: `[n]`, for the first `n` tokens. A negative slot is padding, and stores nothing.
-        kv_cache_dtype: `"auto"`. The fp8 formats are not implemented yet.
-        k_scale: For fp8 caches, as is `v_scale`. `"auto"` ignores them.
+        kv_cache_dtype: `"fp8"` or `"fp8_e4m3"` for `float8_e4m3fn` caches, `"fp8_e5m2"` for
+            `float8_e5m2`, and `"auto"` for the others.
+        k_scale: An fp8 cache stores `key / k_scale`, saturated. A scalar, or float32 `[kv_heads]`. 1 by
+            default.
+        v_scale: The same for the values. `"auto"` ignores both.
         layer: Says that the caches have a leading layer axis, and picks one. It may be traced.
         implementation: Who runs it. `None` picks the best one for the device.
 
@@ -46,12 +50,18 @@ def reshape_and_cache_flash(
         kv_cache_dtype in _CACHE_DTYPES,
         f"`kv_cache_dtype` must be one of {_CACHE_DTYPES}, got {kv_cache_dtype!r}",
     )
-    check.not_built(**{f"kv_cache_dtype={kv_cache_dtype!r}": kv_cache_dtype != "auto"})
     key_cache, value_cache, layer = check_keys_and_values(
         check, PAGED_AXES, layer, key_cache=key_cache, value_cache=value_cache
     )
     pages, page_size, kv_heads, head_size = key_cache.shape[-4:]
-    key, value = check.floats("key", key, key_cache.dtype), check.floats("value", value, key_cache.dtype)
+    names = [name for name, dtype in _fp8.FORMATS.items() if dtype == key_cache.dtype] or ["auto"]
+    check.require(
+        kv_cache_dtype in names,
+        f"`kv_cache_dtype` must be {' or '.join(map(repr, names))} for {key_cache.dtype} caches, "
+        f"got {kv_cache_dtype!r}",
+    )
+    key = check_tokens(check, "key", key, key_cache)
+    value = check.floats("value", value, key.dtype)
     check.shape("key", key, ("tokens", kv_heads, head_size))
     check.shape("value", value, key.shape)
     slots = check.indices("slot_mapping", slot_mapping)
@@ -71,6 +81,7 @@ def reshape_and_cache_flash(
             "value_cache": value_cache,
             "slot_mapping": slots.array,
             "layer": layer,
+            **_fp8.check_scales(check, key_cache, k_scale, v_scale),
         },
         written=("key_cache", "value_cache"),
     )
@@ -84,11 +95,13 @@ def _definition(
     value_cache: jax.Array,
     slot_mapping: jax.Array,
     layer: jax.Array | None,
+    k_scale: jax.Array | None,
+    v_scale: jax.Array | None,
 ) -> list[jax.Array]:
     page, offset = divmod(slot_mapping, max(key_cache.shape[-3], 1))
     return [
-        put_or_drop(cache, tokens[: len(slot_mapping)], layer, page, offset)
-        for tokens, cache in ((key, key_cache), (value, value_cache))
+        put_or_drop(cache, _fp8.as_stored(tokens[: len(slot_mapping)], cache, scale), layer, page, offset)
+        for tokens, cache, scale in ((key, key_cache, k_scale), (value, value_cache, v_scale))
     ]
 
 

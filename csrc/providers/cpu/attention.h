@@ -13,29 +13,29 @@ namespace infiniops::cpu {
 // One sequence, as both attention operators describe it.
 struct AttentionSequence {
   SequenceKind kind;
-  int queries, keys;
+  int index, queries, keys;
   SequenceSlots slots;
-  int64_t batch_index;  // Where its first query is in `q` and `out`.
-  int64_t first_token;
+  int first_token;  // In `q` and `out`, if they have no batch axis.
 };
 
+// `T` is the type of K and V.
 template <class T>
 class Attention {
  public:
-  // `out` and `q` are [(batch,) tokens, heads, head_size].
-  Attention(const Tensor& out, const Tensor& q, const Tensor& k, const Tensor& v,
-            const Tensor& layer, float scale, AttentionMask mask)
-      : out_(SlotArray<T>::Of(out, out.rank() == 4)),
-        q_(SlotArray<const T>::Of(q, q.rank() == 4)),
-        k_(SlotArray<const T>::Of(k, layer.present)),
-        v_(SlotArray<const T>::Of(v, layer.present)),
-        layer_(LayerOf(layer, k).Read()),
+  // `q` is [(batch,) tokens, heads, head_size].
+  Attention(const AttentionOperator& op, const Tensor& q, const Tensor& k, const Tensor& v)
+      : dtype_(q.dtype),
+        out_(SlotArray<char>::Of(op.out, q.rank() == 4)),
+        q_(SlotArray<const char>::Of(q, q.rank() == 4)),
+        lse_(SlotArray<float>::Of(op.lse_by_token(), q.rank() == 4)),
+        k_(SlotArray<const T>::Of(k, op.layer.present)),
+        v_(SlotArray<const T>::Of(v, op.layer.present)),
+        layer_(LayerOf(op.layer, k).Read()),
         head_size_(q.shape[-1]),
         width_(RoundUp(head_size_, kLanes)),
         kv_heads_(k.shape[-2]),
         group_(q.shape[-2] / kv_heads_),
-        scale_(scale),
-        mask_(mask) {}
+        scoring_(op.scoring()) {}
 
   Status Run(const std::vector<AttentionSequence>& sequences, const Context& context) const {
     std::vector<std::pair<const AttentionSequence*, int>> tiles;
@@ -55,57 +55,87 @@ class Attention {
  private:
   static constexpr int kTileTokens = 16, kBlockKeys = 64;
 
+  // The scores of one row. The margin lets whole vectors start at any key.
+  using BlockScores = float[kBlockKeys + kLanes];
+
   void RunTile(const AttentionSequence& sequence, int first_query, int kv_head) const {
     const int tokens = std::min(kTileTokens, sequence.queries - first_query);
     const int64_t rows = int64_t{tokens} * group_;
+    const auto head_of = [&](int64_t row) { return kv_head * group_ + row % group_; };
     const auto place = [&](const auto& array, int64_t row) {
-      return array.At(sequence.batch_index, sequence.first_token + first_query + row / group_,
-                      kv_head * group_ + row % group_);
+      return array.At(sequence.index, sequence.first_token + first_query + row / group_,
+                      head_of(row));
     };
-    const auto keys_seen_by = [&](int64_t row) {
-      return mask_.VisibleKeys(first_query + row / group_, sequence.queries, sequence.keys);
+    const auto position_of = [&](int64_t row) {
+      return AttentionMask::Position(first_query + row / group_, sequence.queries, sequence.keys);
     };
+    const AttentionMask& mask = scoring_.mask;
     bool poisoned = sequence.kind == SequenceKind::kBad ||
                     (sequence.kind == SequenceKind::kNormal && layer_ == LayerIndex::kBad);
 
     std::vector<float> queries(rows * width_), outs(rows * width_), values(kBlockKeys * width_);
     std::vector<Softmax> softmaxes(rows);
-    for (int64_t row = 0; row < rows; ++row)
-      Convert(place(q_, row), head_size_, &queries[row * width_]);
+    DispatchFloat(dtype_, [&](auto element) {
+      for (int64_t row = 0; row < rows; ++row) {
+        Convert(reinterpret_cast<const decltype(element)*>(place(q_, row)), head_size_,
+                &queries[row * width_]);
+      }
+    });
 
-    const int end_key = keys_seen_by(rows - 1);
-    for (int first_key = 0; first_key < end_key && !poisoned; first_key += kBlockKeys) {
-      const int count = std::min(kBlockKeys, end_key - first_key);
+    const float scale = scoring_.scale * scoring_.k_scale[kv_head];
+    const int end_key = mask.EndKey(position_of(rows - 1), sequence.keys);
+    for (int key = mask.FirstKey(position_of(0)); key < end_key && !poisoned; key += kBlockKeys) {
+      const int count = std::min(kBlockKeys, end_key - key);
       const T* keys[kBlockKeys];
-      poisoned = !FindBlock(sequence.slots, first_key, count, kv_head, keys, values.data());
+      poisoned = !FindBlock(sequence.slots, key, count, kv_head, keys, values.data());
       for (int64_t row = 0; row < rows && !poisoned; row += kMaxDotRows) {
         const int64_t together = std::min<int64_t>(kMaxDotRows, rows - row);
-        float scores[kMaxDotRows][kBlockKeys];
-        Score(&queries[row * width_], together, keys, count, scores);
+        BlockScores scores[kMaxDotRows];
+        Score(&queries[row * width_], together, keys, count, scale, scores);
         for (int r = 0; r < together; ++r) {
-          const int visible = std::min(count, keys_seen_by(row + r) - first_key);
+          const int position = position_of(row + r);
+          const int skipped = std::max(0, mask.FirstKey(position) - key);
+          const int visible = std::min(count, mask.EndKey(position, sequence.keys) - key) - skipped;
           if (visible <= 0) continue;
-          const float carried = softmaxes[row + r].Weigh(scores[r], visible);
-          Accumulate(scores[r], values.data(), visible, carried, &outs[(row + r) * width_]);
+          float* const seen = scores[r] + skipped;
+          CapAndBias(seen, visible, position - key - skipped,
+                     scoring_.Slope(sequence.index, head_of(row + r)));
+          const float carried = softmaxes[row + r].Weigh(seen, visible);
+          Accumulate(seen, &values[skipped * width_], visible, carried, &outs[(row + r) * width_]);
         }
       }
     }
 
     for (int64_t row = 0; row < rows; ++row) {
-      const float total = softmaxes[row].total;
-      const float factor = poisoned ? kNan : total == 0 ? 0 : 1 / total;
-      T* target = place(out_, row);
-      ForEachVector(head_size_, [&](int64_t i, int count) {
-        Store(target + i, Load(&outs[row * width_ + i]) * factor, count);
+      const auto [largest, total] = softmaxes[row];
+      const float factor = poisoned ? kNan : total == 0 ? 0 : scoring_.v_scale[kv_head] / total;
+      DispatchFloat(dtype_, [&](auto element) {
+        auto* target = reinterpret_cast<decltype(element)*>(place(out_, row));
+        ForEachVector(head_size_, [&](int64_t i, int count) {
+          Store(target + i, Load(&outs[row * width_ + i]) * factor, count);
+        });
+      });
+      if (lse_.data)
+        *place(lse_, row) = poisoned ? kNan : total == 0 ? kInfinity : largest + std::log(total);
+    }
+  }
+
+  // The first score's key is `behind` places before the query.
+  void CapAndBias(float* scores, int count, int behind, float slope) const {
+    if (const float cap = scoring_.softcap; cap != 0) {
+      ForEachVector(count, [&](int64_t i, int lanes) {
+        Store(scores + i, cap * Tanh(Load(scores + i, lanes) / cap), lanes);
       });
     }
+    if (!scoring_.slopes) return;
+    for (int i = 0; i < count; ++i) scores[i] -= slope * std::abs(static_cast<float>(behind - i));
   }
 
   struct Softmax {
     float largest = -kInfinity, total = 0;
 
     // Turns scores into weights. Returns what the earlier weights must be multiplied by.
-    float Weigh(float (&scores)[kBlockKeys], int count) {
+    float Weigh(float* scores, int count) {
       const float before = largest;
       for (int i = 0; i < count; ++i) largest = std::max(largest, scores[i]);
       const float shift = largest == -kInfinity ? 0 : largest;
@@ -134,15 +164,15 @@ class Attention {
     return true;
   }
 
-  void Score(const float* queries, int64_t rows, const T* const* keys, int count,
-             float (*scores)[kBlockKeys]) const {
+  void Score(const float* queries, int64_t rows, const T* const* keys, int count, float scale,
+             BlockScores* scores) const {
     for (int key = 0; key < count; key += kDotColumns) {
       const T* right[kDotColumns];  // Past the end, the last key again.
       for (int c = 0; c < kDotColumns; ++c) right[c] = keys[std::min(key + c, count - 1)];
       float sums[kMaxDotRows][kDotColumns];
       Dots(rows, queries, width_, right, head_size_, sums);
       for (int r = 0; r < rows; ++r) {
-        for (int c = 0; c < kDotColumns; ++c) scores[r][key + c] = sums[r][c] * scale_;
+        for (int c = 0; c < kDotColumns; ++c) scores[r][key + c] = sums[r][c] * scale;
       }
     }
   }
@@ -172,11 +202,20 @@ class Attention {
     for (int v = 0; v < kVectors; ++v) Store(out + v * kLanes, sums[v]);
   }
 
-  const SlotArray<T> out_;
-  const SlotArray<const T> q_, k_, v_;
+  const DType dtype_;  // Of `q` and `out`.
+  const SlotArray<char> out_;
+  const SlotArray<const char> q_;
+  const SlotArray<float> lse_;
+  const SlotArray<const T> k_, v_;
   const int layer_, head_size_, width_, kv_heads_, group_;
-  const float scale_;
-  const AttentionMask mask_;
+  const Scoring scoring_;
 };
+
+inline Status Attend(const AttentionOperator& op, const Tensor& q, const Tensor& k, const Tensor& v,
+                     const std::vector<AttentionSequence>& sequences, const Context& context) {
+  return DispatchCache(k.dtype, [&](auto element) {
+    return Attention<decltype(element)>(op, q, k, v).Run(sequences, context);
+  });
+}
 
 }  // namespace infiniops::cpu

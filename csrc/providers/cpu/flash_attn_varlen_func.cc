@@ -9,14 +9,10 @@ Status Run(const FlashAttnVarlenFunc& op, const Context& context) {
   std::vector<AttentionSequence> sequences;
   for (int index = 0; index <= tail; ++index) {
     const PackedSequences::Sequence sequence = packed.Get(index, tail);
-    sequences.push_back(
-        {sequence.kind, sequence.queries, sequence.keys, sequence.slots, 0, sequence.first_query});
+    sequences.push_back({sequence.kind, index, sequence.queries, sequence.keys, sequence.slots,
+                         sequence.first_query});
   }
-  return DispatchFloat(op.q.dtype, [&](auto element) {
-    return Attention<decltype(element)>(op.out, op.q, op.k, op.v, op.layer, op.softmax_scale,
-                                        {op.causal})
-        .Run(sequences, context);
-  });
+  return Attend(op, op.q, op.k, op.v, sequences, context);
 }
 
 }  // namespace infiniops::cpu

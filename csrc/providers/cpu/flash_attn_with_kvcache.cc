@@ -1,22 +1,54 @@
 #include "providers/cpu/attention.h"
+#include "providers/cpu/cache_store.h"
+#include "providers/cpu/rotary.h"
 
 namespace infiniops::cpu {
 namespace {
 
-void Append(const FlashAttnWithKvcache& op, const Tensor& tokens, const Tensor& cache) {
+// `q` or `k`, with token t of each sequence turned by position `length + t * step`. If there are
+// rotary tables, the result is a view of `storage`.
+template <class T>
+Tensor Rotated(const FlashAttnWithKvcache& op, const Tensor& tensor, int step,
+               std::vector<T>& storage) {
+  if (!op.rotary_cos.present) return tensor;
+  storage.resize(tensor.shape.count());
+  const Tensor rotated = Tensor::Dense(storage.data(), tensor.dtype, tensor.shape);
+  const auto from = SlotArray<const T>::Of(tensor, true);
+  const auto to = SlotArray<T>::Of(rotated, true);
+  const auto cosines = op.rotary_cos.rows<const T>(), sines = op.rotary_sin.rows<const T>();
+  const CachedSequences cached = op.sequences();
+  Rotation rotation(op.rotary_cos.shape[1], !op.rotary_interleaved, /*inverse=*/false);
+  for (int index = 0; index < cached.batch; ++index) {
+    const CachedSequences::Sequence sequence = cached.Get(index);
+    if (sequence.kind != SequenceKind::kNormal) continue;
+    for (int token = 0; token < tensor.shape[1]; ++token) {
+      const int position = sequence.length + token * step;
+      rotation.SetAngles(cosines[position], sines[position]);
+      for (int64_t head = 0; head < tensor.shape[2]; ++head) {
+        std::copy_n(from.At(index, token, head), tensor.shape[3], to.At(index, token, head));
+        rotation.Turn(to.At(index, token, head));
+      }
+    }
+  }
+  return rotated;
+}
+
+template <class T>
+void Append(const FlashAttnWithKvcache& op, const Tensor& tokens, const Tensor& cache,
+            HeadScales scales) {
   const CachedSequences cached = op.sequences();
   const int layer = LayerOf(op.layer, cache).Read();
   if (layer == LayerIndex::kBad) return;
-  const auto from = SlotArray<const char>::Of(tokens, true);
+  const auto from = SlotArray<const T>::Of(tokens, true);
   const auto to = SlotArray<char>::Of(cache, op.layer.present);
   for (int index = 0; index < cached.batch; ++index) {
     const CachedSequences::Sequence sequence = cached.Get(index);
     for (int key = sequence.cached_keys; key < sequence.keys; ++key) {
-      const int slot = cached.Slots(index)[key];
+      const int slot = cached.Slots(index, sequence)[key];
       if (slot == SequenceSlots::kBad) continue;
       for (int64_t head = 0; head < cache.shape[-2]; ++head) {
-        std::memmove(to.At(layer, slot, head), from.At(index, key - sequence.cached_keys, head),
-                     cache.shape[-1] * SizeOf(cache.dtype));
+        StoreHead(from.At(index, key - sequence.cached_keys, head), cache.shape[-1], scales[head],
+                  cache.dtype, to.At(layer, slot, head));
       }
     }
   }
@@ -25,21 +57,22 @@ void Append(const FlashAttnWithKvcache& op, const Tensor& tokens, const Tensor& 
 }  // namespace
 
 Status Run(const FlashAttnWithKvcache& op, const Context& context) {
-  if (op.k.present) {
-    Append(op, op.k, op.k_cache);
-    Append(op, op.v, op.v_cache);
-  }
   const CachedSequences cached = op.sequences();
   std::vector<AttentionSequence> sequences;
   for (int index = 0; index < cached.batch; ++index) {
     const CachedSequences::Sequence sequence = cached.Get(index);
-    sequences.push_back({sequence.kind, static_cast<int>(op.q.shape[1]), sequence.keys,
-                         cached.Slots(index), index, 0});
+    sequences.push_back(
+        {sequence.kind, index, cached.queries, sequence.keys, cached.Slots(index, sequence), 0});
   }
   return DispatchFloat(op.q.dtype, [&](auto element) {
-    return Attention<decltype(element)>(op.out, op.q, op.k_cache, op.v_cache, op.layer,
-                                        op.softmax_scale, {op.causal})
-        .Run(sequences, context);
+    using T = decltype(element);
+    std::vector<T> storage;
+    if (op.k.present) {
+      Append<T>(op, Rotated(op, op.k, 1, storage), op.k_cache, HeadScales::Of(op.k_scale));
+      Append<T>(op, op.v, op.v_cache, HeadScales::Of(op.v_scale));
+    }
+    const Tensor q = Rotated(op, op.q, op.query_position_step(), storage);
+    return Attend(op, q, op.k_cache, op.v_cache, sequences, context);
   });
 }
 

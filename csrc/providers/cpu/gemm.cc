@@ -23,18 +23,22 @@ class Product {
   Product(const Gemm& op, int layer)
       : op_(op),
         rows_(op.rows()),
+        matrix_rows_(rows_ / op.matrices()),
         depth_(op.depth()),
         weights_(op.weights()),
         bias_(op.beta == 0 ? Tensor{} : op.bias()),
-        layer_weights_(weights_.as<const T>() + layer * weights_.stride(0)),
+        matrices_(weights_.rows<const T>(2)),
+        first_matrix_(layer * op.matrices()),
         outs_(op.out.rows<char>()),
         biases_(bias_.rows<const T>()),
         activations_(new float[rows_ * depth_]) {}
 
   Status Run(const Context& context) {
     INFINIOPS_TRY(WidenActivations(context));
-    return ForEach(context, CeilDiv(op_.width(), kPanelColumns), kPanelColumns * depth_ * rows_,
-                   [&](int64_t panel) { MultiplyPanel(panel * kPanelColumns); });
+    const int64_t panels = CeilDiv(op_.width(), kPanelColumns);
+    return ForEach(
+        context, op_.matrices() * panels, kPanelColumns * depth_ * matrix_rows_,
+        [&](int64_t task) { MultiplyPanel(task / panels, task % panels * kPanelColumns); });
   }
 
  private:
@@ -51,9 +55,9 @@ class Product {
     });
   }
 
-  void MultiplyPanel(int64_t first_column) const {
+  void MultiplyPanel(int64_t matrix, int64_t first_column) const {
     const int columns = std::min<int64_t>(kPanelColumns, op_.width() - first_column);
-    const T* panel = layer_weights_ + first_column * weights_.stride(-2);
+    const T* panel = matrices_[first_matrix_ + matrix] + first_column * weights_.stride(-2);
     int64_t stride = weights_.stride(-2);
     std::vector<T> packed(op_.trans_b ? 0 : columns * depth_);
     if (!op_.trans_b) {
@@ -64,14 +68,15 @@ class Product {
       stride = depth_;
     }
 
-    for (int64_t row = 0; row < rows_; row += kMaxDotRows) {
-      const int64_t rows = std::min<int64_t>(kMaxDotRows, rows_ - row);
+    const int64_t first_row = matrix * matrix_rows_, end_row = first_row + matrix_rows_;
+    for (int64_t row = first_row; row < end_row; row += kMaxDotRows) {
+      const int64_t rows = std::min<int64_t>(kMaxDotRows, end_row - row);
       float results[kMaxDotRows][kPanelColumns];
       for (int column = 0; column < columns; column += kDotColumns) {
         const T* right[kDotColumns];  // Past the edge, the last row again.
         for (int c = 0; c < kDotColumns; ++c)
           right[c] = panel + std::min(column + c, columns - 1) * stride;
-        const int64_t prefetch_bytes = row == 0 ? kDotColumns * stride * sizeof(T) : 0;
+        const int64_t prefetch_bytes = row == first_row ? kDotColumns * stride * sizeof(T) : 0;
         float sums[kMaxDotRows][kDotColumns];
         Dots(rows, activations_.get() + row * depth_, depth_, right, depth_, sums, prefetch_bytes);
         for (int r = 0; r < rows; ++r) std::memcpy(&results[r][column], sums[r], sizeof sums[r]);
@@ -96,9 +101,10 @@ class Product {
   }
 
   const Gemm& op_;
-  const int64_t rows_, depth_;
+  const int64_t rows_, matrix_rows_, depth_;
   const Tensor weights_, bias_;
-  const T* const layer_weights_;
+  const Rows<const T> matrices_;
+  const int64_t first_matrix_;
   const Rows<char> outs_;
   const Rows<const T> biases_;
   const std::unique_ptr<float[]> activations_;

@@ -1,22 +1,8 @@
-#include <vector>
-
 #include "providers/cpu/parallel.h"
-#include "providers/cpu/simd/elements.h"
+#include "providers/cpu/rotary.h"
 
 namespace infiniops::cpu {
 namespace {
-
-// `angles` holds the cosines, then the sines.
-template <bool kNeox>
-void Turn(float* channels, const float* angles, int64_t pairs, float sine_sign) {
-  for (int64_t i = 0; i < pairs; ++i) {
-    const int64_t at_x = kNeox ? i : 2 * i, at_y = kNeox ? pairs + i : 2 * i + 1;
-    const float x = channels[at_x], y = channels[at_y];
-    const float cosine = angles[i], sine = sine_sign * angles[pairs + i];
-    channels[at_x] = x * cosine - y * sine;
-    channels[at_y] = y * cosine + x * sine;
-  }
-}
 
 template <class T>
 Status RotateHeads(const RotaryEmbedding& op, const Tensor& before, const Tensor& after,
@@ -28,14 +14,14 @@ Status RotateHeads(const RotaryEmbedding& op, const Tensor& before, const Tensor
   const auto table = op.cos_sin_cache.rows<const char>();
   const int64_t width = 2 * op.pairs();
   const auto rotate = [&](int64_t begin, int64_t end) {
-    std::vector<float> angles(width), channels(width);
+    Rotation rotation(op.pairs(), op.is_neox, op.inverse);
     for (int64_t token = begin; token < end; ++token) {
       const int position = *positions[token];
       const bool known = InRange(position, op.cos_sin_cache.shape[0]);
       if (known) {
         DispatchFloat(op.cos_sin_cache.dtype, [&](auto element) {
-          Convert(reinterpret_cast<const decltype(element)*>(table[position]), width,
-                  angles.data());
+          const auto* angles = reinterpret_cast<const decltype(element)*>(table[position]);
+          rotation.SetAngles(angles, angles + op.pairs());
         });
       }
       for (int64_t index = 0; index < heads.shape[-2]; ++index) {
@@ -46,10 +32,7 @@ Status RotateHeads(const RotaryEmbedding& op, const Tensor& before, const Tensor
         }
         std::memmove(head, old_tokens[token] + index * old_heads.stride(-2),
                      op.head_size * sizeof(T));
-        Convert(head + op.rope_dim_offset, width, channels.data());
-        (op.is_neox ? Turn<true> : Turn<false>)(channels.data(), angles.data(), op.pairs(),
-                                                op.inverse ? -1 : 1);
-        Convert(channels.data(), width, head + op.rope_dim_offset);
+        rotation.Turn(head + op.rope_dim_offset);
       }
     }
   };

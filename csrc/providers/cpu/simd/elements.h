@@ -3,7 +3,7 @@
 
 #include "common/dtype.h"
 #include "common/status.h"
-#include "providers/cpu/simd/vector.h"
+#include "providers/cpu/simd/float8.h"
 
 namespace infiniops::cpu {
 
@@ -123,6 +123,14 @@ auto DispatchFloat(DType dtype, Callback callback) {
   if (dtype == DType::kFloat16) return callback(Half{});
   if (dtype == DType::kBFloat16) return callback(BFloat16{});
   return callback(float{});
+}
+
+// The same for a cache, which may be fp8.
+template <class Callback>
+auto DispatchCache(DType dtype, Callback callback) {
+  if (dtype == DType::kFloat8E4M3) return callback(Float8E4M3{});
+  if (dtype == DType::kFloat8E5M2) return callback(Float8E5M2{});
+  return DispatchFloat(dtype, callback);
 }
 
 }  // namespace infiniops::cpu

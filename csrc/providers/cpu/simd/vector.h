@@ -66,4 +66,13 @@ inline Floats Exp(Floats x) {
   return Select(x < -87.0f, Floats{}, Select(x > 88.0f, Splat(kInfinity), series * power));
 }
 
+inline Floats Abs(Floats x) { return BitCast<Floats>(BitCast<Words>(x) & 0x7FFFFFFF); }
+
+inline Floats Tanh(Floats x) {
+  // Near 0 the exponential's form would cancel, so that part is the series.
+  Floats series = Splat(62.0f / 2835);
+  for (float term : {-17.0f / 315, 2.0f / 15, -1.0f / 3, 1.0f}) series = series * (x * x) + term;
+  return Select(Abs(x) < 0.3f, series * x, 1.0f - 2.0f / (Exp(2.0f * x) + 1.0f));
+}
+
 }  // namespace infiniops::cpu
