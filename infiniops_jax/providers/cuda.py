@@ -88,10 +88,11 @@ class CudaProvider(NativeProvider):
         return super().run(call)
 
     def _streams_weights(self, call: Call) -> bool:
-        a = call.operands["a"]
+        a, b, layer = (call.operands[name] for name in ("a", "b", "layer"))
         return (
             call.options["trans_b"]
             and not call.options["trans_a"]
+            and b.ndim == (2 if layer is None else 3)
             and a.dtype != jnp.float32
             and a.shape[-1] % _PACKET == 0
             and math.prod(a.shape[:-1]) <= self.module.gemm_max_rows

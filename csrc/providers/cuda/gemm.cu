@@ -3,7 +3,8 @@
 namespace infiniops::cuda {
 
 Status Run(const Gemm& op, const Context& context) {
-  if (op.trans_a || !op.trans_b || op.rows() > kGemmMaxRows || !FitWholePackets(op.a, op.b)) {
+  if (op.trans_a || op.batched() || !op.trans_b || op.rows() > kGemmMaxRows ||
+      !FitWholePackets(op.a, op.b)) {
     return InvalidArgument("the CUDA kernel takes up to ", kGemmMaxRows,
                            " rows of `a` and [out, in] weights, with `in` a multiple of 8, got ",
                            op.a.shape, " and ", op.b.shape);

@@ -44,8 +44,10 @@ struct DecodePlan {
         tile_rows(std::min(rows, kTileRows)),
         lanes(kv_heads * CeilDiv(rows, kTileRows)) {}
 
-  int Shares(int resident_blocks) const {
-    return std::max(1, std::min(resident_blocks, kMaxBlocks) / std::max(lanes, 1));
+  // As many as fill the GPU once, but at most `limit`, unless that is 0.
+  int Shares(int resident_blocks, int64_t limit = 0) const {
+    const int wave = std::max(1, std::min(resident_blocks, kMaxBlocks) / std::max(lanes, 1));
+    return limit == 0 ? wave : std::min<int64_t>(wave, limit);
   }
 
   // A share's first and last sequence may be partial.

@@ -1,49 +1,57 @@
 // Attention for a few queries on a long cache, from sm_80 on. The time is that of reading K and V.
 //
 //   lane    16 query rows of one KV head. Ordinary decode has one lane a KV head.
-//   share   an even part of the whole batch's keys, which may span sequences.
+//   share   an even part of the keys that the whole batch sees, which may span sequences.
 //   piece   what one share has of one sequence.
 //
 // A block takes one share for one lane. Neighbouring blocks are the lanes of a share, so they read
-// the same pages at about the same time. Each warp takes 16 keys of every tile through its own ring
-// of shared memory, and meets the others only at the end of a piece. A whole sequence goes straight
-// to the output; the pieces of any other go to the workspace, for MergeKernel.
+// the same pages at about the same time. Each warp takes its part of every tile through its own
+// ring of shared memory, and meets the others only at the end of a piece. A whole sequence goes
+// straight to the output; the pieces of any other go to the workspace, for MergeKernel.
 #pragma once
 
+#include "providers/cuda/attention/decode_append.cuh"
 #include "providers/cuda/attention/decode_merge.cuh"
 #include "providers/cuda/attention/decode_share.cuh"
 
 namespace infiniops::cuda::attention {
 
-template <int kDimValue, int kWarpsValue, int kStagesValue>
+// 96 KB at every head size: two blocks on a Hopper multiprocessor, one where there is only 99 KB.
+template <class CacheType, int kDimValue>
 struct DecodeTile {
-  static constexpr int kDim = kDimValue, kWarps = kWarpsValue, kStages = kStagesValue;
+  using Cache = CacheType;
+  using Shared = SharedTile<Cache, kDimValue>;
+  static constexpr int kDim = kDimValue, kWarps = 512 / kDim, kStages = 3;
   static constexpr int kThreads = kWarps * kWarpSize;
-  static constexpr int kWarpKeys = 16, kKeys = kWarps * kWarpKeys;
+  static constexpr int kWarpKeys = 32 / sizeof(Cache), kKeys = kWarps * kWarpKeys;
   static constexpr int kRingRows = kStages * 2 * kWarpKeys;  // K, then V, in each stage.
-  static constexpr int kRingBytes = kRingRows * SharedTile<kDim>::kRowBytes;
+  static constexpr int kRingBytes = kRingRows * Shared::kRowBytes;
   static constexpr int kSharedBytes = kWarps * kRingBytes;
+  static_assert(kSharedBytes <= kPortableSharedBytes);
 };
 
-template <class T>
+template <class T, class Cache>
 struct DecodeParams {
-  QueryRows<T> out, q;
-  SlotArray<T> k_cache, v_cache;
-  SlotArray<T> k, v;  // The new tokens, with the sequence in the layer's place.
+  Outputs<T> outputs;
+  QueryRows<T> q;
+  DecodeCaches<T, Cache> caches;
   CachedSequences sequences;
   LayerIndex layer;
-  AttentionMask mask;
+  Scoring scoring;
   DecodeWorkspace workspace;
   DecodePlan plan;
-  float scale;
-  int head_size, queries, shares;
+  int head_size, shares;
+  bool may_split;  // If not, each sequence is a share.
 };
 
 // One block's work on one piece.
 template <class T, class Tile>
 struct DecodePiece {
-  using Attention = WarpAttention<T, Tile::kDim, 1, Tile::kWarpKeys>;
-  using Shared = SharedTile<Tile::kDim>;
+  using Cache = typename Tile::Cache;
+  using Shared = typename Tile::Shared;
+  using Attention = WarpAttention<T, Cache, Tile::kDim, 1, Tile::kWarpKeys>;
+  using Queries = ptx::Fragment[Tile::kDim / 16];
+  static constexpr int kPackets = Tile::kDim / kPacketChannels;  // In a head.
 
   // What a warp leaves in its ring at the end. The padding spreads the rows over the banks.
   struct WarpResult {
@@ -52,7 +60,7 @@ struct DecodePiece {
   };
   static_assert(sizeof(WarpResult) <= Tile::kRingBytes);
 
-  const DecodeParams<T>& params;
+  const DecodeParams<T, Cache>& params;
   const LaneRows rows;
   const int layer, index;
   const CachedSequences::Sequence sequence;
@@ -66,7 +74,7 @@ struct DecodePiece {
     const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
     const Shared ring =
         Shared{ptx::SharedAddress(ptx::DynamicShared())}.Skip(warp * Tile::kRingRows);
-    const SequenceSlots slots = params.sequences.Slots(index);
+    const SequenceSlots slots = params.sequences.Slots(index, sequence);
     const int start = first_key + warp * Tile::kWarpKeys;
     bool poisoned = sequence.kind == SequenceKind::kBad;
     const auto find_slot = [&](int key) {
@@ -81,20 +89,27 @@ struct DecodePiece {
     int first_slots[Tile::kStages + 1];
 #pragma unroll
     for (int i = 0; i <= Tile::kStages; ++i) first_slots[i] = find_slot(start + i * Tile::kKeys);
-    ptx::Fragment queries[Tile::kDim / 16];
+    if (params.caches.ChangesTokens() && end_key > sequence.cached_keys) {
+      Append</*changed=*/true>(slots);
+      __syncthreads();
+    }
+    Queries queries;
     LoadQueries(queries);
 #pragma unroll
     for (int i = 0; i < Tile::kStages; ++i) {
       Fill(ring.Skip(2 * Tile::kWarpKeys * i), start + i * Tile::kKeys, first_slots[i]);
     }
     int next_slot = first_slots[Tile::kStages];
-    if (rows.first == 0) Append(slots);
+    if (!params.caches.ChangesTokens() && rows.first == 0) Append</*changed=*/false>(slots);
 
-    int visible[2];
+    const HeadScoring</*options=*/true> scoring(params.scoring, rows.kv_head, sequence.keys);
+    QueryScoring lane_queries[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = rows.first + min(Attention::Row(0, half), rows.count - 1);
-      visible[half] = params.mask.VisibleKeys(params.q.Token(row), params.queries, sequence.keys);
+      lane_queries[half] = {
+          AttentionMask::Position(params.q.Token(row), params.sequences.queries, sequence.keys),
+          params.scoring.Slope(index, params.q.Head(rows.kv_head, row))};
     }
 
     Attention attention;
@@ -103,14 +118,14 @@ struct DecodePiece {
       ptx::WaitForCopies<Tile::kStages - 1>();
       __syncwarp();
       attention.Attend([&](int, int step) { return queries[step]; }, keys,
-                       keys.Skip(Tile::kWarpKeys), params.scale, /*masked=*/true,
-                       [&](int, int half) { return visible[half] - key; });
+                       keys.Skip(Tile::kWarpKeys), key, scoring, /*masked=*/true,
+                       [&](int, int half) { return lane_queries[half]; });
       __syncwarp();
       Fill(keys, key + Tile::kStages * Tile::kKeys, next_slot);
       next_slot = find_slot(key + (Tile::kStages + 1) * Tile::kKeys);
       stage = stage + 1 == Tile::kStages ? 0 : stage + 1;
     }
-    attention.Finish(__any_sync(kFullWarp, poisoned));
+    attention.Finish(__any_sync(kFullWarp, poisoned), params.scoring.v_scale[rows.kv_head]);
     Publish(attention, ResultOf(warp));
   }
 
@@ -132,14 +147,37 @@ struct DecodePiece {
   }
 
  private:
-  __device__ __forceinline__ void LoadQueries(ptx::Fragment (&queries)[Tile::kDim / 16]) const {
+  __device__ __forceinline__ void LoadQueries(Queries& queries) const {
+    const RotaryTables<T>& rotary = params.caches.rotary;
+    const auto query = [&](int row) { return params.q.At(index, rows.kv_head, rows.first + row); };
+    if (rotary.pairs == 0 || sequence.kind != SequenceKind::kNormal)
+      return LoadRows(queries, query);
+
+    // The block turns them together, in the rings, which are still empty.
+    const auto turned = [](int row) {
+      return reinterpret_cast<T*>(ptx::DynamicShared()) + row * Tile::kDim;
+    };
+#pragma unroll 1
+    for (int i = threadIdx.x; i < rows.count * kPackets; i += Tile::kThreads) {
+      const int row = i / kPackets, packet = i % kPackets;
+      if (packet * kPacketChannels >= params.head_size) continue;
+      const int position = sequence.length + params.q.Token(rows.first + row) * rotary.query_step;
+      rotary.Turned(query(row), packet, position).Store(turned(row), packet);
+    }
+    __syncthreads();
+    LoadRows(queries, turned);
+    __syncthreads();
+  }
+
+  template <class RowAt>
+  __device__ __forceinline__ void LoadRows(Queries& queries, RowAt row_at) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = Attention::Row(0, half);
-      const T* source = params.q.At(index, rows.kv_head, rows.first + row);
+      const T* source = row_at(row);
 #pragma unroll
       for (int block = 0; block < Tile::kDim / 8; ++block) {
-        const int channel = Attention::Column(block);
+        const int channel = ChannelOrder<Cache>::Of(block);
         queries[block / 2].part[block % 2 * 2 + half] =
             row < rows.count && channel < params.head_size
                 ? *reinterpret_cast<const uint32_t*>(source + channel)
@@ -148,44 +186,54 @@ struct DecodePiece {
     }
   }
 
-  // New tokens are read where they came in, so that nobody waits for their store to the cache.
+  // New tokens that are stored unchanged are read where they came in, so that nobody waits for the
+  // store.
   __device__ __forceinline__ void Fill(Shared target, int key, int lane_slot) const {
     if (key < end_key) {
-      const HeadSlots<T> k_cache(params.k_cache, layer, rows.kv_head),
-          v_cache(params.v_cache, layer, rows.kv_head);
-      const bool has_new = key + Tile::kWarpKeys > sequence.cached_keys;
+      const DecodeCaches<T, Cache>& caches = params.caches;
+      const HeadSlots<Cache> k_cache(caches.k, layer, rows.kv_head),
+          v_cache(caches.v, layer, rows.kv_head);
 #pragma unroll
-      for (int row = 0; row < Tile::kWarpKeys; row += 4) {
-        const int slot = OfFilledRow(lane_slot, row);
-        const T *k = k_cache[slot], *v = v_cache[slot];
-        const int token = key + row + threadIdx.x % kWarpSize / 8 - sequence.cached_keys;
-        if (has_new && token >= 0) {
-          k = params.k.At(index, token, rows.kv_head);
-          v = params.v.At(index, token, rows.kv_head);
+      for (int row = 0; row < Tile::kWarpKeys; row += Shared::kFillRows) {
+        const int slot = Shared::OfFilledRow(lane_slot, row);
+        const Cache *k = k_cache[slot], *v = v_cache[slot];
+        if constexpr (!kIsFloat8<Cache>) {
+          const bool has_new =
+              !caches.ChangesTokens() && key + Tile::kWarpKeys > sequence.cached_keys;
+          const int token = key + row + Shared::FilledRow() - sequence.cached_keys;
+          if (has_new && token >= 0) {
+            k = caches.new_k.At(index, token, rows.kv_head);
+            v = caches.new_v.At(index, token, rows.kv_head);
+          }
         }
-        target.FillFourRows(row, k, slot >= 0, params.head_size);
-        target.Skip(Tile::kWarpKeys).FillFourRows(row, v, slot >= 0, params.head_size);
+        target.Fill(row, k, slot >= 0, params.head_size);
+        target.Skip(Tile::kWarpKeys).Fill(row, v, slot >= 0, params.head_size);
       }
     }
     ptx::CommitCopies();
   }
 
-  // Stores the new tokens that fall in this piece.
+  // Stores the new tokens that fall in this piece. If they are `kChanged` on the way, each lane of
+  // the KV head stores the same bits, and reads back its own.
+  template <bool kChanged>
   __device__ __forceinline__ void Append(const SequenceSlots& slots) const {
-    constexpr int kChunks = Tile::kDim / kChunkChannels;
-    const int chunk = threadIdx.x % kChunks;
-    if (chunk * kChunkChannels >= params.head_size) return;
-    for (int key = max(first_key, sequence.cached_keys) + threadIdx.x / kChunks; key < end_key;
-         key += Tile::kThreads / kChunks) {
-      const int token = key - sequence.cached_keys;
-      const auto k =
-          Packet<T, kChunkChannels>::Load(params.k.At(index, token, rows.kv_head), chunk);
-      const auto v =
-          Packet<T, kChunkChannels>::Load(params.v.At(index, token, rows.kv_head), chunk);
-      const int slot = slots[key];
+    using Values = Packet<T, kPacketChannels>;
+    const DecodeCaches<T, Cache>& caches = params.caches;
+    const int packet = threadIdx.x % kPackets, head = rows.kv_head;
+    if (packet * kPacketChannels >= params.head_size) return;
+#pragma unroll 1
+    for (int key = max(first_key, sequence.cached_keys) + threadIdx.x / kPackets; key < end_key;
+         key += Tile::kThreads / kPackets) {
+      const int token = key - sequence.cached_keys, slot = slots[key];
+      const T* new_key = caches.new_k.At(index, token, head);
+      const Values v = Values::Load(caches.new_v.At(index, token, head), packet);
+      const Values k = kChanged ? caches.rotary.Turned(new_key, packet, sequence.length + token)
+                                : Values::Load(new_key, packet);
       if (slot == SequenceSlots::kBad) continue;
-      k.Store(params.k_cache.At(layer, slot, rows.kv_head), chunk);
-      v.Store(params.v_cache.At(layer, slot, rows.kv_head), chunk);
+      AsStored<Cache>(k, params.scoring.k_scale[head])
+          .Store(caches.k.At(layer, slot, head), packet);
+      AsStored<Cache>(v, params.scoring.v_scale[head])
+          .Store(caches.v.At(layer, slot, head), packet);
     }
   }
 
@@ -197,7 +245,7 @@ struct DecodePiece {
       if (threadIdx.x % 4 == 0) result.lse[row] = attention.largest[0][half];
 #pragma unroll
       for (int block = 0; block < Tile::kDim / 8; ++block) {
-        *reinterpret_cast<float2*>(&result.out[row][Attention::Column(block)]) = {
+        *reinterpret_cast<float2*>(&result.out[row][ChannelOrder<Cache>::Of(block)]) = {
             attention.out[0][block][2 * half], attention.out[0][block][2 * half + 1]};
       }
     }
@@ -206,14 +254,14 @@ struct DecodePiece {
 
 template <class T, class Tile>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kDim <= 128 ? 2 : 1)
-    DecodeKernel(const __grid_constant__ DecodeParams<T> params) {
+    DecodeKernel(const __grid_constant__ DecodeParams<T, typename Tile::Cache> params) {
   using Share = DecodeShare<Tile::kKeys>;
   ptx::AllowNextKernel();
   const DecodeWorkspace& workspace = params.workspace;
   const int share_index = blockIdx.x / params.plan.lanes, lane = blockIdx.x % params.plan.lanes;
   const LaneRows rows(params.plan, lane);
   const int layer = params.layer.Read();
-  Share share(params.sequences, share_index, params.shares);
+  Share share(params.sequences, share_index, params.shares, params.may_split);
 
   SplitSequence split = {0, 0};
   for (; share.tiles > 0; ++share.sequence, share.first_tile = 0) {
@@ -222,26 +270,28 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kDim <= 128 ? 2 : 1)
     const int tiles = static_cast<int>(min(int64_t{all_tiles - share.first_tile}, share.tiles));
     share.tiles -= tiles;
     if (layer == LayerIndex::kBad && sequence.kind == SequenceKind::kNormal)
-      sequence = {SequenceKind::kBad, 0, 0};
+      sequence = {SequenceKind::kBad};
     const bool first_piece = share.first_tile == 0, whole = tiles == all_tiles;
     if (first_piece && !whole) {
       split = {share.sequence,
                1 + static_cast<int>(CeilDiv(int64_t{all_tiles - tiles}, share.size))};
     }
 
+    const int first_key = sequence.first_key + share.first_tile * Tile::kKeys;
     const DecodePiece<T, Tile> piece{params,
                                      rows,
                                      layer,
                                      share.sequence,
                                      sequence,
-                                     share.first_tile * Tile::kKeys,
-                                     min((share.first_tile + tiles) * Tile::kKeys, sequence.keys)};
+                                     first_key,
+                                     min(first_key + tiles * Tile::kKeys, sequence.keys)};
     piece.Attend();
     __syncthreads();
     piece.Collect([&](int row, int channel, const Partial& partial) {
-      if (whole)
-        return partial.Store(params.out.At(share.sequence, rows.kv_head, rows.first + row) +
+      if (whole) {
+        return partial.Store(params.outputs, share.sequence, rows.kv_head, rows.first + row,
                              channel);
+      }
       const int target =
           workspace.Row(share_index, first_piece, lane * params.plan.tile_rows + row);
       *reinterpret_cast<float4*>(workspace.outputs + target * params.head_size + channel) =
@@ -250,11 +300,12 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kDim <= 128 ? 2 : 1)
     });
     __syncthreads();
   }
-  if (params.shares > 1 && lane == 0 && threadIdx.x == 0) workspace.splits[share_index] = split;
+  if (workspace.splits && lane == 0 && threadIdx.x == 0) workspace.splits[share_index] = split;
 }
 
 template <class T, class Tile>
 Status LaunchDecode(const FlashAttnWithKvcache& op, const Context& context) {
+  using Cache = typename Tile::Cache;
   const int queries = op.q.shape[1], heads = op.q.shape[2], head_size = op.q.shape[3];
   const int kv_heads = op.k_cache.shape[-2];
   INFINIOPS_TRY(
@@ -265,36 +316,46 @@ Status LaunchDecode(const FlashAttnWithKvcache& op, const Context& context) {
   const int resident = device.multiprocessors * std::max(1, device.shared_bytes_per_multiprocessor /
                                                                 (Tile::kSharedBytes + 1024));
   const DecodePlan plan(queries, heads, kv_heads);
-  const int shares = plan.Shares(resident);
-  const auto workspace = DecodeWorkspace::Of(context.workspace, plan, shares, head_size);
-  const auto out = QueryRows<T>::Of(op.out, kv_heads);
-  const auto new_tokens = [](const Tensor& tensor) {
-    return tensor.present ? SlotArray<T>::Of(tensor, true) : SlotArray<T>{};
-  };
-  const DecodeParams<T> params{out,
-                               QueryRows<T>::Of(op.q, kv_heads),
-                               SlotArray<T>::Of(op.k_cache, op.layer.present),
-                               SlotArray<T>::Of(op.v_cache, op.layer.present),
-                               new_tokens(op.k),
-                               new_tokens(op.v),
-                               op.sequences(),
-                               LayerOf(op.layer, op.k_cache),
-                               {op.causal},
-                               workspace,
-                               plan,
-                               op.softmax_scale * kLog2E,
-                               head_size,
-                               queries,
-                               shares};
+  const int batch = op.q.shape[0];
+  const bool may_split = op.num_splits != 1;
+  const int shares = may_split ? plan.Shares(resident, batch * op.num_splits) : batch;
+  const bool merges = may_split && shares > 1;
+  const auto workspace =
+      merges ? DecodeWorkspace::Of(context.workspace, plan, shares, head_size) : DecodeWorkspace{};
+  const auto outputs = Outputs<T>::Of(op, kv_heads);
+  const DecodeParams<T, Cache> params{outputs,
+                                      QueryRows<T>::Of(op.q, kv_heads),
+                                      DecodeCaches<T, Cache>::Of(op),
+                                      op.sequences(),
+                                      LayerOf(op.layer, op.k_cache),
+                                      op.scoring(),
+                                      workspace,
+                                      plan,
+                                      head_size,
+                                      shares,
+                                      may_split};
   const LaunchShape decode{int64_t{shares} * plan.lanes, dim3(Tile::kThreads), Tile::kSharedBytes};
   INFINIOPS_TRY((Launch<DecodeKernel<T, Tile>>(context, decode, params)));
-  if (shares == 1) return {};
+  if (!merges) return {};
 
   LaunchShape merge{CeilDiv(workspace.share_rows * head_size / 4, kMergeThreads),
                     dim3(kMergeThreads)};
   merge.blocks_y = shares - 1;  // Nothing goes on past the last share.
   merge.dependent = true;
-  return Launch<MergeKernel<T>>(context, merge, MergeParams<T>{out, workspace, plan, head_size});
+  return Launch<MergeKernel<T>>(context, merge,
+                                MergeParams<T>{outputs, workspace, plan, head_size});
 }
+
+template <bool kFloat8>
+Status Decode(const FlashAttnWithKvcache& op, const Context& context) {
+  const auto launch = [&](auto type, auto cache, auto dim) {
+    using Tile = DecodeTile<typename decltype(cache)::type, decltype(dim)::value>;
+    return LaunchDecode<typename decltype(type)::type, Tile>(op, context);
+  };
+  return DispatchAttention<kFloat8>(launch, op.q, op.k_cache, op.v_cache, op.out, op.k, op.v);
+}
+
+// In a file of its own, so that it compiles beside the rest.
+extern template Status Decode<true>(const FlashAttnWithKvcache&, const Context&);
 
 }  // namespace infiniops::cuda::attention

@@ -15,8 +15,11 @@ struct Partial {
   float lse = -INFINITY;
 
   template <class T>
-  __device__ __forceinline__ void Store(T* target) const {
-    *reinterpret_cast<uint2*>(target) = {PackPair<T>(out.x, out.y), PackPair<T>(out.z, out.w)};
+  __device__ __forceinline__ void Store(const Outputs<T>& outputs, int sequence, int kv_head,
+                                        int row, int channel) const {
+    *reinterpret_cast<uint2*>(outputs.out.At(sequence, kv_head, row) + channel) = {
+        PackPair<T>(out.x, out.y), PackPair<T>(out.z, out.w)};
+    if (channel == 0) outputs.StoreLse(sequence, kv_head, row, lse);
   }
 };
 
@@ -45,7 +48,7 @@ struct SplitSequence {
   int pieces;  // 0 if there is none.
 };
 
-// Where blocks leave partial results for the merge kernel.
+// Where blocks leave partial results for the merge kernel. All null if no sequence can be split.
 struct DecodeWorkspace {
   float* outputs;         // [shares, 2, lanes, tile_rows, head_size]
   float* lses;            // [shares, 2, lanes, tile_rows]
@@ -54,7 +57,6 @@ struct DecodeWorkspace {
 
   static DecodeWorkspace Of(const Tensor& bytes, const DecodePlan& plan, int shares,
                             int head_size) {
-    if (shares == 1) return {};
     float* const outputs = bytes.as<float>();
     float* const lses = outputs + plan.PartialRows(shares) * head_size;
     return {outputs, lses, reinterpret_cast<SplitSequence*>(lses + plan.PartialRows(shares)),
@@ -81,7 +83,7 @@ struct LaneRows {
 
 template <class T>
 struct MergeParams {
-  QueryRows<T> out;
+  Outputs<T> outputs;
   DecodeWorkspace workspace;
   DecodePlan plan;
   int head_size;
@@ -118,7 +120,7 @@ __global__ void __launch_bounds__(kMergeThreads)
     parts[kPiecesInFlight] = joined;
     joined = Join(parts);
   }
-  joined.Store(params.out.At(split.sequence, rows.kv_head, rows.first + row) + channel);
+  joined.Store(params.outputs, split.sequence, rows.kv_head, rows.first + row, channel);
 }
 
 }  // namespace infiniops::cuda::attention

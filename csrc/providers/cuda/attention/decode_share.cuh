@@ -20,11 +20,16 @@ struct DecodeShare {
 
   // Even an empty sequence has a tile, so that someone writes its output.
   static __device__ __forceinline__ int TilesOf(const CachedSequences::Sequence& sequence) {
-    return max(1, CeilDiv(sequence.keys, kTileKeys));
+    return max(1, CeilDiv(sequence.keys - sequence.first_key, kTileKeys));
   }
 
   // Every warp does the same search, so that none waits for another.
-  __device__ __forceinline__ DecodeShare(const CachedSequences& sequences, int share, int shares) {
+  __device__ __forceinline__ DecodeShare(const CachedSequences& sequences, int share, int shares,
+                                         bool may_split) {
+    if (!may_split) {
+      TakeWhole(sequences, share);
+      return;
+    }
     const int lane = threadIdx.x % kWarpSize;
     // A lane takes a run of sequences, so one scan of the warp serves a batch of any size.
     const int run = CeilDiv(sequences.batch, kWarpSize);
@@ -47,9 +52,7 @@ struct DecodeShare {
     size = max(CeilDiv(total, shares), int64_t{kLeastTiles});
     // Where cutting would save less than it costs, each share is one whole sequence.
     if (sequences.batch <= shares && __reduce_max_sync(kFullWarp, longest) <= size + kPieceTiles) {
-      tiles = share < sequences.batch ? TilesOf(sequences.Get(share)) : 0;
-      sequence = share;
-      first_tile = 0;
+      TakeWhole(sequences, share);
       return;
     }
     const int64_t start = share * size;
@@ -63,6 +66,13 @@ struct DecodeShare {
       skip -= TilesOf(sequences.Get(sequence));
     }
     first_tile = static_cast<int>(skip);
+  }
+
+ private:
+  __device__ __forceinline__ void TakeWhole(const CachedSequences& sequences, int share) {
+    size = tiles = share < sequences.batch ? TilesOf(sequences.Get(share)) : 0;
+    sequence = share;
+    first_tile = 0;
   }
 };
 

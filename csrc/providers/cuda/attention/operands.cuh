@@ -14,6 +14,7 @@ struct QueryRows {
   int group;
 
   static QueryRows Of(const Tensor& tensor, int64_t kv_heads) {
+    if (!tensor.present) return {};
     return {tensor.as<T>(), tensor.rank() == 4 ? tensor.stride(0) : 0, tensor.stride(-3),
             tensor.stride(-2), static_cast<int>(tensor.shape[-2] / kv_heads)};
   }
@@ -22,10 +23,29 @@ struct QueryRows {
     return static_cast<unsigned>(row) / static_cast<unsigned>(group);
   }
 
+  __device__ __forceinline__ int Head(int kv_head, int row) const {
+    return row + (kv_head - Token(row)) * group;
+  }
+
   __device__ __forceinline__ T* At(int sequence, int kv_head, int row) const {
-    const int token = Token(row);
-    return data + sequence * batch_stride + token * token_stride +
-           (row + (kv_head - token) * group) * head_stride;
+    return data + sequence * batch_stride + Token(row) * token_stride +
+           Head(kv_head, row) * head_stride;
+  }
+};
+
+template <class T>
+struct Outputs {
+  QueryRows<T> out;
+  QueryRows<float> lse;  // Its data is null if it was not asked for.
+
+  static Outputs Of(const AttentionOperator& op, int64_t kv_heads) {
+    return {QueryRows<T>::Of(op.out, kv_heads), QueryRows<float>::Of(op.lse_by_token(), kv_heads)};
+  }
+
+  // The contract's LSE is natural, and +inf for a row that saw no key.
+  __device__ __forceinline__ void StoreLse(int sequence, int kv_head, int row, float base2) const {
+    constexpr float kLn2 = 0.6931471805599453f;
+    if (lse.data) *lse.At(sequence, kv_head, row) = base2 == -INFINITY ? INFINITY : base2 * kLn2;
   }
 };
 
@@ -44,20 +64,30 @@ struct HeadSlots {
   }
 };
 
-// Calls back with the element type and the head size, rounded up to one that has a kernel.
-template <class Callback, class... Others>
+// Calls back with the types of `q` and of the keys, and with the head size, rounded up to one that
+// has a kernel. `kFloat8` says whether the keys are fp8.
+template <bool kFloat8, class Callback, class... Others>
 Status DispatchAttention(Callback callback, const Tensor& q, const Tensor& k, const Tensor& v,
                          const Others&... others) {
-  if (!FitWholePackets(q, k, v, others...)) {
+  const int key_alignment = kFloat8 && q.shape[-1] % kPacketBytes ? kPacketBytes / 2 : kPacketBytes;
+  if (!FitWholePackets(q, others...) || !k.RowsAlignedTo(key_alignment) ||
+      !v.RowsAlignedTo(key_alignment)) {
     return InvalidArgument("the CUDA kernel takes head sizes that are a multiple of 8, got ",
                            q.shape);
   }
   INFINIOPS_TRY(
       ExpectCountFits("the stride of a token's keys", std::max(k.stride(-3), v.stride(-3))));
   return DispatchHalf(q.dtype, [&](auto type) {
-    if (q.shape[-1] <= 64) return callback(type, Constant<64>{});
-    if (q.shape[-1] <= 128) return callback(type, Constant<128>{});
-    return callback(type, Constant<256>{});
+    const auto with_cache = [&](auto cache) {
+      if (q.shape[-1] <= 64) return callback(type, cache, Constant<64>{});
+      if (q.shape[-1] <= 128) return callback(type, cache, Constant<128>{});
+      return callback(type, cache, Constant<256>{});
+    };
+    if constexpr (kFloat8) {
+      return DispatchFloat8(k.dtype, with_cache);
+    } else {
+      return with_cache(type);
+    }
   });
 }
 

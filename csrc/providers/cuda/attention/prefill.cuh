@@ -10,25 +10,37 @@
 
 namespace infiniops::cuda::attention {
 
-template <int kDimValue, int kWarpsValue, int kRowTilesValue, int kKeysValue, int kBlocksValue>
+// Which calls a kernel takes. Each kind compiles in a file of its own.
+enum class PrefillKind { kPlain, kOptions /* softcap, ALiBi or a left window */, kFloat8 };
+
+// Two row tiles a warp halve its reads of K and V from shared memory. At head size 128 they take
+// 128 registers of output and 64 of scores, out of 255; at 256 the output of one tile takes 128.
+// The options need registers too, which fewer keys leave them.
+template <class T, class CacheType, int kDimValue, bool kOptionsValue>
 struct PrefillTile {
-  static constexpr int kDim = kDimValue, kWarps = kWarpsValue;
-  static constexpr int kRowTiles = kRowTilesValue, kKeys = kKeysValue;
-  static constexpr int kBlocksPerMultiprocessor = kBlocksValue;
+  using Cache = CacheType;
+  static constexpr bool kOptions = kOptionsValue;
+  static constexpr int kDim = kDimValue, kWarps = 4, kBlocksPerMultiprocessor = 2;
+  static constexpr int kRowTiles = kDim <= 128 ? 2 : 1,
+                       kKeys = kDim <= (kOptions ? 64 : 128) ? 64 : 32;
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kWarpRows = 16 * kRowTiles, kRows = kWarps * kWarpRows;
   static constexpr int kWarpKeys = kKeys / kWarps;  // The keys that each warp loads.
-  static constexpr int kSharedBytes = (kRows + 2 * 2 * kKeys) * SharedTile<kDim>::kRowBytes;
+  using SharedQueries = SharedTile<T, kDim>;
+  using SharedKeys = SharedTile<Cache, kDim>;
+  static constexpr int kSharedBytes =
+      kRows * SharedQueries::kRowBytes + 2 * 2 * kKeys * SharedKeys::kRowBytes;
+  static_assert(kSharedBytes <= kPortableSharedBytes);
 };
 
-template <class T>
+template <class T, class Cache>
 struct PrefillParams {
-  QueryRows<T> out, q;
-  SlotArray<T> k, v;
+  Outputs<T> outputs;
+  QueryRows<T> q;
+  SlotArray<Cache> k, v;
   PackedSequences sequences;
   LayerIndex layer;
-  AttentionMask mask;
-  float scale;
+  Scoring scoring;
   int head_size;
   int tiles;          // Of all sequences, for one KV head.
   int section_heads;  // KV heads that run side by side.
@@ -63,41 +75,45 @@ __device__ __forceinline__ PackedSequences::Sequence FindSequence(const PackedSe
 // Writes a warp's rows through shared memory, so that each lane stores 16 adjacent bytes.
 template <class T, class Tile, class Attention>
 __device__ __forceinline__ void StoreRows(const Attention& attention,
-                                          SharedTile<Tile::kDim> staging,
-                                          const PrefillParams<T>& params, int kv_head,
+                                          typename Tile::SharedQueries staging,
+                                          const Outputs<T>& outputs, int head_size, int kv_head,
                                           int first_row, int rows) {
+  constexpr int kChunkChannels = Tile::SharedQueries::kChunkChannels;
   const int lane = threadIdx.x % kWarpSize;
-  char* const shared = ptx::DynamicShared();
-  const auto at = [&](uint32_t address) { return shared + (address - ptx::SharedAddress(shared)); };
   __syncwarp();
 #pragma unroll
   for (int row = 0; row < Tile::kWarpRows; row += 8) {
+    const int tile = row / 16, half = row / 8 % 2;
 #pragma unroll
-    for (int chunk = 0; chunk < Tile::kDim / kChunkChannels; ++chunk) {
-      const float* pair = attention.out[row / 16][chunk] + row / 8 % 2 * 2;
-      reinterpret_cast<uint32_t*>(at(staging.Address(lane / 4, 0, row, chunk)))[lane % 4] =
-          PackPair<T>(pair[0], pair[1]);
+    for (int block = 0; block < Tile::kDim / 8; ++block) {
+      const float* pair = attention.out[tile][block] + 2 * half;
+      staging.template Pair<typename Tile::Cache>(row, block) = PackPair<T>(pair[0], pair[1]);
+    }
+    if (lane % 4 == 0 && row + lane / 4 < rows) {
+      outputs.StoreLse(0, kv_head, first_row + row + lane / 4, attention.largest[tile][half]);
     }
   }
   __syncwarp();
 #pragma unroll
   for (int row = 0; row < Tile::kWarpRows; row += 4) {
     if (row + lane / 8 >= rows) break;
-    T* const target = params.out.At(0, kv_head, first_row + row + lane / 8);
+    T* const target = outputs.out.At(0, kv_head, first_row + row + lane / 8);
 #pragma unroll
     for (int chunk = 0; chunk < Tile::kDim / kChunkChannels; chunk += 8) {
-      if ((chunk + lane % 8) * kChunkChannels >= params.head_size) break;
+      if ((chunk + lane % 8) * kChunkChannels >= head_size) break;
       reinterpret_cast<uint4*>(target)[chunk + lane % 8] =
-          *reinterpret_cast<const uint4*>(at(staging.Address(lane / 8, lane % 8, row, chunk)));
+          staging.template At<uint4>(staging.Address(lane / 8, lane % 8, row, chunk));
     }
   }
 }
 
 template <class T, class Tile>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor)
-    PrefillKernel(const __grid_constant__ PrefillParams<T> params) {
-  using Shared = SharedTile<Tile::kDim>;
-  using Attention = WarpAttention<T, Tile::kDim, Tile::kRowTiles, Tile::kKeys>;
+    PrefillKernel(const __grid_constant__ PrefillParams<T, typename Tile::Cache> params) {
+  using Cache = typename Tile::Cache;
+  using SharedQueries = typename Tile::SharedQueries;
+  using SharedKeys = typename Tile::SharedKeys;
+  using Attention = WarpAttention<T, Cache, Tile::kDim, Tile::kRowTiles, Tile::kKeys>;
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
 
   // Last tile first: under a causal mask it is the longest, and short ones then fill the gaps.
@@ -112,67 +128,80 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor
   const int layer = params.layer.Read();
   bool poisoned = sequence.kind == SequenceKind::kBad ||
                   (sequence.kind == SequenceKind::kNormal && layer == LayerIndex::kBad);
-  const auto keys_seen_by = [&](int row) {
-    return params.mask.VisibleKeys(params.q.Token(min(row, rows - 1)), sequence.queries,
+  const HeadScoring<Tile::kOptions> scoring(params.scoring, kv_head, sequence.keys);
+  const auto position_of = [&](int row) {
+    return AttentionMask::Position(params.q.Token(min(row, rows - 1)), sequence.queries,
                                    sequence.keys);
   };
   const int warp_row = tile * Tile::kRows + warp * Tile::kWarpRows;
   const int packed_row = sequence.first_query * params.q.group + warp_row;
-  const int block_keys = poisoned ? 0 : keys_seen_by((tile + 1) * Tile::kRows - 1);
-  const int warp_keys = warp_row < rows ? keys_seen_by(warp_row + Tile::kWarpRows - 1) : 0;
-  const int unmasked_keys = keys_seen_by(warp_row);
+  const int block_first = scoring.FirstKey(position_of(tile * Tile::kRows));
+  const int block_end = poisoned ? 0 : scoring.EndKey(position_of((tile + 1) * Tile::kRows - 1));
+  // Some row of the warp sees the keys in its range, and every row those in the unmasked one.
+  const int top = position_of(warp_row), bottom = position_of(warp_row + Tile::kWarpRows - 1);
+  const int warp_first = scoring.FirstKey(top),
+            warp_end = warp_row < rows ? scoring.EndKey(bottom) : 0;
+  const int unmasked_first = scoring.FirstKey(bottom), unmasked_end = scoring.EndKey(top);
 
-  const Shared all{ptx::SharedAddress(ptx::DynamicShared())};
-  const Shared queries = all.Skip(warp * Tile::kWarpRows);
+  const SharedQueries all_queries{ptx::SharedAddress(ptx::DynamicShared())};
+  const SharedQueries queries = all_queries.Skip(warp * Tile::kWarpRows);
   const auto stage_of = [&](int first_key) {  // K, then V.
-    return all.Skip(Tile::kRows + (first_key & Tile::kKeys) * 2);
+    return SharedKeys{all_queries.Skip(Tile::kRows).base}.Skip((first_key & Tile::kKeys) * 2);
   };
-  const HeadSlots<T> k(params.k, layer, kv_head), v(params.v, layer, kv_head);
+  const HeadSlots<Cache> k(params.k, layer, kv_head), v(params.v, layer, kv_head);
   const auto find_slot = [&](int first_key) {
     const int key = first_key + warp * Tile::kWarpKeys + lane % Tile::kWarpKeys;
-    if (key >= block_keys) return SequenceSlots::kBad;
+    if (key >= block_end) return SequenceSlots::kBad;
     const int slot = sequence.slots[key];
     poisoned |= slot == SequenceSlots::kBad;
     return slot;
   };
   const auto fill = [&](int first_key, int lane_slot) {
-    const Shared target = stage_of(first_key).Skip(warp * Tile::kWarpKeys);
+    const SharedKeys target = stage_of(first_key).Skip(warp * Tile::kWarpKeys);
 #pragma unroll
-    for (int row = 0; row < Tile::kWarpKeys; row += 4) {
-      const int slot = OfFilledRow(lane_slot, row);
-      target.FillFourRows(row, k[slot], slot >= 0, params.head_size);
-      target.Skip(Tile::kKeys).FillFourRows(row, v[slot], slot >= 0, params.head_size);
+    for (int row = 0; row < Tile::kWarpKeys; row += SharedKeys::kFillRows) {
+      const int slot = SharedKeys::OfFilledRow(lane_slot, row);
+      target.Fill(row, k[slot], slot >= 0, params.head_size);
+      target.Skip(Tile::kKeys).Fill(row, v[slot], slot >= 0, params.head_size);
     }
     ptx::CommitCopies();
   };
+  const auto query_of = [&](int row_tile, int half) {
+    const int row = warp_row + Attention::Row(row_tile, half);
+    return QueryScoring{position_of(row),
+                        params.scoring.Slope(sequence.index, params.q.Head(kv_head, row))};
+  };
 
 #pragma unroll
-  for (int row = 0; row < Tile::kWarpRows; row += 4) {
-    queries.FillFourRows(row, params.q.At(0, kv_head, packed_row + row + lane / 8),
-                         warp_row + row + lane / 8 < rows, params.head_size);
+  for (int row = 0; row < Tile::kWarpRows; row += SharedQueries::kFillRows) {
+    const int own = row + SharedQueries::FilledRow();
+    queries.Fill(row, params.q.At(0, kv_head, packed_row + own), warp_row + own < rows,
+                 params.head_size);
   }
-  fill(0, find_slot(0));
-  int next_slot = find_slot(Tile::kKeys);
+  fill(block_first, find_slot(block_first));
+  int next_slot = find_slot(block_first + Tile::kKeys);
 
   Attention attention;
-  for (int first_key = 0; first_key < block_keys; first_key += Tile::kKeys) {
+  for (int first_key = block_first; first_key < block_end; first_key += Tile::kKeys) {
+    const int end_key = first_key + Tile::kKeys;
     ptx::WaitForCopies<0>();
     __syncthreads();
-    if (first_key + Tile::kKeys < block_keys) {
-      fill(first_key + Tile::kKeys, next_slot);
-      next_slot = find_slot(first_key + 2 * Tile::kKeys);
+    if (end_key < block_end) {
+      fill(end_key, next_slot);
+      next_slot = find_slot(end_key + Tile::kKeys);
     }
-    if (first_key >= warp_keys) continue;
-    attention.Attend([&](int row_tile, int step) { return queries.LoadA(row_tile, step); },
-                     stage_of(first_key), stage_of(first_key).Skip(Tile::kKeys), params.scale,
-                     first_key + Tile::kKeys > unmasked_keys,
-                     [&](int row_tile, int half) {
-                       return keys_seen_by(warp_row + Attention::Row(row_tile, half)) - first_key;
-                     });
+    if (first_key >= warp_end || (Tile::kOptions && end_key <= warp_first)) continue;
+    const bool masked = end_key > unmasked_end || (Tile::kOptions && first_key < unmasked_first);
+    attention.Attend(
+        [&](int row_tile, int step) { return queries.template LoadA<Cache>(row_tile, step); },
+        stage_of(first_key), stage_of(first_key).Skip(Tile::kKeys), first_key, scoring, masked,
+        query_of);
   }
   ptx::WaitForCopies<0>();
-  attention.Finish(__syncthreads_or(poisoned));
-  StoreRows<T, Tile>(attention, queries, params, kv_head, packed_row, rows - warp_row);
+  attention.Finish(__syncthreads_or(poisoned),
+                   kIsFloat8<Cache> ? params.scoring.v_scale[kv_head] : 1.0f);
+  StoreRows<T, Tile>(attention, queries, params.outputs, params.head_size, kv_head, packed_row,
+                     rows - warp_row);
 }
 
 // As many KV heads as keep their K and V in half of the L2, and a divisor of them all.
@@ -184,24 +213,39 @@ inline int SectionHeads(int kv_heads, int64_t bytes_per_head, int l2_bytes) {
 
 template <class T, class Tile>
 Status LaunchPrefill(const FlashAttnVarlenFunc& op, const Context& context) {
+  using Cache = typename Tile::Cache;
   const int kv_heads = op.k.shape[-2], head_size = op.q.shape[-1];
   const PackedSequences sequences = op.sequences();
   const auto q = QueryRows<T>::Of(op.q, kv_heads);
   const int64_t tiles = FirstTile<Tile>(sequences.batch + 1, sequences.total_queries, q.group);
-  const int64_t bytes_per_head = int64_t{sequences.max_keys} * head_size * 2 * sizeof(T);
-  const PrefillParams<T> params{QueryRows<T>::Of(op.out, kv_heads),
-                                q,
-                                SlotArray<T>::Of(op.k, op.layer.present),
-                                SlotArray<T>::Of(op.v, op.layer.present),
-                                sequences,
-                                LayerOf(op.layer, op.k),
-                                {op.causal},
-                                op.softmax_scale * kLog2E,
-                                head_size,
-                                static_cast<int>(tiles),
-                                SectionHeads(kv_heads, bytes_per_head, context.device.l2_bytes)};
+  const int64_t bytes_per_head = int64_t{sequences.max_keys} * head_size * 2 * sizeof(Cache);
+  const PrefillParams<T, Cache> params{
+      Outputs<T>::Of(op, kv_heads),
+      q,
+      SlotArray<Cache>::Of(op.k, op.layer.present),
+      SlotArray<Cache>::Of(op.v, op.layer.present),
+      sequences,
+      LayerOf(op.layer, op.k),
+      op.scoring(),
+      head_size,
+      static_cast<int>(tiles),
+      SectionHeads(kv_heads, bytes_per_head, context.device.l2_bytes)};
   return Launch<PrefillKernel<T, Tile>>(
       context, {tiles * kv_heads, dim3(Tile::kThreads), Tile::kSharedBytes}, params);
 }
+
+template <PrefillKind kKind>
+Status Prefill(const FlashAttnVarlenFunc& op, const Context& context) {
+  const auto launch = [&](auto type, auto cache, auto dim) {
+    using T = typename decltype(type)::type;
+    using Tile = PrefillTile<T, typename decltype(cache)::type, decltype(dim)::value,
+                             kKind != PrefillKind::kPlain>;
+    return LaunchPrefill<T, Tile>(op, context);
+  };
+  return DispatchAttention<kKind == PrefillKind::kFloat8>(launch, op.q, op.k, op.v, op.out);
+}
+
+extern template Status Prefill<PrefillKind::kOptions>(const FlashAttnVarlenFunc&, const Context&);
+extern template Status Prefill<PrefillKind::kFloat8>(const FlashAttnVarlenFunc&, const Context&);
 
 }  // namespace infiniops::cuda::attention

@@ -2,13 +2,11 @@
 // Prefill and decode differ only in how they feed it.
 #pragma once
 
+#include "providers/cuda/attention/scores.cuh"
 #include "providers/cuda/attention/shared_tile.cuh"
 #include "providers/cuda/ptx/scalar.cuh"
 
 namespace infiniops::cuda::attention {
-
-// Scores are kept in base 2, since the hardware's exponential is.
-constexpr float kLog2E = 1.4426950408889634f;
 
 // What to subtract from scores before Exp2. With no visible key, -inf - -inf would be NaN.
 __device__ __forceinline__ float Shift(float largest) {
@@ -16,9 +14,10 @@ __device__ __forceinline__ float Shift(float largest) {
 }
 
 // `kRowTiles` tiles of 16 query rows. A lane holds two rows of each, `half` 0 and 1, and the four
-// lanes of a quad share those rows' columns.
-template <class T, int kDim, int kRowTiles, int kKeys>
+// lanes of a quad share those rows' columns. K and V are in `Cache`, and products in `T`.
+template <class T, class Cache, int kDim, int kRowTiles, int kKeys>
 struct WarpAttention {
+  using Shared = SharedTile<Cache, kDim>;
   using Scores = float[kRowTiles][kKeys / 8][4];
 
   float out[kRowTiles][kDim / 8][4] = {};
@@ -33,29 +32,28 @@ struct WarpAttention {
   static __device__ __forceinline__ int Row(int tile, int half) {
     return 16 * tile + 8 * half + threadIdx.x % kWarpSize / 4;
   }
-  static __device__ __forceinline__ int Column(int block) {
-    return 8 * block + threadIdx.x % 4 * 2;
-  }
 
-  // Takes in `kKeys` keys. `queries(tile, step)` gives a 16x16 block of Q. If `masked`,
-  // `visible(tile, half)` says how many of these keys that row sees; else all see all.
-  template <class Queries, class Visible>
-  __device__ __forceinline__ void Attend(Queries queries, SharedTile<kDim> keys,
-                                         SharedTile<kDim> values, float scale, bool masked,
-                                         Visible visible) {
+  // Takes in `kKeys` keys from `first_key` on. `queries(tile, step)` gives a 16x16 block of Q.
+  // Unless `masked`, all rows see all these keys.
+  template <class Queries, bool kOptions, class QueryOf>
+  __device__ __forceinline__ void Attend(Queries queries, Shared keys, Shared values, int first_key,
+                                         const HeadScoring<kOptions>& scoring, bool masked,
+                                         QueryOf query_of) {
     Scores scores = {};
     MultiplyKeys(scores, queries, keys);
-    // The common path scales inside the exponent's multiply-add, which needs a positive scale.
-    if (masked || !(scale > 0)) {
-      ScaleAndMask(scores, scale, visible);
+    // The common path scales inside the exponent's multiply-add.
+    float scale = scoring.scale;
+    if (masked || !scoring.OnlyScales()) {
+      scoring.Apply(scores, first_key, query_of);
       scale = 1;
     }
     Softmax(scores, scale);
     MultiplyValues(scores, values);
   }
 
-  // Divides by the totals. `largest` becomes each row's base-2 log-sum-exp, or -inf.
-  __device__ __forceinline__ void Finish(bool poisoned) {
+  // Divides by the totals. `largest` becomes each row's base-2 log-sum-exp, or -inf, and `out`
+  // is then in ChannelOrder.
+  __device__ __forceinline__ void Finish(bool poisoned, float v_scale) {
 #pragma unroll
     for (int tile = 0; tile < kRowTiles; ++tile) {
 #pragma unroll
@@ -63,8 +61,10 @@ struct WarpAttention {
         float sum = total[tile][half];
         sum += __shfl_xor_sync(kFullWarp, sum, 1);
         sum += __shfl_xor_sync(kFullWarp, sum, 2);
+        if (poisoned) sum = NAN;
         largest[tile][half] += __log2f(sum);
-        Rescale(tile, half, poisoned ? NAN : sum == 0 ? 0.0f : __fdividef(1.0f, sum));
+        Rescale(tile, half, sum == 0 ? 0.0f : __fdividef(v_scale, sum));
+        if constexpr (kIsFloat8<Cache>) PairNeighbours(tile, half);
       }
     }
   }
@@ -72,7 +72,7 @@ struct WarpAttention {
  private:
   template <class Queries>
   static __device__ __forceinline__ void MultiplyKeys(Scores& scores, Queries queries,
-                                                      SharedTile<kDim> keys) {
+                                                      Shared keys) {
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
       ptx::Fragment q[kRowTiles];
@@ -80,28 +80,11 @@ struct WarpAttention {
       for (int tile = 0; tile < kRowTiles; ++tile) q[tile] = queries(tile, step);
 #pragma unroll
       for (int block = 0; block < kKeys / 16; ++block) {
-        const ptx::Fragment k = keys.LoadB(block, step);
+        const ptx::Fragment k = keys.template LoadB<T>(block, step);
 #pragma unroll
         for (int tile = 0; tile < kRowTiles; ++tile) {
           ptx::MultiplyAdd<T>(scores[tile][2 * block], q[tile], k.part[0], k.part[1]);
           ptx::MultiplyAdd<T>(scores[tile][2 * block + 1], q[tile], k.part[2], k.part[3]);
-        }
-      }
-    }
-  }
-
-  template <class Visible>
-  static __device__ __forceinline__ void ScaleAndMask(Scores& scores, float scale,
-                                                      Visible visible) {
-#pragma unroll
-    for (int tile = 0; tile < kRowTiles; ++tile) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int limit = visible(tile, half) - Column(0);
-#pragma unroll
-        for (int i = 0; i < kKeys / 4; ++i) {
-          float& score = scores[tile][i / 2][2 * half + i % 2];
-          score = 8 * (i / 2) + i % 2 < limit ? score * scale : -INFINITY;
         }
       }
     }
@@ -152,7 +135,7 @@ struct WarpAttention {
     }
   }
 
-  __device__ __forceinline__ void MultiplyValues(const Scores& weights, SharedTile<kDim> values) {
+  __device__ __forceinline__ void MultiplyValues(const Scores& weights, Shared values) {
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
       // Two neighbouring blocks of an mma's result are already laid out as an A operand.
@@ -167,13 +150,23 @@ struct WarpAttention {
       }
 #pragma unroll
       for (int block = 0; block < kDim / 16; ++block) {
-        const ptx::Fragment v = values.LoadBTransposed(step, block);
+        const ptx::Fragment v = values.template LoadBTransposed<T>(step, block);
 #pragma unroll
         for (int tile = 0; tile < kRowTiles; ++tile) {
           ptx::MultiplyAdd<T>(out[tile][2 * block], p[tile], v.part[0], v.part[1]);
           ptx::MultiplyAdd<T>(out[tile][2 * block + 1], p[tile], v.part[2], v.part[3]);
         }
       }
+    }
+  }
+
+  // From fp8 values, one block has a lane's two even channels, and the next its two odd ones.
+  __device__ __forceinline__ void PairNeighbours(int tile, int half) {
+#pragma unroll
+    for (int block = 0; block < kDim / 8; block += 2) {
+      const float even = out[tile][block][2 * half + 1];
+      out[tile][block][2 * half + 1] = out[tile][block + 1][2 * half];
+      out[tile][block + 1][2 * half] = even;
     }
   }
 

@@ -22,6 +22,13 @@ __device__ __forceinline__ void CopyAsync(uint32_t target, const void* source, b
                : "memory");
 }
 
+// The same for 8 bytes, which cannot bypass the L1.
+__device__ __forceinline__ void CopyHalfAsync(uint32_t target, const void* source, bool wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(target), "l"(source),
+               "r"(wanted ? 8 : 0)
+               : "memory");
+}
+
 // Closes this thread's copies since the last commit into a group. A group may be empty.
 __device__ __forceinline__ void CommitCopies() {
   asm volatile("cp.async.commit_group;" ::: "memory");

@@ -36,6 +36,25 @@ __device__ __forceinline__ Fragment LoadMatricesTransposed(uint32_t row_address)
   return f;
 }
 
+// Two matrices, by the addresses of lanes 0 to 15.
+__device__ __forceinline__ uint2 LoadTwoMatrices(uint32_t row_address) {
+  uint2 pair;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(pair.x), "=r"(pair.y)
+               : "r"(row_address)
+               : "memory");
+  return pair;
+}
+
+__device__ __forceinline__ uint2 LoadTwoMatricesTransposed(uint32_t row_address) {
+  uint2 pair;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+               : "=r"(pair.x), "=r"(pair.y)
+               : "r"(row_address)
+               : "memory");
+  return pair;
+}
+
 // sum[16x8] += a[16x16] * b[8x16]^T. `b0` and `b1` are the left and right half of b.
 // sum[0] and sum[1] are in the lane's row, sum[2] and sum[3] eight rows below.
 template <class T>

@@ -1,0 +1,69 @@
+// The new tokens of a decode call, and the rotation of its queries and new keys.
+#pragma once
+
+#include "providers/cuda/float8.cuh"
+
+namespace infiniops::cuda::attention {
+
+constexpr int kPacketChannels = 8;
+
+template <class T>
+struct RotaryTables {
+  using Values = Packet<T, kPacketChannels>;
+
+  const T *cosines, *sines;
+  int64_t cosine_stride, sine_stride;
+  int pairs;  // 0 if there are no tables.
+  bool interleaved;
+  int query_step;
+
+  static RotaryTables Of(const FlashAttnWithKvcache& op) {
+    if (!op.rotary_cos.present) return {};
+    return {op.rotary_cos.as<const T>(),
+            op.rotary_sin.as<const T>(),
+            op.rotary_cos.stride(0),
+            op.rotary_sin.stride(0),
+            static_cast<int>(op.rotary_cos.shape[1]),
+            op.rotary_interleaved,
+            op.query_position_step()};
+  }
+
+  // One packet of `head`, turned. Partners are read one by one, since they may lie anywhere.
+  __device__ __forceinline__ Values Turned(const T* head, int packet, int position) const {
+    Values values = Values::Load(head, packet);
+    if (packet * kPacketChannels >= 2 * pairs) return values;
+    const T *cosine = cosines + position * cosine_stride, *sine = sines + position * sine_stride;
+#pragma unroll
+    for (int i = 0; i < kPacketChannels; ++i) {
+      const int own = packet * kPacketChannels + i, channel = min(own, 2 * pairs - 1);
+      const bool is_second = interleaved ? channel % 2 : channel >= pairs;
+      const int pair = interleaved ? channel / 2 : channel - is_second * pairs;
+      const int gap = interleaved ? 1 : pairs;
+      const float partner = static_cast<float>(head[is_second ? channel - gap : channel + gap]);
+      const float turned = values[i] * static_cast<float>(cosine[pair]) +
+                           (is_second ? partner : -partner) * static_cast<float>(sine[pair]);
+      if (own == channel) values.Set(i, turned);
+    }
+    return values;
+  }
+};
+
+template <class T, class Cache>
+struct DecodeCaches {
+  SlotArray<Cache> k, v;
+  SlotArray<T> new_k, new_v;  // With the sequence in the layer's place.
+  RotaryTables<T> rotary;
+
+  static DecodeCaches Of(const FlashAttnWithKvcache& op) {
+    return {SlotArray<Cache>::Of(op.k_cache, op.layer.present),
+            SlotArray<Cache>::Of(op.v_cache, op.layer.present), SlotArray<T>::Of(op.k, true),
+            SlotArray<T>::Of(op.v, true), RotaryTables<T>::Of(op)};
+  }
+
+  // Whether a new token is stored as anything but the bits that came in.
+  __device__ __forceinline__ bool ChangesTokens() const {
+    return kIsFloat8<Cache> || rotary.pairs > 0;
+  }
+};
+
+}  // namespace infiniops::cuda::attention

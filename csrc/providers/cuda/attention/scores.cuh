@@ -1,0 +1,83 @@
+// From the products of queries and keys to scores: scale, softcap, ALiBi and mask.
+#pragma once
+
+#include "providers/cuda/launch.cuh"
+
+namespace infiniops::cuda::attention {
+
+// Scores are kept in base 2, since the hardware's exponential is.
+constexpr float kLog2E = 1.4426950408889634f;
+
+// What the scores of one query row depend on.
+struct QueryScoring {
+  int position;
+  float slope;
+};
+
+// The scores of one KV head in one sequence. Without `kOptions`, which leaves prefill its
+// registers, there is no softcap, no ALiBi and no left side to the window.
+template <bool kOptions>
+struct HeadScoring {
+  const Scoring& scoring;
+  const float scale;
+  const int keys;
+
+  __device__ __forceinline__ HeadScoring(const Scoring& scoring, int kv_head, int keys)
+      : scoring(scoring),
+        scale(scoring.scale * kLog2E * (kOptions ? scoring.k_scale[kv_head] : 1.0f)),
+        keys(keys) {}
+
+  __device__ __forceinline__ int FirstKey(int position) const {
+    return kOptions ? scoring.mask.FirstKey(position) : 0;
+  }
+  __device__ __forceinline__ int EndKey(int position) const {
+    return scoring.mask.EndKey(position, keys);
+  }
+
+  // Whether a score that is not masked is just its product times a positive `scale`.
+  __device__ __forceinline__ bool OnlyScales() const {
+    return scale > 0 && !(kOptions && (scoring.softcap != 0 || scoring.slopes));
+  }
+
+  // `products` are mma results for the keys from `first_key` on. `query_of(tile, half)` describes
+  // each of this lane's rows.
+  template <int kRowTiles, int kBlocks, class QueryOf>
+  __device__ __forceinline__ void Apply(float (&products)[kRowTiles][kBlocks][4], int first_key,
+                                        QueryOf query_of) const {
+    const int lane_key = first_key + threadIdx.x % 4 * 2;
+    const auto for_each_row = [&](auto make_update) {
+#pragma unroll
+      for (int row = 0; row < 2 * kRowTiles; ++row) {
+        const auto update = make_update(query_of(row / 2, row % 2));
+#pragma unroll
+        for (int i = 0; i < 2 * kBlocks; ++i) {
+          float& score = products[row / 2][i / 2][row % 2 * 2 + i % 2];
+          score = update(score, 8 * (i / 2) + i % 2);
+        }
+      }
+    };
+
+    float factor = scale;
+    if (kOptions && scoring.softcap != 0) {
+      factor = scoring.softcap * kLog2E;
+      const float inner = __fdividef(scale, factor);
+      for_each_row([&](QueryScoring) { return [=](float x, int) { return tanhf(x * inner); }; });
+    }
+    if (kOptions && scoring.slopes) {
+      for_each_row([&](QueryScoring query) {
+        const float behind = query.position - lane_key, slope = query.slope * kLog2E;
+        return [=](float x, int key) { return x * factor - slope * fabsf(behind - key); };
+      });
+      factor = 1;
+    }
+    for_each_row([&](QueryScoring query) {
+      const int first = FirstKey(query.position) - lane_key,
+                end = EndKey(query.position) - lane_key;
+      return [=](float x, int key) {
+        return (!kOptions || key >= first) && key < end ? x * factor : -INFINITY;
+      };
+    });
+  }
+};
+
+}  // namespace infiniops::cuda::attention

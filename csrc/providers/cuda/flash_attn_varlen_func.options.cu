@@ -1,0 +1,7 @@
+#include "providers/cuda/attention/prefill.cuh"
+
+namespace infiniops::cuda::attention {
+
+template Status Prefill<PrefillKind::kOptions>(const FlashAttnVarlenFunc&, const Context&);
+
+}  // namespace infiniops::cuda::attention

@@ -1,0 +1,7 @@
+#include "providers/cuda/attention/decode.cuh"
+
+namespace infiniops::cuda::attention {
+
+template Status Decode<true>(const FlashAttnWithKvcache&, const Context&);
+
+}  // namespace infiniops::cuda::attention
