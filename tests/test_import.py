@@ -65,6 +65,7 @@ def test_the_operators_pass_on_the_other_instruction_sets(implementation, tmp_pa
             "no:cacheprovider",
             f"--implementation={implementation}",
             TESTS / "ops",
+            *(f"--ignore={file}" for file in TESTS.glob("ops/test_large_*.py")),  # They test no vector code.
         ]
         done = python(*arguments, cwd=tmp_path, INFINIOPS_CPU_ISA=other)
         assert done.returncode == 0, done.stdout

@@ -1,16 +1,10 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from infiniops_jax import argmax
-from support import FLOATS, in_float64
-
-
-@in_float64
-def first_largest(x, dim, keepdim=False):
-    """For arrays with no NaN."""
-    return jnp.argmax(x, dim, keepdims=keepdim)
+from support import FLOATS
+from support.references import first_largest
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -26,7 +20,7 @@ def test_last_axis(run, normal, dtype, shape):
 @pytest.mark.parametrize("keepdim", [False, True])
 def test_other_axes(run, normal, dim, keepdim):
     x = normal("float32", 3, 4, 5)
-    expected = first_largest(x, dim=dim, keepdim=keepdim).astype(np.int32)
+    expected = first_largest(x, dim=dim, keepdim=keepdim)
     np.testing.assert_array_equal(run(argmax, x, dim, keepdim), expected, strict=True)
 
 

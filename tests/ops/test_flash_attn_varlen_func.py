@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from infiniops_jax import flash_attn_varlen_func
-from support.attention import Sequences, bounds
+from support.attention import Sequences
+from support.attention_cases import bounds
 
 # Whole prompts round the edges of tiles, a later chunk, more queries than keys, and empty ones.
 QUERIES = [1, 65, 0, 200, 33, 9, 3]

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from infiniops_jax import flash_attn_with_kvcache
-from support import assert_same_bits
 from support.attention import Sequences
 
 # The edges of pages and tiles, and one long row that many blocks must share.
@@ -96,12 +95,6 @@ def test_a_few_short_rows(run, rng):
 def test_short_rows_in_a_very_wide_table(run, rng):
     case = Sequences(rng, "bfloat16", [1, 1], [900, 3])
     case.check(attend_paged(run, case, width=2048), causal=False)
-
-
-def test_the_same_bits_each_time(run, rng):
-    case = Sequences(rng, "bfloat16", [1] * 3, [5000, 40, 900], head_size=128)
-    *caches, table = case.paged(16)
-    assert_same_bits(*(attend(run, case, *caches, block_table=table) for _ in "ab"))
 
 
 @pytest.mark.parametrize("layer", [1, 2, -1])

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from infiniops_jax import fused_add_rms_norm
-from support import FLOATS, assert_rounded, assert_same_bits
-from support.norm import NORM_SHAPES, normalized
+from support import FLOATS, NORM_SHAPES, assert_rounded, assert_same_bits
+from support.references import normalized
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -21,3 +21,10 @@ def test_one_array_as_both_operands(implementation, normal):
     out, total = map(np.asarray, fused_add_rms_norm(x, x, None, implementation=implementation))
     assert_same_bits(total, x + x)
     assert_rounded(out, normalized(total, np.ones(4096), epsilon=1e-6), "bfloat16")
+
+
+def test_float16_sums_whose_squares_overflow(run):
+    x = np.float16([[30000, -25000, 3, 0]])
+    out, total = run(fused_add_rms_norm, x, x, None)
+    assert_same_bits(total, x + x)
+    assert_rounded(out, normalized(total, None, epsilon=1e-6), "float16")

@@ -2,17 +2,12 @@ import numpy as np
 import pytest
 
 from infiniops_jax import gemm
-from support import FLOATS, assert_rounded, in_float64
-
-
-@in_float64
-def product(a, b, c, alpha=1.0, beta=1.0):
-    """The result, and the size of its terms."""
-    return alpha * a @ b + beta * c, abs(alpha) * abs(a) @ abs(b) + abs(beta * c)
+from support import FLOATS, assert_rounded
+from support.references import product
 
 
 def check(out, dtype, a, b, c=None, **factors):
-    exact, terms = product(a, b, np.zeros(()) if c is None else c, **factors)
+    exact, terms = product(a, b, c, **factors)
     assert_rounded(out, exact, dtype, terms)
 
 
@@ -72,3 +67,13 @@ def test_a_traced_layer_out_of_range_gives_nan(run, normal, rows, layer):
         gemm, normal("float16", rows, 16), normal("float16", 3, 8, 16), trans_b=True, layer=np.int32(layer)
     )
     assert np.isnan(out).all()
+
+
+@pytest.mark.smoke
+def test_a_batch_of_products(run, normal):
+    a, b, c = (
+        normal("bfloat16", 2, 3, 4, 40),
+        normal("bfloat16", 2, 2, 3, 19, 40),
+        normal("bfloat16", 3, 1, 19),
+    )
+    check(run(gemm, a, b, c, trans_b=True, layer=np.int32(1)), "bfloat16", a, b[1].swapaxes(-1, -2), c)

@@ -1,13 +1,16 @@
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from infiniops_jax import reshape_and_cache_flash
 from support import FLOATS, assert_same_bits
+from support.fp8 import FP8
+from support.slots import ExpectedCache
 
 
 def stored(cache, tokens, slots):
-    return jnp.asarray(cache).reshape(-1, *cache.shape[2:]).at[slots].set(tokens).reshape(cache.shape)
+    cache = cache.copy()
+    cache[np.divmod(slots, cache.shape[1])] = tokens
+    return cache
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -37,3 +40,30 @@ def test_the_last_token_for_a_slot_wins(run, normal):
     tokens, caches = normal("float32", 2, 3000, 4, 64), normal("float32", 2, 1, 1, 4, 64)
     outs = run(reshape_and_cache_flash, *tokens, *caches, np.zeros(3000, np.int32))
     assert_same_bits(np.stack(outs)[:, 0, 0], tokens[:, -1])
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("source", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", FP8)
+def test_fp8_stores_every_16_bit_value_right(run, dtype, source):
+    tokens = np.arange(2**16, dtype=np.uint16).view(source).reshape(-1, 1, 128).repeat(2, axis=1)
+    cache, scales = np.zeros((32, 16, 2, 128), dtype), np.float32([[1, 0.3], [7, 2**-6]])
+    outs = run(reshape_and_cache_flash, tokens, tokens, cache, cache, np.arange(512), FP8[dtype], *scales)
+    for out, scale in zip(outs, scales, strict=True):
+        expected = ExpectedCache(cache, None, scale)
+        expected.store(np.arange(512), tokens)
+        expected.check(out)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stored"),
+    [
+        ("float8_e4m3fn", [448, -448, 448, 16, 20, 2**-9, 0, np.nan]),
+        ("float8_e5m2", [57344, -57344, 512, 16, 20, 2**-9, 2**-10, np.nan]),
+    ],
+)
+def test_fp8_saturates_and_rounds_to_even(run, dtype, stored):
+    token = 2 * np.float32([[[np.inf, -1e9, 500, 17, 19, 2**-9, 2**-10, np.nan]]])
+    cache = np.zeros((1, 1, 1, 8), dtype)
+    out, _ = run(reshape_and_cache_flash, token, token, cache, cache, np.int32([0]), FP8[dtype], 2.0, 2.0)
+    np.testing.assert_array_equal(out.astype(np.float32).ravel(), stored)

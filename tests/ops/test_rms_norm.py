@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from infiniops_jax import rms_norm
-from support import FLOATS, assert_rounded
-from support.norm import NORM_SHAPES, normalized
+from support import FLOATS, NORM_SHAPES, assert_rounded
+from support.references import normalized
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -1,20 +1,9 @@
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from infiniops_jax import rotary_embedding
-from support import FLOATS, assert_rounded, in_float64
-
-
-@in_float64
-def rotated(heads, angles, is_neox=True, offset=0, inverse=False):
-    """As a product of complex numbers. Returns the result, and the size of its terms."""
-    pairs = angles.shape[-1] // 2
-    real = offset + (np.arange(pairs) if is_neox else 2 * np.arange(pairs))
-    imaginary = real + (pairs if is_neox else 1)
-    turn = (angles[..., :pairs] + 1j * angles[..., pairs:])[..., None, :]
-    z = (heads[..., real] + 1j * heads[..., imaginary]) * (jnp.conj(turn) if inverse else turn)
-    return heads.at[..., real].set(z.real).at[..., imaginary].set(z.imag), 2 * abs(z).max()
+from support import FLOATS, assert_rounded
+from support.references import rotated
 
 
 def check(out, heads, angles, **options):

@@ -1,15 +1,9 @@
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from infiniops_jax import silu_and_mul
-from support import FLOATS, assert_rounded, in_float64
-
-
-@in_float64
-def gated(x):
-    half = x.shape[-1] // 2
-    return x[..., :half] / (1 + jnp.exp(-x[..., :half])) * x[..., half:]
+from support import FLOATS, assert_rounded
+from support.references import gated
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -8,6 +8,9 @@ import numpy as np
 
 FLOATS = ["float32", "float16", "bfloat16"]
 
+# The edges of a vector, a warp and a block; real models; nothing.
+NORM_SHAPES = [(1,), (3, 31), (11, 3, 128), (2, 264), (2, 4096), (2, 4099), (1, 16392), (0, 8)]
+
 # The error allowed on top of the final rounding, relative to the size of a sum's terms: about
 # sixteen units in float32's last place, for the order of a sum and for approximate exp and rsqrt.
 FLOAT32_NOISE = 2e-6

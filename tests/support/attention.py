@@ -3,19 +3,17 @@
 import jax.numpy as jnp
 import numpy as np
 
-from support import assert_rounded, in_float64
+from support import assert_rounded
+from support.attention_cases import bounds
+from support.references import wide
 
 
-@in_float64
 def _masked_attention(q, k, v, visible, scale):
-    k, v = (jnp.repeat(x, q.shape[1] // k.shape[1], axis=1) for x in (k, v))
-    weights = jnp.where(visible, jnp.exp(scale * jnp.einsum("qhd,khd->hqk", q, k)), 0)
-    weights /= jnp.maximum(weights.sum(-1, keepdims=True), 1e-300)
-    return [jnp.einsum("hqk,khd->qhd", weights, values) for values in (v, abs(v))]
-
-
-def bounds(lengths):
-    return np.cumsum([0, *lengths], dtype=np.int32)
+    """The result, and the size of its terms."""
+    q, k, v = (np.repeat(wide(x), q.shape[1] // x.shape[1], axis=1).swapaxes(0, 1) for x in (q, k, v))
+    weights = np.where(visible, np.exp(scale * q @ k.swapaxes(1, 2)), 0)
+    weights /= np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+    return [(weights @ values).swapaxes(0, 1) for values in (v, abs(v))]
 
 
 class Sequences:
@@ -55,17 +53,18 @@ class Sequences:
 
     def check(self, out, causal, scale=None, nan=(), zero=()):
         """`nan` and `zero` list the sequences whose rows must be that."""
-        query_owner, key_owner = (
-            np.repeat(np.arange(len(n)), n) for n in (self.query_lengths, self.key_lengths)
-        )
-        queries_after = bounds(self.query_lengths)[query_owner + 1] - np.arange(len(self.q))
-        keys_after = bounds(self.key_lengths)[key_owner + 1] - np.arange(len(self.k))
-        visible = (query_owner[:, None] == key_owner) & ~np.isin(query_owner, zero)[:, None]
-        if causal:
-            visible &= keys_after >= queries_after[:, None]
         scale = self.q.shape[-1] ** -0.5 if scale is None else scale
-        exact, terms = _masked_attention(self.q, self.k, self.v, visible, scale=scale)
-        exact = np.where(np.isin(query_owner, nan)[:, None, None], np.nan, exact)
+        exact, terms = np.zeros((2, *self.q.shape))
+        query_bounds, key_bounds = bounds(self.query_lengths), bounds(self.key_lengths)
+        for row, (queries, keys) in enumerate(zip(self.query_lengths, self.key_lengths, strict=True)):
+            own, own_keys = slice(*query_bounds[row : row + 2]), slice(*key_bounds[row : row + 2])
+            if row in nan:
+                exact[own] = np.nan
+            elif row not in zero:
+                visible = np.tri(queries, keys, keys - queries if causal else keys, bool)
+                exact[own], terms[own] = _masked_attention(
+                    self.q[own], self.k[own_keys], self.v[own_keys], visible, scale
+                )
         # The contract rounds each weight to the dtype, which is half a unit of every term. A score
         # near 15 also carries float32's noise into its exponent.
         noise = float(jnp.finfo(self.dtype).eps) / 2 + 2e-5

@@ -1,0 +1,161 @@
+"""The options of both attention operators, at the edges where libraries have gone wrong."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from infiniops_jax import flash_attn_varlen_func, flash_attn_with_kvcache
+from support.attention_cases import KvcacheCase, VarlenCase
+from support.fp8 import FP8
+from support.kvcache import check_kvcache
+from support.varlen import check_varlen
+
+EVERY_BIAS = {"window_size": (150, 3), "softcap": 5.0, "alibi": "per sequence"}
+
+
+def run_and_check(run, case, **changes):
+    operator, check = {
+        KvcacheCase: (flash_attn_with_kvcache, check_kvcache),
+        VarlenCase: (flash_attn_varlen_func, check_varlen),
+    }[type(case)]
+    arguments = case.arguments() | changes
+    results = run(operator, **arguments)
+    check(results, **arguments)
+    return results
+
+
+SMOKE = {
+    "kvcache-biases": KvcacheCase(lengths=(700, 0, 33), queries=3, page_size=16, **EVERY_BIAS),
+    "kvcache-rotary": KvcacheCase(
+        lengths=(600, 5),
+        queries=2,
+        new_tokens=3,
+        rotary_pairs=11,
+        batch_idx=True,
+        leftpad=(70, 5),
+        causal=True,
+    ),
+    "varlen-biases": VarlenCase(lengths=((70, 300), (0, 4), (5, 2)), padding=3, head_size=128, **EVERY_BIAS),
+    **{
+        f"kvcache-{name}": KvcacheCase(
+            lengths=(900, 17),
+            new_tokens=1,
+            rotary_pairs=64,
+            rotary_interleaved=False,
+            head_size=128,
+            page_size=16,
+            fp8=dtype,
+            scales="per head",
+        )
+        for dtype, name in FP8.items()
+    },
+    **{
+        f"varlen-{name}": VarlenCase(
+            lengths=((70, 150), (3, 3)), dtype="float16", page_size=7, causal=True, fp8=dtype, scales="scalar"
+        )
+        for dtype, name in FP8.items()
+    },
+}
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("name", SMOKE)
+def test_each_kind_of_kernel(run, name):
+    run_and_check(run, SMOKE[name])
+
+
+@pytest.mark.parametrize(
+    ("keys", "mask", "seen"),
+    [
+        (5, {"causal": True}, ["11100", "11110", "11111"]),
+        (2, {"causal": True}, ["00", "10", "11"]),
+        (5, {"window_size": (1, 0)}, ["01100", "00110", "00011"]),
+        (5, {"window_size": (0, -1)}, ["00111", "00011", "00001"]),
+        (5, {"window_size": (1, 9), "causal": True}, ["01100", "00110", "00011"]),
+        (1, {"window_size": (5, 1)}, ["0", "1", "1"]),
+    ],
+)
+def test_three_queries_see_exactly_these_keys(run, keys, mask, seen):
+    """With equal scores and a channel for each key, the output draws the mask."""
+    q, v = np.zeros((3, 1, 8), "float16"), np.eye(keys, 8, dtype="float16")[:, None]
+    seen = np.array([[int(digit) for digit in row.ljust(8, "0")] for row in seen])
+    counts = seen.sum(1, keepdims=True)
+    varlen = run(flash_attn_varlen_func, q, v, v, np.int32([0, 3]), np.int32([0, keys]), 3, keys, **mask)
+    kvcache, lse = run(flash_attn_with_kvcache, q[None], v[None], v[None], return_softmax_lse=True, **mask)
+    for out in (varlen, kvcache):
+        np.testing.assert_array_equal(out.reshape(3, 8), (seen / counts.clip(1)).astype("float16"))
+    np.testing.assert_allclose(lse.reshape(3, 1), np.where(counts, np.log(counts.clip(1)), np.inf), atol=1e-6)
+
+
+@pytest.mark.parametrize("window_size", [(63, 0), (64, 64), (0, 0), (-1, 15), (2**31 - 1, 2**31 - 1)])
+def test_window_edges_across_tiles_when_lengths_differ(run, window_size):
+    shared = {"window_size": window_size, "page_size": 16, "dtype": "float16", "kv_heads": 1}
+    run_and_check(run, VarlenCase(lengths=((130, 257), (200, 65), (1, 64), (64, 1)), **shared))
+    run_and_check(run, KvcacheCase(lengths=(1000, 128, 65, 3), queries=18, **shared))
+
+
+@pytest.mark.parametrize("num_splits", [2, 33, 128])
+def test_splits_with_no_keys_or_none_in_the_window(run, num_splits):
+    case = KvcacheCase(lengths=(1, 0, 17, -1, 1500), page_size=16, spare=40, num_splits=num_splits)
+    run_and_check(run, replace(case, window_size=(20, 0) if num_splits == 33 else (-1, -1)))
+
+
+@pytest.mark.providers("cpu", "cuda")
+def test_a_table_for_millions_of_keys(run):
+    """The workspace must do for the table's length, and the last entry must be reached."""
+    case = KvcacheCase(lengths=(4_000_000, 3), page_size=64, window_size=(999, 0), new_tokens=1, spare=0)
+    arguments = replace(case, lengths=(1024, 3)).arguments()
+    table = np.full((2, 62_501), -1, np.int32)
+    table[0, -17:], table[1, 0] = arguments["block_table"][0], arguments["block_table"][1, 0]
+    changes = {"block_table": table, "cache_seqlens": np.int32(case.lengths)}
+    # Without ALiBi or rotary, moving a row along by whole pages changes nothing.
+    check_kvcache(run(flash_attn_with_kvcache, **arguments | changes), **arguments)
+
+
+def test_a_row_of_130_000_keys(run):
+    run_and_check(run, KvcacheCase(lengths=(130_000, 2), page_size=16, kv_heads=1, head_size=8))
+
+
+def test_an_append_stores_tokens_that_are_left_of_the_window(run):
+    run_and_check(run, KvcacheCase(lengths=(40, 0), new_tokens=300, window_size=(2, 0), page_size=16))
+
+
+@pytest.mark.parametrize("page_size", [None, 16])
+def test_an_append_that_overruns_by_one_token_stores_none(run, page_size):
+    case = KvcacheCase(lengths=(29, 29, 29), new_tokens=3, page_size=page_size, spare=0)
+    out, *_ = run_and_check(run, case, cache_seqlens=np.int32([29, 30, 29]))
+    assert np.isnan(out).all((1, 2, 3)).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"cache_seqlens": np.int32([20, 21])},  # The rotary tables end at 20.
+        {"cache_leftpad": np.int32([3, 10])},
+        {"cache_leftpad": np.int32([3, -1])},
+        {"cache_batch_idx": np.int32([0, 7])},
+        {"cache_batch_idx": np.int32([0, -1])},
+    ],
+    ids=lambda changes: "".join(f"{name}={value[1]}" for name, value in changes.items()),
+)
+def test_a_bad_position_pad_or_cache_row_spoils_only_its_sequence(run, changes):
+    case = KvcacheCase(lengths=(20, 9), new_tokens=1, rotary_pairs=8, leftpad=(3, 9), spare=5, junk=1.0)
+    out, *_ = run_and_check(run, case, **changes)
+    assert np.isnan(out).all((1, 2, 3)).tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        KvcacheCase(lengths=(0, 0), spare=0),
+        KvcacheCase(lengths=(0,), spare=0, page_size=16),
+        KvcacheCase(lengths=(5,), queries=0),
+        VarlenCase(lengths=(), padding=4),
+        VarlenCase(lengths=((0, 0), (0, 9))),
+        VarlenCase(lengths=((3, 0),), page_size=16, spare=0),
+    ],
+    ids=["no-capacity", "no-pages", "no-queries", "only-padding", "no-tokens", "no-keys"],
+)
+def test_empty_operands(run, case):
+    run_and_check(run, case)
