@@ -1,5 +1,6 @@
 // The CPU provider's extension module. It is built once for each instruction set, so that the
 // linker can never hand one set's copy of an inline function to another.
+#include <atomic>
 #include <functional>
 
 #include "ffi/handler.h"
@@ -8,13 +9,19 @@
 namespace infiniops::ffi {
 namespace {
 
+// Lets tests see that a call was shared with another thread.
+std::atomic<int64_t> helpers_scheduled{0};
+
 struct CpuProvider {
   using Resource = xla::ThreadPool;
   static constexpr bool kCapturable = false;
 
   template <class Op>
   static Status Run(const Op& op, xla::ThreadPool pool, const Tensor& /*workspace*/) {
-    const auto schedule = [&pool](std::function<void()> task) { pool.Schedule(std::move(task)); };
+    const auto schedule = [&pool](std::function<void()> task) {
+      helpers_scheduled.fetch_add(1, std::memory_order_relaxed);
+      pool.Schedule(std::move(task));
+    };
     return cpu::Run(op, cpu::Context{pool.num_threads(), schedule});
   }
 };
@@ -38,4 +45,5 @@ INFINIOPS_MODULE(INFINIOPS_MODULE_NAME, module) {
   using namespace infiniops;
   ffi::ExportHandlers<ffi::CpuProvider>(module, AllOperators{});
   module.def("machine_has_avx2", ffi::MachineHasAvx2);
+  module.def("helpers_scheduled", [] { return ffi::helpers_scheduled.load(); });
 }

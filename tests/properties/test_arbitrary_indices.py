@@ -1,0 +1,94 @@
+"""Any int32 in any index operand spoils its own rows at most, and changes no other slot.
+
+The lanes `sanitize` and `gpu-sanitize` run these, to show that nothing is touched out of bounds.
+"""
+
+import pytest
+from hypothesis import strategies as st
+
+import infiniops_jax as ops
+from support import indexed_cases as cases
+from support.attention_draws import SHORT, kvcache_cases, varlen_cases
+from support.draws import DAMAGES, damaged
+from support.kvcache import check_kvcache
+from support.varlen import check_varlen
+
+pytestmark = pytest.mark.arbitrary_indices
+
+KEYS = SHORT | st.integers(300, 900)
+
+
+@pytest.mark.parametrize("append", [False, True], ids=["read", "append"])
+@pytest.mark.parametrize("paged", [False, True], ids=["dense", "paged"])
+def test_kvcache(for_all, run, implementation, paged, append):
+    @for_all(st.tuples(DAMAGES, kvcache_cases(implementation, paged, append, KEYS)), examples=20)
+    def _(drawn):
+        damages, case = drawn
+        arguments = case.arguments()
+        pages, page_size = arguments["k_cache"].shape[-4:-2]
+        capacity = page_size * (arguments["block_table"].shape[1] if paged else 1)
+        arguments = damaged(
+            arguments,
+            damages,
+            cache_seqlens=[capacity - (case.new_tokens or 0), max(case.lengths)],
+            block_table=[pages],
+            cache_batch_idx=[pages],
+            cache_leftpad=[max(case.lengths), min(case.lengths)],
+            layer=[len(arguments["k_cache"])],
+        )
+        check_kvcache(run(ops.flash_attn_with_kvcache, **arguments), **arguments)
+
+
+@pytest.mark.parametrize("paged", [False, True], ids=["packed", "paged"])
+def test_varlen(for_all, run, implementation, paged):
+    @for_all(st.tuples(DAMAGES, varlen_cases(implementation, paged, KEYS)), examples=20)
+    def _(drawn):
+        damages, case = drawn
+        arguments = case.arguments()
+        k, total_keys = arguments["k"], int(arguments["cu_seqlens_k"][-1])
+        arguments = damaged(
+            arguments,
+            damages,
+            block_table=[k.shape[-4] if paged else 0],
+            cu_seqlens_k=[total_keys, total_keys + case.page_size if paged else k.shape[-3]],
+            cu_seqlens_q=[len(arguments["q"])],
+            layer=[len(k)],
+        )
+        check_varlen(run(ops.flash_attn_varlen_func, **arguments), **arguments)
+
+
+def test_embedding(for_all, run):
+    @for_all(st.tuples(DAMAGES, cases.EMBEDDINGS), examples=20)
+    def _(drawn):
+        damages, case = drawn
+        arguments = damaged(cases.embedding_arguments(**case), damages, input=[case["vocabulary"]])
+        cases.check_embedding(run(ops.embedding, **arguments), **arguments)
+
+
+def test_rotary_embedding(for_all, run):
+    @for_all(st.tuples(DAMAGES, cases.rotaries()), examples=20)
+    def _(drawn):
+        damages, case = drawn
+        arguments = cases.rotary_arguments(**case)
+        arguments = damaged(arguments, damages, positions=[len(arguments["cos_sin_cache"])])
+        cases.check_rotary(run(ops.rotary_embedding, **arguments), **arguments)
+
+
+def test_reshape_and_cache_flash(for_all, run):
+    @for_all(st.tuples(DAMAGES, cases.CACHE_WRITES), examples=20)
+    def _(drawn):
+        damages, case = drawn
+        arguments = cases.cache_write_arguments(**case)
+        cache = arguments["key_cache"]
+        slots = cache.shape[-4] * cache.shape[-3]
+        arguments = damaged(arguments, damages, slot_mapping=[slots], layer=[len(cache)])
+        cases.check_cache_write(run(ops.reshape_and_cache_flash, **arguments), **arguments)
+
+
+def test_gemm(for_all, run):
+    @for_all(st.tuples(DAMAGES, cases.GEMMS.map(lambda case: case | {"layer": 1})), examples=15)
+    def _(drawn):
+        damages, case = drawn
+        arguments = cases.gemm_arguments(**case)
+        arguments = damaged(arguments, damages[:1], layer=[len(arguments["b"])])
+        cases.check_gemm(run(ops.gemm, **arguments), **arguments)

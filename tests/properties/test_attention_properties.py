@@ -1,0 +1,25 @@
+"""Attention on drawn shapes, dtypes and options, against float64."""
+
+import pytest
+
+from infiniops_jax import flash_attn_varlen_func, flash_attn_with_kvcache
+from support.attention_draws import kvcache_cases, varlen_cases
+from support.kvcache import check_kvcache
+from support.varlen import check_varlen
+
+
+@pytest.mark.parametrize("append", [False, True], ids=["read", "append"])
+@pytest.mark.parametrize("paged", [False, True], ids=["dense", "paged"])
+def test_kvcache(for_all, run, implementation, paged, append):
+    @for_all(kvcache_cases(implementation, paged, append), examples=20)
+    def _(case):
+        arguments = case.arguments()
+        check_kvcache(run(flash_attn_with_kvcache, **arguments), **arguments)
+
+
+@pytest.mark.parametrize("paged", [False, True], ids=["packed", "paged"])
+def test_varlen(for_all, run, implementation, paged):
+    @for_all(varlen_cases(implementation, paged), examples=20)
+    def _(case):
+        arguments = case.arguments()
+        check_varlen(run(flash_attn_varlen_func, **arguments), **arguments)
