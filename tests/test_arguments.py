@@ -61,6 +61,15 @@ GOOD = {
     ops.argmax: {"input": ones(2, 8)},
 }
 
+DENSE = {"block_table": None}
+FP8_CACHE = CACHE.astype("float8_e4m3fn")
+FP8_WRITE = {"key_cache": FP8_CACHE, "value_cache": FP8_CACHE, "kv_cache_dtype": "fp8"}
+
+
+def rotary(rows, pairs):
+    return {"rotary_cos": ones(rows, pairs), "rotary_sin": ones(rows, pairs)}
+
+
 BAD = [
     (ops.embedding, {"input": ints(0, 5)}, ValueError, "`input` must be from 0 to 4, got 5"),
     (ops.embedding, {"input": ints(2**32)}, ValueError, "got 4294967296"),
@@ -104,6 +113,56 @@ BAD = [
     (ops.flash_attn_with_kvcache, {"cache_seqlens": ints(16, -1)}, ValueError, "from 0 to 3, got 99"),
     (ops.flash_attn_with_kvcache, {"v": None}, ValueError, "all of `k`, `v` and `cache_seqlens`"),
     (ops.flash_attn_with_kvcache, {"v_cache": CACHE[:3]}, ValueError, "`v_cache` must be [4, 16, 2, 8]"),
+    *(
+        (operator, changes, error, text)
+        for operator in (ops.flash_attn_varlen_func, ops.flash_attn_with_kvcache)
+        for changes, error, text in [
+            ({"window_size": 4}, TypeError, "`window_size` must be (left, right), got 4"),
+            ({"window_size": (0.5, 0)}, TypeError, "`window_size` must be an integer, got 0.5"),
+            ({"softcap": -1.0}, ValueError, "`softcap` must be finite and not negative, got -1.0"),
+            ({"alibi_slopes": ones(4)}, TypeError, "`alibi_slopes` must be float32, got bfloat16"),
+            ({"alibi_slopes": ones(3, 4, dtype="f")}, ValueError, "must be [4] or [2, 4], got [3, 4]"),
+        ]
+    ),
+    *(
+        (ops.flash_attn_with_kvcache, *case)
+        for case in [
+            ({"num_splits": 129}, ValueError, "`num_splits` must be from 0 to 128, got 129"),
+            ({"num_splits": -1}, ValueError, "got -1"),
+            ({"cache_batch_idx": ints(0, 1)}, ValueError, "`cache_batch_idx` is for a dense cache"),
+            ({"cache_leftpad": ints(0, 0)}, ValueError, "`cache_leftpad` is for a dense cache"),
+            (DENSE | {"cache_batch_idx": ints(4, 0)}, ValueError, "must be from 0 to 3, got 4"),
+            (DENSE | {"cache_batch_idx": ints(0)}, ValueError, "`cache_batch_idx` must be [2], got [1]"),
+            (DENSE | {"cache_leftpad": ints(16, 0)}, ValueError, "its row's length of 15, got 16"),
+            (DENSE | {"cache_leftpad": ints(-1, 0)}, ValueError, "its row's length of 15, got -1"),
+            ({"rotary_cos": ones(16, 4)}, ValueError, "rotary needs all of"),
+            (rotary(16, 4) | {"k": None, "v": None}, ValueError, "new keys in `k`"),
+            (rotary(15, 4), ValueError, "`rotary_cos` must have 16 rows for `cache_seqlens`, got 15"),
+            (rotary(16, 5), ValueError, "from 1 to 4 columns, got 5"),
+            (rotary(16, 4) | {"rotary_sin": ones(16, 3)}, ValueError, "`rotary_sin` must be [16, 4]"),
+            ({"k_cache": FP8_CACHE}, TypeError, "`v_cache` must be float8_e4m3fn, got bfloat16"),
+            (
+                {"k_cache": FP8_CACHE, "v_cache": FP8_CACHE, "k_scale": ones(3, dtype="f")},
+                ValueError,
+                "`k_scale` must be a scalar, [1] or [2], got [3]",
+            ),
+        ]
+    ),
+    *(
+        (ops.reshape_and_cache_flash, *case)
+        for case in [
+            ({"kv_cache_dtype": "fp8"}, ValueError, "must be 'auto' for bfloat16 caches, got 'fp8'"),
+            (FP8_WRITE | {"kv_cache_dtype": "auto"}, ValueError, "for float8_e4m3fn caches, got 'auto'"),
+            (FP8_WRITE | {"kv_cache_dtype": "fp8_e5m2"}, ValueError, "caches, got 'fp8_e5m2'"),
+            (FP8_WRITE | {"k_scale": ones(2)}, TypeError, "`k_scale` must be float32, got bfloat16"),
+            (FP8_WRITE | {"k_scale": 1.0, "v_scale": ones(2, dtype="f")}, ValueError, "as `k_scale` is"),
+        ]
+    ),
+    (ops.embedding, {"max_norm": "one"}, TypeError, "`max_norm` must be a number, got 'one'"),
+    (ops.embedding, {"max_norm": 1.0, "norm_type": np.nan}, ValueError, "must be a number, got nan"),
+    (ops.gemm, {"a": ones(3, 2, 8), "b": ones(2, 8, 4)}, ValueError, "`b` must be [3, 8, N], got [2, 8, 4]"),
+    (ops.gemm, {"a": ones(8), "trans_a": True}, ValueError, "`a` must be [..., K, M], got [8]"),
+    (ops.copy, {"src": ones(8, dtype="complex64")}, TypeError, "got complex64"),
     (ops.copy, {"src": ones(3)}, ValueError, "`src` must broadcast to [2, 8], got [3]"),
     (ops.silu_and_mul, {"input": ones(2, 7)}, ValueError, "[..., 2 * width], got [2, 7]"),
     (ops.argmax, {"dim": 2}, ValueError, "`dim` must be from -2 to 1, got 2"),
@@ -132,6 +191,26 @@ def test_bad_arguments_are_named(operator, changes, error, text):
 def test_a_ref_is_not_taken_for_an_array():
     with pytest.raises(NotImplementedError, match="for `out`"):
         ops.copy(jnp.ones(2), jax.new_ref(jnp.zeros(2)))
+
+
+@pytest.mark.parametrize(
+    ("operator", "changes"),
+    [
+        (
+            ops.flash_attn_with_kvcache,
+            DENSE | {"cache_batch_idx": ints(3, 99), "cache_leftpad": ints(15, 99)},
+        ),
+        (ops.flash_attn_with_kvcache, {"cache_seqlens": ints(19, -1), "block_table": ints([99, 0], [9, 9])}),
+        (ops.flash_attn_varlen_func, {"cu_seqlens_k": ints(0, 21, 24), "block_table": ints([99, 1], [2, 9])}),
+    ],
+    ids=name_of,
+)
+def test_only_the_entries_that_a_row_uses_are_checked(operator, changes):
+    """Here, not those of a padding row, nor the pages that are wholly left of the window."""
+    jax.eval_shape(lambda: operator(**GOOD[operator] | changes, window_size=(3, 0)))
+    if changes["block_table"] is not None:
+        with pytest.raises(ValueError, match="`block_table` must be from 0 to 3, got 99"):
+            operator(**GOOD[operator] | changes, window_size=(4, 0))
 
 
 def test_a_static_option_must_not_be_traced():

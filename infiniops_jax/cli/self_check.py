@@ -31,7 +31,7 @@ def check_devices(devices: Sequence[Any]) -> list[str]:
                     continue
                 if problem := _compare(case, provider.name):
                     problems.append(f"{operator} on {device} {problem}")
-    return problems
+    return list(dict.fromkeys(problems))  # An operator has several cases.
 
 
 def _compare(case: Callable[..., Any], implementation: str) -> str | None:
@@ -56,34 +56,50 @@ def _cases() -> list[partial[Any]]:
     q, k, v = normal(5, 4, 64), normal(5, 2, 64), normal(5, 2, 64)
     caches = normal(40, 16, 2, 64), normal(40, 16, 2, 64)
     indices, table = np.array([3, 0, 90, 127, 17]), rng.permutation(40).reshape(5, 8)
+    fp8_caches = caches[0].astype(jnp.float8_e4m3fn), caches[1].astype(jnp.float8_e4m3fn)
+    scales: dict[str, Any] = {
+        "k_scale": np.array([0.5, 2], np.float32),
+        "v_scale": np.array([1, 0.25], np.float32),
+    }
+    biases: dict[str, Any] = {
+        "window_size": (40, 0),
+        "softcap": 2.0,
+        "alibi_slopes": np.full(4, 0.1, np.float32),
+    }
+    prefill = partial(
+        ops.flash_attn_varlen_func,
+        q,
+        cu_seqlens_q=np.array([0, 2, 5]),
+        cu_seqlens_k=np.array([0, 9, 120]),
+        max_seqlen_q=3,
+        max_seqlen_k=128,
+        block_table=table[:2],
+    )
+    decode = partial(
+        ops.flash_attn_with_kvcache,
+        q[:, None],
+        k=k[:, None],
+        v=v[:, None],
+        cache_seqlens=indices,
+        block_table=table,
+    )
     return [
         partial(ops.embedding, indices, normal(128, 64)),
+        partial(ops.embedding, indices, normal(128, 64), max_norm=4.0),
         partial(ops.rms_norm, x, weight),
         partial(ops.fused_add_rms_norm, x, normal(5, 256), weight),
         partial(ops.gemm, x, normal(72, 256), trans_b=True),
+        partial(ops.gemm, q, normal(5, 64, 8), normal(8), 0.5, 2.0),
         partial(ops.rotary_embedding, indices, q, k, 64, normal(128, 64), True),
         partial(ops.reshape_and_cache_flash, k, v, *caches, indices),
-        partial(
-            ops.flash_attn_varlen_func,
-            q,
-            *caches,
-            np.array([0, 2, 5]),
-            np.array([0, 9, 120]),
-            3,
-            128,
-            causal=True,
-            block_table=table[:2],
-        ),
-        partial(
-            ops.flash_attn_with_kvcache,
-            q[:, None],
-            *caches,
-            k[:, None],
-            v[:, None],
-            cache_seqlens=indices,
-            block_table=table,
-        ),
+        partial(ops.reshape_and_cache_flash, k, v, *fp8_caches, indices, "fp8", **scales),
+        partial(prefill, *caches, causal=True),
+        partial(prefill, *fp8_caches, **scales, **biases),
+        partial(decode, *caches),
+        partial(decode, *caches, rotary_cos=normal(128, 16), rotary_sin=normal(128, 16), **biases),
+        partial(decode, *fp8_caches, return_softmax_lse=True, **scales),
         partial(ops.copy, weight, x),
+        partial(ops.copy, weight.astype(np.float32) / 3, x),
         partial(ops.silu_and_mul, x),
         partial(ops.argmax, x, -1),
     ]
