@@ -186,31 +186,35 @@ struct DecodePiece {
     }
   }
 
-  // New tokens that are stored unchanged are read where they came in, so that nobody waits for the
-  // store.
-  __device__ __forceinline__ void Fill(Shared target, int key, int lane_slot) const {
+  __device__ __forceinline__ void Fill(Shared keys, int key, int lane_slot) const {
     if (key < end_key) {
-      const DecodeCaches<T, Cache>& caches = params.caches;
-      const HeadSlots<Cache> k_cache(caches.k, layer, rows.kv_head),
-          v_cache(caches.v, layer, rows.kv_head);
-#pragma unroll
-      for (int row = 0; row < Tile::kWarpKeys; row += Shared::kFillRows) {
-        const int slot = Shared::OfFilledRow(lane_slot, row);
-        const Cache *k = k_cache[slot], *v = v_cache[slot];
-        if constexpr (!kIsFloat8<Cache>) {
-          const bool has_new =
-              !caches.ChangesTokens() && key + Tile::kWarpKeys > sequence.cached_keys;
-          const int token = key + row + Shared::FilledRow() - sequence.cached_keys;
-          if (has_new && token >= 0) {
-            k = caches.new_k.At(index, token, rows.kv_head);
-            v = caches.new_v.At(index, token, rows.kv_head);
-          }
-        }
-        target.Fill(row, k, slot >= 0, params.head_size);
-        target.Skip(Tile::kWarpKeys).Fill(row, v, slot >= 0, params.head_size);
+      const HeadSlots<Cache> k(params.caches.k, layer, rows.kv_head),
+          v(params.caches.v, layer, rows.kv_head);
+      if (params.caches.ChangesTokens() ||
+          min(key + Tile::kWarpKeys, end_key) <= sequence.cached_keys) {
+        FillKeysAndValues<Tile::kWarpKeys>(keys, keys.Skip(Tile::kWarpKeys), k, v, lane_slot,
+                                           params.head_size);
+      } else if constexpr (!kIsFloat8<Cache>) {
+        FillWithNew(keys, key, lane_slot, k, v);
       }
     }
     ptx::CommitCopies();
+  }
+
+  // New tokens that are stored unchanged are read where they came in, so that nobody waits for the
+  // store.
+  __device__ __forceinline__ void FillWithNew(Shared keys, int key, int lane_slot,
+                                              const HeadSlots<T>& k_cache,
+                                              const HeadSlots<T>& v_cache) const {
+#pragma unroll 1
+    for (int row = 0; row < Tile::kWarpKeys; row += Shared::kFillRows) {
+      const int slot = Shared::OfFilledRow(lane_slot, row);
+      const int token = key + row + Shared::FilledRow() - sequence.cached_keys;
+      const T* k = token < 0 ? k_cache[slot] : params.caches.new_k.At(index, token, rows.kv_head);
+      const T* v = token < 0 ? v_cache[slot] : params.caches.new_v.At(index, token, rows.kv_head);
+      keys.Fill(row, k, slot >= 0, params.head_size);
+      keys.Skip(Tile::kWarpKeys).Fill(row, v, slot >= 0, params.head_size);
+    }
   }
 
   // Stores the new tokens that fall in this piece. If they are `kChanged` on the way, each lane of
@@ -328,7 +332,7 @@ Status LaunchDecode(const FlashAttnWithKvcache& op, const Context& context) {
                                       DecodeCaches<T, Cache>::Of(op),
                                       op.sequences(),
                                       LayerOf(op.layer, op.k_cache),
-                                      op.scoring(),
+                                      InBase2(op.scoring()),
                                       workspace,
                                       plan,
                                       head_size,

@@ -158,12 +158,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor
   };
   const auto fill = [&](int first_key, int lane_slot) {
     const SharedKeys target = stage_of(first_key).Skip(warp * Tile::kWarpKeys);
-#pragma unroll
-    for (int row = 0; row < Tile::kWarpKeys; row += SharedKeys::kFillRows) {
-      const int slot = SharedKeys::OfFilledRow(lane_slot, row);
-      target.Fill(row, k[slot], slot >= 0, params.head_size);
-      target.Skip(Tile::kKeys).Fill(row, v[slot], slot >= 0, params.head_size);
-    }
+    FillKeysAndValues<Tile::kWarpKeys>(target, target.Skip(Tile::kKeys), k, v, lane_slot,
+                                       params.head_size);
     ptx::CommitCopies();
   };
   const auto query_of = [&](int row_tile, int half) {
@@ -226,7 +222,7 @@ Status LaunchPrefill(const FlashAttnVarlenFunc& op, const Context& context) {
       SlotArray<Cache>::Of(op.v, op.layer.present),
       sequences,
       LayerOf(op.layer, op.k),
-      op.scoring(),
+      InBase2(op.scoring()),
       head_size,
       static_cast<int>(tiles),
       SectionHeads(kv_heads, bytes_per_head, context.device.l2_bytes)};

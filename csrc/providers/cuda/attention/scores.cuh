@@ -8,6 +8,12 @@ namespace infiniops::cuda::attention {
 // Scores are kept in base 2, since the hardware's exponential is.
 constexpr float kLog2E = 1.4426950408889634f;
 
+inline Scoring InBase2(Scoring scoring) {
+  scoring.scale *= kLog2E;
+  scoring.softcap *= kLog2E;
+  return scoring;
+}
+
 // What the scores of one query row depend on.
 struct QueryScoring {
   int position;
@@ -18,13 +24,13 @@ struct QueryScoring {
 // registers, there is no softcap, no ALiBi and no left side to the window.
 template <bool kOptions>
 struct HeadScoring {
-  const Scoring& scoring;
+  const Scoring& scoring;  // In base 2.
   const float scale;
   const int keys;
 
   __device__ __forceinline__ HeadScoring(const Scoring& scoring, int kv_head, int keys)
       : scoring(scoring),
-        scale(scoring.scale * kLog2E * (kOptions ? scoring.k_scale[kv_head] : 1.0f)),
+        scale(kOptions ? scoring.scale * scoring.k_scale[kv_head] : scoring.scale),
         keys(keys) {}
 
   __device__ __forceinline__ int FirstKey(int position) const {
@@ -59,7 +65,7 @@ struct HeadScoring {
 
     float factor = scale;
     if (kOptions && scoring.softcap != 0) {
-      factor = scoring.softcap * kLog2E;
+      factor = scoring.softcap;
       const float inner = __fdividef(scale, factor);
       for_each_row([&](QueryScoring) { return [=](float x, int) { return tanhf(x * inner); }; });
     }
