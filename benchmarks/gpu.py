@@ -42,7 +42,7 @@ def table(works: Sequence[Work], records: Sequence[Record]) -> list[str]:
     notes = []
     for work in works:
         seconds = {r["who"]: r["seconds"] for other, r in timed if other is work}
-        if (ours := seconds.pop("ours", None)) is None:
+        if (ours := seconds.pop("ours", None)) is None or work.option:
             continue
         ratio = f"{min(seconds.values()) / ours:.2f}" if seconds else "no peer"
         share = max(work.bytes / bandwidth, work.flops / peak) / ours
@@ -54,6 +54,19 @@ def table(works: Sequence[Work], records: Sequence[Record]) -> list[str]:
         )
         notes += [f"{work.name}: {r['note']}" for other, r in timed if other is work and r["note"]]
     return [*lines, "", *notes]
+
+
+def options_table(works: Sequence[Work], records: Sequence[Record]) -> list[str]:
+    ours = {r["work"]: r["seconds"] for r in records if r["who"] == "ours" and "seconds" in r}
+    rows = [
+        f"| {work.name} | {1e6 * ours[work.name]:,.1f} µs | {work.base}: {1e6 * ours[work.base]:,.1f} µs "
+        f"| {ours[work.base] / ours[work.name]:.2f} |"
+        for work in works
+        if work.name in ours and work.base in ours
+    ]
+    return (
+        ["", "| Work | Time | Without the option | Speed ratio |", "|---|---|---|---|", *rows] if rows else []
+    )
 
 
 def main() -> int:
@@ -70,7 +83,8 @@ def main() -> int:
         parser.exit(1, "nvidia-smi finds no GPU. For a CPU, run benchmarks/cpu.py.\n")
     records = [record for script in scripts for record in run_engine(script, flags.patterns)]
     failures = [f"FAILED {r['work']}, {r['who']}: {r['error']}" for r in records if "error" in r]
-    print(card.splitlines()[0], *table(selected(flags.patterns), records), *failures, sep="\n")
+    works = selected(flags.patterns)
+    print(card.splitlines()[0], *table(works, records), *options_table(works, records), *failures, sep="\n")
     return 1 if failures else 0
 
 

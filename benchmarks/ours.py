@@ -17,30 +17,42 @@ from infiniops_jax import providers
 from infiniops_jax.cli.bench import measure
 from infiniops_jax.llama import LLM
 
-_OUTPUT = 256
+_OUTPUT, _WINDOW = 256, 1024
+_FP8_SCALES = {"k_scale": np.full(KV_HEADS, 0.5, np.float32), "v_scale": np.full(KV_HEADS, 2, np.float32)}
+# The dtype of the keys and values, and the arguments.
+OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
+    "": ("bfloat16", {}),
+    "softcap": ("bfloat16", {"softcap": 50.0}),
+    "ALiBi": ("bfloat16", {"alibi_slopes": np.exp2(-8 * np.arange(1, HEADS + 1, dtype=np.float32) / HEADS)}),
+    "fp8 e4m3": ("float8_e4m3fn", _FP8_SCALES),
+    "fp8 e5m2": ("float8_e5m2", _FP8_SCALES),
+    "1k window": ("bfloat16", {"window_size": (_WINDOW - 1, 0)}),
+}
 
 
 def decode(work: Work) -> float:
     table, counts = block_table(work.lengths, PAGE_SIZE)
-    lengths = np.array(work.lengths)
+    lengths, (dtype, options) = np.array(work.lengths), OPTIONS[work.option]
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return ops.flash_attn_with_kvcache(
-            q[:, None], k, v, cache_seqlens=lengths, block_table=table, implementation="cuda"
+            q[:, None], k, v, cache_seqlens=lengths, block_table=table, implementation="cuda", **options
         )[:, 0]
 
-    return time_decode(attend, work.lengths, (sum(counts), PAGE_SIZE, KV_HEADS, HEAD_SIZE))
+    read = [min(length, _WINDOW) for length in work.lengths] if "window_size" in options else work.lengths
+    return time_decode(attend, read, (sum(counts), PAGE_SIZE, KV_HEADS, HEAD_SIZE), dtype)
 
 
 def prefill(work: Work) -> float:
     bounds, longest = np.cumsum([0, *work.lengths]), max(work.lengths)
+    dtype, options = OPTIONS[work.option]
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return ops.flash_attn_varlen_func(
-            q, k, v, bounds, bounds, longest, longest, causal=True, implementation="cuda"
+            q, k, v, bounds, bounds, longest, longest, causal=True, implementation="cuda", **options
         )
 
-    return time_prefill(attend, sum(work.lengths))
+    return time_prefill(attend, sum(work.lengths), dtype=dtype)
 
 
 @functools.lru_cache(maxsize=1)
@@ -90,4 +102,4 @@ def contenders(work: Work) -> Iterator[tuple[str, Callable[[], Any]]]:
 
 
 if __name__ == "__main__":
-    serve(contenders)
+    serve(contenders, options=True)

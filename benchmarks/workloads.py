@@ -6,7 +6,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,8 @@ class Work:
     flops: float = 0
     lengths: Sequence[int] = ()  # Of each sequence.
     model: Any = None
+    option: str = ""  # One of ours.py's OPTIONS. Such work is compared with our own `base`, and no peer.
+    base: str = ""
 
 
 def kv_bytes(lengths: Sequence[int], head_size: int = HEAD_SIZE) -> int:
@@ -65,6 +67,13 @@ def _prefill(name: str, lengths: list[int]) -> Work:
     return Work("prefill", f"prefill {name}", flops / 1e12, "TFLOP/s", 0, flops, lengths)
 
 
+def _with(option: str, work: Work, base: Work | None = None, share: float = 1) -> Work:
+    """`share` is how much of the work's bytes or operations the option leaves."""
+    name, base_name = f"{work.name} {option}", (base or work).name
+    left = {field: share * getattr(work, field) for field in ("size", "bytes", "flops")}
+    return replace(work, name=name, option=option, base=base_name, **left)
+
+
 def _step(model: Model, batch: int, mean_context: int) -> Work:
     lengths, weights = [mean_context] * batch, model.layer_weights + model.head_weights
     read = 2 * weights + model.layers * kv_bytes(lengths, model.head_size)
@@ -79,19 +88,26 @@ def _prompt(model: Model, length: int) -> Work:
 
 _LARGE, _SMALL = Model("8B", 32, 4096, 14336, 128), Model("1B", 16, 2048, 8192, 64)
 _PROBE_BYTES, _PROBE_FLOPS = 2**32, 2 * 8192**3
+_SHORT, _LONG, _BATCH = _decode("1x4k", [4096]), _decode("1x32k", [32768]), _decode("16x4k", [4096] * 16)
+_PROMPT = _prefill("1x8k", [8192])
 WORKLOADS = [
     Work("read", "limit read", _PROBE_BYTES / 1e9, "GB/s", bytes=_PROBE_BYTES),
     Work("matmul", "limit matmul", _PROBE_FLOPS / 1e12, "TFLOP/s", flops=_PROBE_FLOPS),
-    _decode("1x4k", [4096]),
-    _decode("1x32k", [32768]),
-    _decode("16x4k", [4096] * 16),
+    _SHORT,
+    _LONG,
+    _BATCH,
     _decode("64x1k", [1024] * 64),
     _decode("256x512", [512] * 256),
     _decode("ragged", [32768] + [256 + 24 * i for i in range(63)]),
     _prefill("1x2k", [2048]),
     _prefill("8x1k", [1024] * 8),
-    _prefill("1x8k", [8192]),
+    _PROMPT,
     _prefill("1x32k", [32768]),
+    *(_with(option, work) for option in ("softcap", "ALiBi") for work in (_SHORT, _LONG, _BATCH, _PROMPT)),
+    *(_with(option, _BATCH, share=1 / 2) for option in ("fp8 e4m3", "fp8 e5m2")),
+    _with("fp8 e4m3", _PROMPT),
+    _with("1k window", _LONG, _SHORT, share=1 / 32),
+    _with("1k window", _PROMPT, share=1 - (7 / 8) ** 2),
     *(_step(_LARGE, *shape) for shape in [(1, 160), (16, 160), (64, 160), (16, 4096)]),
     _prompt(_LARGE, 2048),
     *(_step(_SMALL, *shape) for shape in [(1, 160), (64, 160)]),
@@ -132,13 +148,16 @@ def seconds(launch: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
     return statistics.median(mean(count) for _ in range(5))
 
 
-def serve(contenders: Callable[[Work], Iterator[tuple[str, Callable[[], Any]]]]) -> None:
+def serve(
+    contenders: Callable[[Work], Iterator[tuple[str, Callable[[], Any]]]], options: bool = False
+) -> None:
     """An engine's main: time who it has for each workload, and print one JSON line for each.
 
     A measurement gives seconds, or seconds and a note. One that fails is reported as such.
+    Work with an option is only for an engine that has `options`.
     """
     for work in selected(sys.argv[1:]):
-        for who, measure in contenders(work):
+        for who, measure in contenders(work) if options or not work.option else ():
             record: dict[str, Any] = {"work": work.name, "who": who}
             try:
                 outcome = measure()
