@@ -32,6 +32,15 @@ def after_zeros(tail, implementation):
     return jax.device_put(whole, may_alias=True)
 
 
+def unwritten(shape, dtype, implementation):
+    """The workspace of a call with nothing to do. Unlike zeros, it touches no page of memory."""
+    nothing = jnp.zeros((0, 0))
+    results = nothing, jax.ShapeDtypeStruct(shape, dtype)
+    return jax.ffi.ffi_call(f"infiniops_{implementation}_silu_and_mul", results)(
+        nothing, present=np.int64(1)
+    )[1]
+
+
 def last_rows(array, count):
     # XLA:CPU may widen a whole array of a narrow float to slice it. NumPy borrows it.
     return np.array((np.asarray(array) if array.device.platform == "cpu" else array)[-count:])
@@ -82,9 +91,8 @@ def test_reading_a_cache(implementation, far):
 def test_writing_a_cache(implementation, normal):
     pages, (k, v) = 2**31 // (16 * 2 * 64) + 1, normal("bfloat16", 2, 16, 2, 64)
 
-    @jax.jit
-    def fill_the_last_page(slots, table):
-        caches = [jnp.zeros((pages, 16, 2, 64), "float8_e5m2") for _ in "kv"]
+    @partial(jax.jit, donate_argnums=0)
+    def fill_the_last_page(caches, slots, table):
         caches = ops.reshape_and_cache_flash(k, v, *caches, slots, "fp8_e5m2", implementation=implementation)
         appended = k[None, 15:], v[None, 15:]
         return ops.flash_attn_with_kvcache(
@@ -96,7 +104,8 @@ def test_writing_a_cache(implementation, normal):
             implementation=implementation,
         )[1:]
 
-    caches = fill_the_last_page(16 * (pages - 1) + np.arange(15), np.int32([[pages - 1]]))
+    caches = [unwritten((pages, 16, 2, 64), "float8_e5m2", implementation) for _ in "kv"]
+    caches = fill_the_last_page(caches, 16 * (pages - 1) + np.arange(15), np.int32([[pages - 1]]))
     for cache, tokens in zip(caches, (k, v), strict=True):
         assert_same_bits(last_rows(cache, 1)[0], as_stored(tokens, cache.dtype, None))
 
