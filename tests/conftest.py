@@ -11,6 +11,8 @@ import jax
 
 from infiniops_jax.providers import PROVIDERS
 
+jax.config.update("jax_num_cpu_devices", 6)  # For meshes of 2 x 2 and 3 x 2.
+
 pytest.register_assert_rewrite("support")
 
 

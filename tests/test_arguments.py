@@ -188,11 +188,6 @@ def test_bad_arguments_are_named(operator, changes, error, text):
     assert text in str(raised.value)
 
 
-def test_a_ref_is_not_taken_for_an_array():
-    with pytest.raises(NotImplementedError, match="for `out`"):
-        ops.copy(jnp.ones(2), jax.new_ref(jnp.zeros(2)))
-
-
 @pytest.mark.parametrize(
     ("operator", "changes"),
     [

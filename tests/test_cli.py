@@ -63,15 +63,13 @@ def test_info_says_why_a_provider_is_missing_and_checks_the_others(cli):
 
 
 def test_the_check_fails_on_a_wrong_kernel(cli, monkeypatch):
-    from infiniops_jax import _primitive
+    from infiniops_jax._primitive import factory
 
     right = providers.CPU.run
     monkeypatch.setattr(
         providers.CPU, "run", lambda call: [r + 1 if call.operator == "gemm" else r for r in right(call)]
     )
-    monkeypatch.setattr(
-        _primitive, "_jitted", _primitive._jitted.__wrapped__
-    )  # Or it would reuse right ones.
+    monkeypatch.setattr(factory, "_jitted", factory._jitted.__wrapped__)  # Or it would reuse right ones.
     code, out, _ = cli("info", "--check")
     assert code == 1
     assert "gemm on cpu:0 disagrees" in out.replace("TFRT_CPU_", "cpu:")

@@ -20,9 +20,21 @@ def locate(pages: jax.Array, keys: jax.Array, page_size: int) -> tuple[jax.Array
     return page, keys % page_size
 
 
+def sound_sequences(
+    query_bounds: jax.Array, key_bounds: jax.Array, total_q: int, total_k: int | None
+) -> jax.Array:
+    """Which packed sequences count: those before the first whose bounds are bad. Paged keys have no total."""
+    first_query, end_query = query_bounds[..., :-1], query_bounds[..., 1:]
+    first_key, end_key = key_bounds[..., :-1], key_bounds[..., 1:]
+    sound = (query_bounds[..., :1] == 0) & (first_query <= end_query) & (end_query <= total_q)
+    sound &= (first_key >= 0) & (first_key <= end_key) & (True if total_k is None else end_key <= total_k)
+    return jnp.cumsum(~sound, -1) == 0
+
+
 def used_keys(key: jax.Array, queries: Any, keys: jax.Array, window_left: int) -> jax.Array:
     """Which of a sequence's keys some query sees."""
-    return (key < keys) & (keys - queries - key <= window_left if window_left >= 0 else True)
+    in_window = keys - queries - key <= window_left if window_left >= 0 else True
+    return (key < keys) & (queries > 0) & in_window
 
 
 def attend(

@@ -12,6 +12,8 @@ from infiniops_jax.ops._checks import FLOAT_DTYPES, Checks, Indices
 
 MAX_HEAD_SIZE = 256
 PAGED_AXES = ("pages", "page_size", "kv_heads", "head_size")
+# Query heads and KV heads have one name, so each device gets whole groups.
+BY_HEAD = ("heads", None)
 NO_LIMIT = -1
 _CACHE_DTYPES = (*FLOAT_DTYPES, *dict.fromkeys(_fp8.FORMATS.values()))
 

@@ -8,14 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
 from jax.typing import DTypeLike
+
+from infiniops_jax._primitive import is_ref, is_tracing, read
 
 FLOAT_DTYPES = tuple(map(jnp.dtype, (jnp.float32, jnp.float16, jnp.bfloat16)))
 _INT32 = np.iinfo(np.int32)
-
-with jax.core.eval_context():
-    _NOT_TRACING = get_opaque_trace_state()
 
 
 class Indices(NamedTuple):
@@ -33,14 +31,10 @@ class Checks:
         if not condition:
             raise error(f"{self.operator}: {message}.")
 
-    def not_built(self, **used: object) -> None:
-        """Refuse the options that are in use."""
-        for name, is_used in used.items():
-            self.require(not is_used, f"`{name}` is not implemented yet", NotImplementedError)
-
     def array(self, name: str, value: Any) -> jax.Array:
-        is_ref = isinstance(value, jax.Ref)
-        self.require(not is_ref, f"a `jax.Ref` for `{name}` is not implemented yet", NotImplementedError)
+        """A Ref is passed on unread, for the operator to use in place: `read` it to compute with it."""
+        if is_ref(value):
+            return value
         is_array = isinstance(value, jax.Array | np.ndarray | np.generic | numbers.Number)
         self.require(is_array, f"`{name}` must be an array, got {type(value).__name__}", TypeError)
         return jnp.asarray(value)
@@ -48,7 +42,7 @@ class Checks:
     def floats(self, name: str, value: Any, dtype: DTypeLike | None = None) -> jax.Array:
         """A float array, in `dtype` if that is given. Python scalars take that dtype."""
         array = self.array(name, value)
-        if dtype is not None and jax.typeof(array).weak_type:
+        if dtype is not None and is_weak(array):
             return array.astype(dtype)
         allowed = FLOAT_DTYPES if dtype is None else (jnp.dtype(dtype),)
         need = " or ".join(map(str, allowed))
@@ -57,12 +51,10 @@ class Checks:
 
     def indices(self, name: str, value: Any) -> Indices:
         on_host = isinstance(value, np.ndarray | np.generic | numbers.Number)
-        array = np.asarray(value) if on_host else self.array(name, value)
+        array = np.asarray(value) if on_host else read(self.array(name, value))
         is_index = array.dtype in (np.int32, np.int64)
         self.require(is_index, f"`{name}` must be int32 or int64, got {array.dtype}", TypeError)
-        readable = on_host or (
-            not isinstance(array, jax.core.Tracer) and get_opaque_trace_state() == _NOT_TRACING
-        )
+        readable = on_host or not (isinstance(array, jax.core.Tracer) or is_tracing())
         values = np.asarray(array).astype(np.int64) if readable else None
         if array.dtype == np.int64:
             array = array.clip(_INT32.min, _INT32.max).astype(np.int32)
@@ -113,6 +105,11 @@ class Checks:
             TypeError,
         )
         return scalar
+
+
+def is_weak(array: jax.Array) -> bool:
+    """Whether it came from a Python scalar, and so takes the dtype of the arrays that it meets."""
+    return not is_ref(array) and jax.typeof(array).weak_type
 
 
 def like(array: Any) -> list[jax.ShapeDtypeStruct]:

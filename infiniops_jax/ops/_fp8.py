@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from infiniops_jax._primitive import read
 from infiniops_jax.ops._checks import Checks
 
 # By the names that `kv_cache_dtype` takes.
@@ -25,7 +26,7 @@ def check_scales(check: Checks, cache: jax.Array, k_scale: Any, v_scale: Any) ->
     shapes = []
     for name, given in (("k_scale", k_scale), ("v_scale", v_scale)):
         if given is not None and is_fp8(cache):
-            scales[name] = scale = jnp.atleast_1d(check.floats(name, given, jnp.float32))
+            scales[name] = scale = jnp.atleast_1d(read(check.floats(name, given, jnp.float32)))
             shapes.append(list(scale.shape))
             check.require(
                 scale.shape in ((1,), cache.shape[-2:-1]),

@@ -2,14 +2,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
-from infiniops_jax._primitive import Operator
+from infiniops_jax._primitive import Axes, Operand, Operator, as_leading_axis, read, row_axes
 from infiniops_jax.ops._checks import Checks
 
 
 def argmax(
-    input: ArrayLike, dim: int | None = None, keepdim: bool = False, *, implementation: str | None = None
+    input: Operand, dim: int | None = None, keepdim: bool = False, *, implementation: str | None = None
 ) -> jax.Array:
     """Find the index of the largest value, as `torch.argmax` does.
 
@@ -25,7 +24,7 @@ def argmax(
         int32 indices, or int64 with x64 on.
     """
     check = Checks("argmax")
-    input = check.floats("input", input)
+    input = read(check.floats("input", input))
     if dim is not None:
         dim, rank = check.static_int("dim", dim), max(input.ndim, 1)
         check.require(-rank <= dim < rank, f"`dim` must be from {-rank} to {rank - 1}, got {dim}")
@@ -52,4 +51,9 @@ def _definition(input: jax.Array, dtype: str) -> list[jax.Array]:
     return [jnp.where(is_nan.any(-1), is_nan.argmax(-1), input.argmax(-1)).astype(dtype)]
 
 
-_OPERATOR = Operator("argmax", _definition, _outputs)
+def _axes(input: Any, **_: Any) -> Axes:
+    rows = row_axes(input.ndim - 1)
+    return Axes({"input": (*rows, None)}, [rows])
+
+
+_OPERATOR = Operator("argmax", _definition, _outputs, axes=_axes, batched=as_leading_axis("input"))

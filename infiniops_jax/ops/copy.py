@@ -1,8 +1,9 @@
+from typing import Any
+
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
-from infiniops_jax._primitive import Operator
+from infiniops_jax._primitive import Axes, Batch, NoneForRefs, Operand, Operator, as_result, read, row_axes
 from infiniops_jax.ops._checks import FLOAT_DTYPES, Checks
 
 _DTYPES = (
@@ -13,9 +14,11 @@ _DTYPES = (
 
 
 def copy(
-    src: ArrayLike, out: ArrayLike, non_blocking: bool = False, *, implementation: str | None = None
-) -> jax.Array:
-    """Overwrite `out` with `src`, as `torch.Tensor.copy_` does. Donate `out`, and it changes in place.
+    src: Operand, out: Operand, non_blocking: bool = False, *, implementation: str | None = None
+) -> jax.Array | NoneForRefs:
+    """Overwrite `out` with `src`, as `torch.Tensor.copy_` does.
+
+    `out` changes in place if it is donated, a Ref, or a view of a Ref such as `ref.at[..., :4]`.
 
     Args:
         src: Broadcasts to the shape of `out`. It is converted as `astype` would: by the kernel among
@@ -25,7 +28,7 @@ def copy(
         implementation: Who runs it. `None` picks the best one for the device.
 
     Returns:
-        The new `out`.
+        The new `out`, or `None` if it is a Ref or a view.
     """
     check = Checks("copy")
     src, out = check.array("src", src), check.array("out", out)
@@ -33,13 +36,22 @@ def copy(
         need = f"one of {', '.join(_DTYPES)}"
         check.require(array.dtype.name in _DTYPES, f"`{name}` must be {need}, got {array.dtype}", TypeError)
     if src.dtype not in FLOAT_DTYPES or out.dtype not in FLOAT_DTYPES:
-        src = src.astype(out.dtype)
+        src = read(src).astype(out.dtype)
     check.broadcasts("src", src, out.shape)
-    return _OPERATOR(implementation, {"src": src, "out": out}, written=("out",))[0]
+    return as_result(_OPERATOR(implementation, {"src": src, "out": out}, written=("out",)))
 
 
 def _definition(src: jax.Array, out: jax.Array) -> list[jax.Array]:
     return [jnp.broadcast_to(src.astype(out.dtype), out.shape)]
 
 
-_OPERATOR = Operator("copy", _definition)
+def _axes(out: Any, **_: Any) -> Axes:
+    return Axes(dict.fromkeys(("out", "src"), row_axes(out.ndim)))
+
+
+def _batched(batch: Batch) -> list[jax.Array]:
+    out = batch.stacked("out")
+    return batch.bind(src=batch.broadcastable("src", out.ndim), out=out)
+
+
+_OPERATOR = Operator("copy", _definition, axes=_axes, batched=_batched)

@@ -3,22 +3,22 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
-from infiniops_jax._primitive import Operator
+from infiniops_jax._primitive import Operand, Operator
 from infiniops_jax.ops import _attention as attention
 from infiniops_jax.ops import _fp8
-from infiniops_jax.ops._attend import attend, layer_is_bad, locate, used_keys
+from infiniops_jax.ops import _varlen_rules as rules
+from infiniops_jax.ops._attend import attend, layer_is_bad, locate, sound_sequences, used_keys
 from infiniops_jax.ops._checks import Checks, Indices, like
 from infiniops_jax.ops._indexing import in_range, put_or_drop, take_or_nan
 
 
 def flash_attn_varlen_func(
-    q: ArrayLike,
-    k: ArrayLike,
-    v: ArrayLike,
-    cu_seqlens_q: ArrayLike,
-    cu_seqlens_k: ArrayLike,
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    cu_seqlens_q: Operand,
+    cu_seqlens_k: Operand,
     max_seqlen_q: int,
     max_seqlen_k: int,
     dropout_p: float = 0.0,
@@ -26,14 +26,14 @@ def flash_attn_varlen_func(
     causal: bool = False,
     window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
-    alibi_slopes: ArrayLike | None = None,
+    alibi_slopes: Operand | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
-    block_table: ArrayLike | None = None,
+    block_table: Operand | None = None,
     *,
-    layer: ArrayLike | None = None,
-    k_scale: ArrayLike | None = None,
-    v_scale: ArrayLike | None = None,
+    layer: Operand | None = None,
+    k_scale: Operand | None = None,
+    v_scale: Operand | None = None,
     implementation: str | None = None,
 ) -> Any:
     """Attention over packed sequences, as FlashAttention-2's `flash_attn_varlen_func` does.
@@ -90,7 +90,7 @@ def flash_attn_varlen_func(
         check.require(
             query_bounds.values[0] == 0, f"`cu_seqlens_q` must start at 0, got {query_bounds.values[0]}"
         )
-    queries = _check_bounds(check, "q", query_bounds, len(q), options["max_seqlen_q"])
+    queries = _check_bounds(check, "q", query_bounds, q.shape[0], options["max_seqlen_q"])
     batch, table = len(query_bounds.array) - 1, None
     if block_table is None:
         _check_bounds(check, "k", key_bounds, k.shape[-3], options["max_seqlen_k"])
@@ -159,13 +159,7 @@ def _definition(
     query, key = jnp.arange(min(max_seqlen_q, len(q))), jnp.arange(min(max_seqlen_k, capacity))
     first_query, end_query = cu_seqlens_q[:-1], cu_seqlens_q[1:]
     first_key, end_key = cu_seqlens_k[:-1], cu_seqlens_k[1:]
-
-    # Sequences count up to the first one whose bounds are not sound.
-    sound = (cu_seqlens_q[0] == 0) & (first_query <= end_query) & (end_query <= len(q))
-    sound &= (
-        (first_key >= 0) & (first_key <= end_key) & (end_key <= capacity if block_table is None else True)
-    )
-    sound = jnp.cumsum(~sound) == 0
+    sound = sound_sequences(cu_seqlens_q, cu_seqlens_k, len(q), capacity if block_table is None else None)
 
     def one_sequence(results: list[jax.Array], index: jax.Array) -> tuple[list[jax.Array], None]:
         queries, keys = end_query[index] - first_query[index], end_key[index] - first_key[index]
@@ -192,4 +186,12 @@ def _definition(
     return [out, lse.T] if return_lse else [out]
 
 
-_OPERATOR = Operator("flash_attn_varlen_func", _definition, _outputs)
+_OPERATOR = Operator(
+    "flash_attn_varlen_func",
+    _definition,
+    _outputs,
+    axes=rules.axes,
+    batched=rules.batched,
+    resident=("k", "v"),
+    differentiable=False,
+)

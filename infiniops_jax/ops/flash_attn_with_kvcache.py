@@ -3,11 +3,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
-from infiniops_jax._primitive import Operator
+from infiniops_jax._primitive import Operand, Operator, as_result
 from infiniops_jax.ops import _attention as attention
 from infiniops_jax.ops import _fp8
+from infiniops_jax.ops import _kvcache_rules as rules
 from infiniops_jax.ops._attend import attend, layer_is_bad, locate, used_keys
 from infiniops_jax.ops._checks import Checks, Indices, like
 from infiniops_jax.ops._indexing import in_range, put_or_drop, take_or_nan
@@ -18,36 +18,36 @@ _MAX_SPLITS = 128
 
 
 def flash_attn_with_kvcache(
-    q: ArrayLike,
-    k_cache: ArrayLike,
-    v_cache: ArrayLike,
-    k: ArrayLike | None = None,
-    v: ArrayLike | None = None,
-    rotary_cos: ArrayLike | None = None,
-    rotary_sin: ArrayLike | None = None,
-    cache_seqlens: ArrayLike | None = None,
-    cache_batch_idx: ArrayLike | None = None,
-    cache_leftpad: ArrayLike | None = None,
-    block_table: ArrayLike | None = None,
+    q: Operand,
+    k_cache: Operand,
+    v_cache: Operand,
+    k: Operand | None = None,
+    v: Operand | None = None,
+    rotary_cos: Operand | None = None,
+    rotary_sin: Operand | None = None,
+    cache_seqlens: Operand | None = None,
+    cache_batch_idx: Operand | None = None,
+    cache_leftpad: Operand | None = None,
+    block_table: Operand | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
     window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
-    alibi_slopes: ArrayLike | None = None,
+    alibi_slopes: Operand | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
     *,
-    layer: ArrayLike | None = None,
-    k_scale: ArrayLike | None = None,
-    v_scale: ArrayLike | None = None,
+    layer: Operand | None = None,
+    k_scale: Operand | None = None,
+    v_scale: Operand | None = None,
     implementation: str | None = None,
 ) -> Any:
     """Append to a KV cache and attend to it, as FlashAttention-2's `flash_attn_with_kvcache` does.
 
     Computes `softmax(softmax_scale * q @ keys.T) @ values` for each sequence and head, with float32
     sums. Query `i` is at position `p = i + keys - queries`, so the last query lines up with the last
-    key. Donate the caches, and an append changes them in place.
+    key. An append changes the caches in place if they are donated, or Refs.
 
     Args:
         q: `[batch, queries, heads, head_size]`. Head `h` reads KV head `h // (heads / kv_heads)`.
@@ -83,8 +83,8 @@ def flash_attn_with_kvcache(
 
     Returns:
         `out`, with the shape and dtype of `q`; then `lse` if asked for, float32 `[batch, heads, queries]`;
-        then `k_cache, v_cache` if `k` and `v` were given. A row that sees no key has zeros, and an LSE
-        of `+inf`.
+        then `k_cache, v_cache` if `k` and `v` were given, unless the caches are Refs. A row that sees
+        no key has zeros, and an LSE of `+inf`.
     """
     check = Checks("flash_attn_with_kvcache")
     axes = ("batch", "capacity", "kv_heads", "head_size") if block_table is None else attention.PAGED_AXES
@@ -116,8 +116,8 @@ def flash_attn_with_kvcache(
         if cos is not None and live.any():
             needed = known.max() + _rotary_span(queries, new_tokens, **options)
             check.require(
-                needed <= len(cos),
-                f"`rotary_cos` must have {needed} rows for `cache_seqlens`, got {len(cos)}",
+                needed <= cos.shape[0],
+                f"`rotary_cos` must have {needed} rows for `cache_seqlens`, got {cos.shape[0]}",
             )
         if table:
             ends = np.where(live, known + new_tokens, 0)
@@ -141,8 +141,7 @@ def flash_attn_with_kvcache(
         **_fp8.check_scales(check, k_cache, k_scale, v_scale),
     }
     written = () if k is None else ("k_cache", "v_cache")
-    results = _OPERATOR(implementation, operands, written=written, **options)
-    return results[0] if len(results) == 1 else tuple(results)
+    return as_result(_OPERATOR(implementation, operands, written=written, **options))
 
 
 def _check_append(
@@ -153,7 +152,7 @@ def _check_append(
     is_whole = k is not None and v is not None and cache_seqlens is not None
     check.require(is_whole, "an append needs all of `k`, `v` and `cache_seqlens`")
     k, v = check.floats("k", k, q.dtype), check.floats("v", v, q.dtype)
-    check.shape("k", k, (len(q), "new_tokens", *cache.shape[-2:]))
+    check.shape("k", k, (q.shape[0], "new_tokens", *cache.shape[-2:]))
     check.shape("v", v, k.shape)
     check.require(q.size or not k.size, f"an append needs a query, got `q` of {list(q.shape)}")
     return k, v
@@ -297,4 +296,14 @@ def _rotate(
     return turn_pairs(heads, cos, sin, is_neox=not interleaved)
 
 
-_OPERATOR = Operator("flash_attn_with_kvcache", _definition, _outputs)
+_OPERATOR = Operator(
+    "flash_attn_with_kvcache",
+    _definition,
+    _outputs,
+    axes=rules.axes,
+    batched=rules.batched,
+    resident=rules.CACHES,
+    ignores=dict.fromkeys(rules.CACHES, rules.QUERY_SIDE),
+    on_shard=rules.on_shard,
+    differentiable=False,
+)

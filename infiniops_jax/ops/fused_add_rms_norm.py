@@ -1,23 +1,32 @@
-import jax
-from jax.typing import ArrayLike
+from typing import Any
 
-from infiniops_jax._primitive import Operator
+import jax
+
+from infiniops_jax._primitive import (
+    Axes,
+    NoneForRefs,
+    Operand,
+    Operator,
+    as_leading_axis,
+    as_result,
+    row_axes,
+)
 from infiniops_jax.ops._checks import Checks
 from infiniops_jax.ops.rms_norm import check_norm, normalize
 
 
 def fused_add_rms_norm(
-    input: ArrayLike,
-    residual: ArrayLike,
-    weight: ArrayLike | None,
+    input: Operand,
+    residual: Operand,
+    weight: Operand | None,
     epsilon: float = 1e-6,
     *,
     implementation: str | None = None,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, jax.Array] | NoneForRefs:
     """Add `input` to `residual` and normalise the sum, as vLLM's `fused_add_rms_norm` does.
 
-    The norm sees the rounded sum, so this equals a separate add and `rms_norm`. Both arrays are
-    overwritten in place if they are donated, or have no later use inside `jit`.
+    The norm sees the rounded sum, so this equals a separate add and `rms_norm`. Both operands are
+    overwritten in place if they are Refs, are donated, or have no later use inside `jit`.
 
     Args:
         input: `[..., hidden]`, in float32, float16 or bfloat16.
@@ -27,19 +36,19 @@ def fused_add_rms_norm(
         implementation: Who runs it. `None` picks the best one for the device.
 
     Returns:
-        The new `(input, residual)`: the normalised sum, and the sum.
+        The new `(input, residual)`: the normalised sum, and the sum. `None` if they are Refs.
     """
     check = Checks("fused_add_rms_norm")
     input, weight = check_norm(check, input, weight)
     residual = check.floats("residual", residual, input.dtype)
     check.shape("residual", residual, input.shape)
-    input, residual = _OPERATOR(
+    results = _OPERATOR(
         implementation,
         {"input": input, "residual": residual, "weight": weight},
         written=("input", "residual"),
         epsilon=check.static_float("epsilon", epsilon),
     )
-    return input, residual
+    return as_result(results)
 
 
 def _definition(
@@ -49,4 +58,15 @@ def _definition(
     return [*normalize(total, weight, epsilon), total]
 
 
-_OPERATOR = Operator("fused_add_rms_norm", _definition)
+def _axes(input: Any, **_: Any) -> Axes:
+    rows = (*row_axes(input.ndim - 1), None)
+    return Axes({"residual": rows, "input": rows})
+
+
+_OPERATOR = Operator(
+    "fused_add_rms_norm",
+    _definition,
+    axes=_axes,
+    batched=as_leading_axis("input", "residual"),
+    ignores={"residual": ("weight",)},
+)

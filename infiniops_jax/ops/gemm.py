@@ -1,25 +1,26 @@
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
-from infiniops_jax._primitive import Operator
+from infiniops_jax._primitive import Application, Axes, Batch, Operand, Operator, Split, row_axes
 from infiniops_jax.ops._checks import Checks
-from infiniops_jax.ops._indexing import in_range
+from infiniops_jax.ops._indexing import in_range, take_or_nan
 
 
 def gemm(
-    a: ArrayLike,
-    b: ArrayLike,
-    c: ArrayLike | None = None,
+    a: Operand,
+    b: Operand,
+    c: Operand | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
     trans_a: bool = False,
     trans_b: bool = False,
     *,
     preferred_element_type: DTypeLike | None = None,
-    layer: ArrayLike | None = None,
+    layer: Operand | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """Compute `alpha * a @ b + beta * c`, as ONNX's Gemm does, summing in full float32.
@@ -107,4 +108,55 @@ def _definition(
     return [y if layer is None else jnp.where(known, y, jnp.nan)]
 
 
-_OPERATOR = Operator("gemm", _definition, _outputs)
+def _axes(a: Any, b: Any, layer: Any, trans_a: bool, trans_b: bool, **_: Any) -> Axes:
+    rows = row_axes(a.ndim - 1)
+    batch = rows[: b.ndim - 2 - (layer is not None)]
+    names = {
+        "b": (*batch, "columns", "depth") if trans_b else (*batch, "depth", "columns"),
+        "a": (*rows[:-1], "depth", rows[-1]) if trans_a else (*rows, "depth"),
+        "c": (*rows, "columns"),
+    }
+    return Axes(names, [(*rows, "columns")])
+
+
+def _on_shard(shard: Application, split: Split) -> list[jax.Array]:
+    if "depth" not in split:
+        return shard.bind()
+    y = jax.lax.psum(shard.bind(c=None, dtype="float32")[0], split["depth"])
+    if shard["c"] is not None and shard["beta"]:
+        y += shard["beta"] * shard["c"].astype(y.dtype)
+    return [y.astype(shard["dtype"])]
+
+
+def _batched(batch: Batch) -> list[jax.Array] | None:
+    if batch.maps("layer"):
+        return None
+    a, b, layer = batch.stacked("a"), batch["b"], batch["layer"]
+    c = batch.broadcastable("c", a.ndim)
+    b_batch = b.ndim - 2 - (layer is not None)
+    if b_batch == 0:
+        return batch.bind(a=a, c=c)
+    if batch.maps("b") and layer is not None:  # The layer axis must lead, so copy out that layer alone.
+        b, layer = take_or_nan(jnp.moveaxis(b, 1, 0), layer), None
+    if batch.maps("b") and b_batch == a.ndim - 2:
+        return batch.bind(a=a, b=b, c=c, layer=layer)
+
+    # The axes that `b` lacks join the rows: a member's own, or else the members'.
+    a = a.mT if batch["trans_a"] else a
+    place = 0 if batch.maps("b") else b_batch
+    a = jnp.moveaxis(a, 0, place)
+    shape = (*a.shape[:-1], b.shape[-2 if batch["trans_b"] else -1])
+
+    def join_rows(array: jax.Array) -> jax.Array:
+        return array.reshape(*shape[:b_batch], math.prod(shape[b_batch:-1]), array.shape[-1])
+
+    if c is not None:
+        c = jnp.moveaxis(jax.lax.broadcast_to_rank(c, a.ndim), 0, place)
+        c = join_rows(jnp.broadcast_to(c, shape))
+    (y,) = batch.bind(a=join_rows(a), b=b, c=c, layer=layer, trans_a=False)
+    return [jnp.moveaxis(y.reshape(shape), place, 0)]
+
+
+_OPERATOR = Operator(
+    "gemm", _definition, _outputs, axes=_axes, batched=_batched, resident=("b",), on_shard=_on_shard
+)

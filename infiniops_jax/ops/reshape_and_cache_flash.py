@@ -1,32 +1,34 @@
-import jax
-from jax.typing import ArrayLike
+from typing import Any
 
-from infiniops_jax._primitive import Operator
+import jax
+
+from infiniops_jax._primitive import Axes, Batch, NoneForRefs, Operand, Operator, as_result
 from infiniops_jax.ops import _fp8
-from infiniops_jax.ops._attention import PAGED_AXES, check_keys_and_values, check_tokens
+from infiniops_jax.ops._attention import BY_HEAD, PAGED_AXES, check_keys_and_values, check_tokens
 from infiniops_jax.ops._checks import Checks
+from infiniops_jax.ops._folding import Pool
 from infiniops_jax.ops._indexing import put_or_drop
 
 _CACHE_DTYPES = ("auto", *_fp8.FORMATS)
 
 
 def reshape_and_cache_flash(
-    key: ArrayLike,
-    value: ArrayLike,
-    key_cache: ArrayLike,
-    value_cache: ArrayLike,
-    slot_mapping: ArrayLike,
+    key: Operand,
+    value: Operand,
+    key_cache: Operand,
+    value_cache: Operand,
+    slot_mapping: Operand,
     kv_cache_dtype: str = "auto",
-    k_scale: ArrayLike | None = None,
-    v_scale: ArrayLike | None = None,
+    k_scale: Operand | None = None,
+    v_scale: Operand | None = None,
     *,
-    layer: ArrayLike | None = None,
+    layer: Operand | None = None,
     implementation: str | None = None,
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, jax.Array] | NoneForRefs:
     """Store tokens in a paged cache, as vLLM's `reshape_and_cache_flash` does.
 
     Token `t` goes to `cache[slot // page_size, slot % page_size]`, where `slot = slot_mapping[t]`.
-    Donate the caches, and they change in place.
+    The caches change in place if they are donated, or Refs.
 
     Args:
         key: `[tokens, kv_heads, head_size]`, in the dtype of the caches unless they are fp8.
@@ -43,7 +45,7 @@ def reshape_and_cache_flash(
         implementation: Who runs it. `None` picks the best one for the device.
 
     Returns:
-        The new `(key_cache, value_cache)`.
+        The new `(key_cache, value_cache)`, or `None` if they are Refs.
     """
     check = Checks("reshape_and_cache_flash")
     check.require(
@@ -67,12 +69,12 @@ def reshape_and_cache_flash(
     slots = check.indices("slot_mapping", slot_mapping)
     check.shape("slot_mapping", slots.array, ["tokens"])
     check.require(
-        len(slots.array) <= len(key),
-        f"`slot_mapping` must have at most the {len(key)} tokens of `key`, got {len(slots.array)}",
+        len(slots.array) <= key.shape[0],
+        f"`slot_mapping` must have at most the {key.shape[0]} tokens of `key`, got {len(slots.array)}",
     )
     if slots.values is not None:
         check.in_range("slot_mapping", slots.values[slots.values >= 0], 0, pages * page_size - 1)
-    key_cache, value_cache = _OPERATOR(
+    results = _OPERATOR(
         implementation,
         {
             "key": key,
@@ -85,7 +87,7 @@ def reshape_and_cache_flash(
         },
         written=("key_cache", "value_cache"),
     )
-    return key_cache, value_cache
+    return as_result(results)
 
 
 def _definition(
@@ -105,4 +107,30 @@ def _definition(
     ]
 
 
-_OPERATOR = Operator("reshape_and_cache_flash", _definition)
+def _axes(**_: Any) -> Axes:
+    # Not the tokens: a slot may be in any page, so each copy of a cache must see them all.
+    heads = dict.fromkeys(("key_cache", "value_cache", "key", "value"), BY_HEAD)
+    return Axes(heads | dict.fromkeys(("k_scale", "v_scale"), ("heads",)))
+
+
+def _batched(batch: Batch) -> list[jax.Array] | None:
+    page_size = batch["key_cache"].shape[-3]
+    if batch.maps("layer", "k_scale", "v_scale"):
+        return None
+    if not (pool := Pool.of(batch, "key_cache", "value_cache", slots_per_item=page_size)):
+        return None
+    slots = pool.locate(batch.stacked("slot_mapping"), page_size)
+    tokens = {
+        name: jax.lax.collapse(batch.stacked(name)[:, : slots.shape[1]], 0, 2) for name in ("key", "value")
+    }
+    caches = batch.bind(slot_mapping=slots.ravel(), **tokens, **pool.operands)
+    return [cache.reshape(batch["key_cache"].shape) for cache in caches]
+
+
+_OPERATOR = Operator(
+    "reshape_and_cache_flash",
+    _definition,
+    axes=_axes,
+    batched=_batched,
+    resident=("key_cache", "value_cache"),
+)

@@ -2,14 +2,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
-from infiniops_jax._primitive import Operator
+from infiniops_jax._primitive import Axes, Operand, Operator, as_leading_axis, row_axes
 from infiniops_jax.ops._checks import Checks, like
 
 
 def rms_norm(
-    input: ArrayLike, weight: ArrayLike | None, epsilon: float = 1e-6, *, implementation: str | None = None
+    input: Operand, weight: Operand | None, epsilon: float = 1e-6, *, implementation: str | None = None
 ) -> jax.Array:
     """Scale each row to unit root mean square, then by `weight`, as vLLM's `rms_norm` does.
 
@@ -45,4 +44,11 @@ def normalize(input: jax.Array, weight: jax.Array | None, epsilon: float) -> lis
     return [(x if weight is None else x * weight.astype(x.dtype)).astype(input.dtype)]
 
 
-_OPERATOR = Operator("rms_norm", normalize, lambda input, **_: like(input))
+def _axes(input: Any, **_: Any) -> Axes:
+    rows = (*row_axes(input.ndim - 1), None)
+    return Axes({"input": rows}, [rows])
+
+
+_OPERATOR = Operator(
+    "rms_norm", normalize, lambda input, **_: like(input), axes=_axes, batched=as_leading_axis("input")
+)

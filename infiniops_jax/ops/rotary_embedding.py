@@ -2,29 +2,31 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
-from infiniops_jax._primitive import Operator
+from infiniops_jax._primitive import Axes, Batch, NoneForRefs, Operand, Operator, row_axes
 from infiniops_jax.ops._checks import Checks
+from infiniops_jax.ops._folding import Pool
 from infiniops_jax.ops._indexing import in_range, take_or_nan
+from infiniops_jax.ops._rotary import turn_pairs
 
 
 def rotary_embedding(
-    positions: ArrayLike,
-    query: ArrayLike,
-    key: ArrayLike | None,
+    positions: Operand,
+    query: Operand,
+    key: Operand | None,
     head_size: int,
-    cos_sin_cache: ArrayLike,
+    cos_sin_cache: Operand,
     is_neox: bool,
     rope_dim_offset: int = 0,
     inverse: bool = False,
     *,
     implementation: str | None = None,
-) -> tuple[jax.Array, Any]:
+) -> tuple[jax.Array, Any] | NoneForRefs:
     """Rotate pairs of channels by each token's position, as vLLM's `rotary_embedding` does.
 
     A pair `(x, y)` becomes `(x * cos - y * sin, y * cos + x * sin)`, in float32, rounded once.
-    `query` and `key` are overwritten in place if they are donated, or have no later use inside `jit`.
+    `query` and `key` are overwritten in place if they are Refs, are donated, or have no later use
+    inside `jit`.
 
     Args:
         positions: `[tokens]` or `[batch, tokens]`. A traced position past the table gives NaN.
@@ -38,7 +40,7 @@ def rotary_embedding(
         implementation: Who runs it. `None` picks the best one for the device.
 
     Returns:
-        The new `(query, key)`. `key` is `None` if it was.
+        The new `(query, key)`, where `key` is `None` if it was. `None` if they are Refs.
     """
     check = Checks("rotary_embedding")
     head_size = check.static_int("head_size", head_size)
@@ -77,6 +79,8 @@ def rotary_embedding(
         rope_dim_offset=offset,
         inverse=check.static_flag("inverse", inverse),
     )
+    if not results:
+        return None
     return results[0], None if key is None else results[1]
 
 
@@ -105,22 +109,47 @@ def _definition(
     cos, sin = jnp.split(take_or_nan(cos_sin_cache, positions[..., None]).astype(jnp.float32), 2, -1)
     sin = -sin if inverse else sin
     known = in_range(positions, len(cos_sin_cache))[..., None, None]
-    start, pairs = rope_dim_offset, cos.shape[-1]
-    middle, end = start + pairs, start + 2 * pairs
-    at_x, at_y = (
-        (slice(start, middle), slice(middle, end))
-        if is_neox
-        else (slice(start, end, 2), slice(start + 1, end, 2))
-    )
 
     def rotate(array: jax.Array) -> jax.Array:
         count = array.shape[-2] if array.ndim > positions.ndim + 1 else array.shape[-1] // head_size
-        heads = array.reshape(*positions.shape, count, head_size).astype(jnp.float32)
-        x, y = heads[..., at_x], heads[..., at_y]
-        heads = heads.at[..., at_x].set(x * cos - y * sin).at[..., at_y].set(y * cos + x * sin)
-        return jnp.where(known, heads, jnp.nan).astype(array.dtype).reshape(array.shape)
+        heads = turn_pairs(
+            array.reshape(*positions.shape, count, head_size), cos, sin, is_neox, rope_dim_offset
+        )
+        return jnp.where(known, heads, jnp.nan).reshape(array.shape)
 
     return [rotate(array) for array in (query, key) if array is not None]
 
 
-_OPERATOR = Operator("rotary_embedding", _definition)
+def _axes(positions: Any, query: Any, key: Any, head_size: int, **_: Any) -> Axes:
+    tokens = row_axes(positions.ndim)
+    names, counts = {}, {}
+    for name, array in (("query", query), ("key", key)):
+        if array is not None:
+            heads, is_flat = f"{name}_heads", array.ndim == positions.ndim + 1
+            names[name] = (*tokens, heads) if is_flat else (*tokens, heads, None)
+            counts[heads] = array.shape[-1] // head_size if is_flat else array.shape[-2]
+    return Axes({**names, "positions": tokens}, counts=counts)
+
+
+def _batched(batch: Batch) -> list[jax.Array] | None:
+    if not (pool := Pool.of(batch, "cos_sin_cache")):
+        return None
+    positions = pool.locate(batch.stacked("positions"))
+    if positions.ndim == 2:
+        return batch.bind(
+            positions=positions, query=batch.stacked("query"), key=batch.stacked("key"), **pool.operands
+        )
+    positions = jax.lax.collapse(positions, 0, 2)
+    results = batch.bind(
+        positions=positions, query=batch.joined("query"), key=batch.joined("key"), **pool.operands
+    )
+    return [batch.parted(result) for result in results]
+
+
+_OPERATOR = Operator(
+    "rotary_embedding",
+    _definition,
+    axes=_axes,
+    batched=_batched,
+    ignores={"query": ("key",), "key": ("query",)},
+)

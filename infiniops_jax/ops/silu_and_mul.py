@@ -2,13 +2,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
-from infiniops_jax._primitive import Operator
+from infiniops_jax._primitive import Axes, Operand, Operator, as_leading_axis, row_axes
 from infiniops_jax.ops._checks import Checks
 
 
-def silu_and_mul(input: ArrayLike, *, implementation: str | None = None) -> jax.Array:
+def silu_and_mul(input: Operand, *, implementation: str | None = None) -> jax.Array:
     """Gate the second half of each row by the first, as vLLM's `SiluAndMul` does.
 
     Computes `gate / (1 + exp(-gate)) * up` in float32, and rounds once.
@@ -38,4 +37,9 @@ def _definition(input: jax.Array) -> list[jax.Array]:
     return [(jax.nn.silu(gate) * up).astype(input.dtype)]
 
 
-_OPERATOR = Operator("silu_and_mul", _definition, _outputs)
+def _axes(input: Any) -> Axes:
+    rows = (*row_axes(input.ndim - 1), None)
+    return Axes({"input": rows}, [rows])
+
+
+_OPERATOR = Operator("silu_and_mul", _definition, _outputs, axes=_axes, batched=as_leading_axis("input"))

@@ -18,3 +18,18 @@ def makers_of(compiled, shapes):
         for match in re.finditer(r"%\S+ = \w+\[([\d,]+)\]\S* ([\w-]+)\(", compiled.as_text())
         if math.prod(map(int, match[1].split(","))) in sizes and match[2] not in moves_nothing
     ]
+
+
+def kernel_calls(lowered):
+    """How many calls of our kernels a lowered program has, and whether it has a loop."""
+    text = lowered.as_text()
+    return len(re.findall(r"custom_call @infiniops_", text)), "stablehlo.while" in text
+
+
+def collectives(compiled):
+    """The operations that move data between devices, each with the largest array that it makes."""
+    kinds = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
+    return [
+        (kind, max(math.prod(map(int, re.findall(r"\d+", shape))) for shape in re.findall(r"\[.*?\]", made)))
+        for made, kind in re.findall(rf"%\S+ = (.*?) ({kinds})(?:-start)?\(", compiled.as_text())
+    ]

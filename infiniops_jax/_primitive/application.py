@@ -1,0 +1,122 @@
+"""One use of an operator, as its rules see it."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Self
+
+import jax
+
+from infiniops_jax.providers.base import Call
+
+if TYPE_CHECKING:
+    from infiniops_jax._primitive.factory import Operator
+
+Names = tuple[str | None, ...]
+
+
+@dataclass(frozen=True)
+class Axes:
+    """Names the axes along which a call can be cut into smaller calls.
+
+    Names line up with an array's last axes, as shapes do in broadcasting. Axes that share a name are
+    cut together, into equal parts. One that is `None`, has no name or has size 1 stays whole.
+
+    Args:
+        operands: Where two operands are sharded in ways that conflict, the earlier has its way.
+        outputs: A written operand's result has that operand's names, and is not listed here.
+        counts: How many items an axis holds, where its size is a multiple of that.
+    """
+
+    operands: Mapping[str, Names]
+    outputs: Sequence[Names] = ()
+    counts: Mapping[str, int] = field(default_factory=dict)
+
+
+def row_axes(count: int) -> Names:
+    """Names for leading axes that are all independent."""
+    return tuple(f"rows{index}" for index in range(count))
+
+
+@dataclass(frozen=True)
+class Application:
+    operator: "Operator"
+    implementation: str | None
+    operands: Mapping[str, Any]  # Arrays or their types, or None where one was left out.
+    written: tuple[str, ...]
+    options: Mapping[str, Any]
+
+    @classmethod
+    def of_equation(
+        cls,
+        operator: "Operator",
+        arrays: Iterable[Any],
+        /,
+        operands: tuple[str, ...],
+        absent: tuple[str, ...],
+        written: tuple[str, ...],
+        implementation: str | None,
+        **options: Any,
+    ) -> Self:
+        given = iter(arrays)
+        named = {name: None if name in absent else next(given) for name in operands}
+        return cls(operator, implementation, named, written, options)
+
+    def __getitem__(self, name: str) -> Any:
+        """An operand or an option."""
+        return self.operands[name] if name in self.operands else self.options[name]
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The parameters of its equation."""
+        return {
+            "operands": tuple(self.operands),
+            "absent": tuple(name for name, operand in self.operands.items() if operand is None),
+            "written": self.written,
+            "implementation": self.implementation,
+            **self.options,
+        }
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return {name: operand for name, operand in self.operands.items() if operand is not None}
+
+    @property
+    def outputs(self) -> tuple[jax.ShapeDtypeStruct, ...]:
+        return tuple(self.operator.outputs(**self.operands, **self.options))
+
+    @property
+    def results(self) -> list[Any]:
+        """Something with the shape and dtype of each result."""
+        return [*self.outputs, *(self.operands[name] for name in self.written)]
+
+    @property
+    def sources(self) -> list[list[str]]:
+        """The operands that each result depends on."""
+        ignored = [()] * len(self.outputs) + [self.operator.ignores.get(name, ()) for name in self.written]
+        return [[name for name in self.given if name not in names] for names in ignored]
+
+    @property
+    def call(self) -> Call:
+        return Call(
+            self.operator.name,
+            self.implementation,
+            self.operands,
+            self.options,
+            self.outputs,
+            self.written,
+            self.operator.definition,
+        )
+
+    def replace(self, **changes: Any) -> Self:
+        """The same but for these operands and options."""
+        operands = {name: changes.pop(name, operand) for name, operand in self.operands.items()}
+        return dataclasses.replace(self, operands=operands, options={**self.options, **changes})
+
+    def with_arrays(self, arrays: Iterable[Any]) -> Self:
+        return self.replace(**dict(zip(self.given, arrays, strict=True)))
+
+    def bind(self, **changes: Any) -> list[jax.Array]:
+        """Apply the primitive, with these operands and options changed."""
+        changed = self.replace(**changes) if changes else self
+        return self.operator.primitive.bind(*changed.given.values(), **changed.params)

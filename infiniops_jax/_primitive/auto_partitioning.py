@@ -1,0 +1,124 @@
+"""Auto mesh axes: only the compiler knows the shardings, so it calls back for each shard's code."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.custom_partitioning import (
+    ArrayMapping,
+    CompoundFactor,
+    SdyShardingRule,
+    custom_partitioning,
+)
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.interpreters import mlir
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from infiniops_jax._primitive.application import Application, Names
+from infiniops_jax._primitive.sharding import NamedAxes, spec_of
+
+
+def is_possible(ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether this program spans devices, and this process will compile it."""
+    module = ctx.module_context
+    return (
+        isinstance(module.axis_context, mlir.ShardingContext)  # Not so inside `shard_map`.
+        and module.axis_context.num_devices > 1
+        and not module.lowering_parameters.for_export
+        and module.backend is not None
+        and module.backend.device_count() >= module.axis_context.num_devices
+    )
+
+
+def lower(
+    application: Application, provider: str, ctx: mlir.LoweringRuleContext, values: Sequence[Any]
+) -> Sequence[Any]:
+    # `custom_partitioning` wants devices, which JAX withholds from the lowering of other primitives.
+    # They only stand for positions in the program's own list, so any will do.
+    module: Any = ctx.module_context
+    devices = tuple(module.backend.devices()[: module.axis_context.num_devices])
+    module = module.replace(axis_context=mlir.ShardingContext(len(devices), devices))
+    axes, x64 = NamedAxes(application), jax.enable_x64.value
+
+    def partition(_: Mesh, operands: Sequence[Any], __: Any) -> Any:
+        mesh, specs = _find_mesh(devices, operands)
+        split = axes.choose_split(dict(zip(axes.operands, specs, strict=True)), mesh.abstract_mesh)
+
+        def on_shard(*shards: jax.Array) -> list[jax.Array]:
+            with jax.enable_x64(x64):  # The compiler may call back later, or on another thread.
+                return list(application.operator.on_shard(application.with_arrays(shards), split))
+
+        def place(names: Names) -> NamedSharding:
+            return NamedSharding(mesh, spec_of(names, split))
+
+        return mesh, on_shard, list(map(place, axes.results)), tuple(map(place, axes.operands.values()))
+
+    @custom_partitioning
+    def placeholder(*_: jax.Array) -> list[jax.Array]:
+        return [jnp.zeros(result.shape, result.dtype) for result in application.results]
+
+    placeholder.def_partition(
+        partition, decode_shardings=False, sharding_rule=_sharding_rule(application, axes)
+    )
+
+    def annotated(*arrays: jax.Array) -> list[jax.Array]:
+        # The compilation cache's key is the program's text, which would not otherwise say what runs.
+        with set_xla_metadata(infiniops=f"{provider} {application.operator.name} {application.params}"):
+            return placeholder(*arrays)
+
+    return mlir.lower_fun(annotated)(ctx.replace(module_context=module), *values)
+
+
+def _sharding_rule(application: Application, axes: NamedAxes) -> SdyShardingRule:
+    """Tells the compiler which axes go together, so that shardings spread through the call."""
+    fresh = (f"whole{index}" for index in itertools.count())
+    sizes: dict[str, int] = {}
+
+    def factor(name: str | None, size: int) -> str | CompoundFactor:
+        if name is None or axes.counts[name] == 1:
+            return next(fresh)
+        if size == axes.counts[name]:
+            return name
+        rest = next(fresh)  # Such as the query heads that share one KV head.
+        sizes.update({name: axes.counts[name], rest: size // axes.counts[name]})
+        return CompoundFactor(name, rest)
+
+    def mappings(names: Any, arrays: Any) -> tuple[ArrayMapping, ...]:
+        return tuple(ArrayMapping(*map(factor, each, x.shape)) for each, x in zip(names, arrays, strict=True))
+
+    operands = mappings(axes.operands.values(), application.given.values())
+    results = mappings(axes.results, application.results)
+    plain = {entry for mapping in (*operands, *results) for entry in mapping}
+    known: dict[str, Any] = {name: size for name, size in sizes.items() if name not in plain}
+    return SdyShardingRule(operands, results, **known)
+
+
+def _find_mesh(devices: Sequence[Any], operands: Sequence[Any]) -> tuple[Mesh, list[PartitionSpec]]:
+    """A mesh and a spec for each operand that stand for the compiler's shardings, which have no names."""
+    count = len(devices)
+    starts = []  # For each operand, by axis and device: where that device's shard starts.
+    for operand in operands:
+        slices = operand.sharding.devices_indices_map((count,) * operand.ndim)
+        starts.append(np.array([[part.start or 0 for part in slices[device]] for device in devices], int).T)
+
+    def is_boundary(stride: int) -> bool:
+        """Whether devices `stride` apart differ alike everywhere, as they do along a mesh axis."""
+        grid = np.concatenate(starts).reshape(-1, count // stride, stride)
+        return np.array_equal(grid, grid[:, :, :1] + grid[:, :1, :])
+
+    strides = [1]
+    while strides[-1] < count:
+        wider = range(2 * strides[-1], count + 1, strides[-1])
+        strides.append(next(s for s in wider if s == count or (count % s == 0 and is_boundary(s))))
+    stride_of = {f"axis{stride}": stride for stride in reversed(strides[:-1])}
+    sizes = [outer // inner for outer, inner in itertools.pairwise(reversed(strides))]
+
+    def cutters(start: np.ndarray) -> tuple[str, ...] | None:
+        steps = {axis: start[stride] for axis, stride in stride_of.items() if start[stride]}
+        return tuple(sorted(steps, key=steps.__getitem__, reverse=True)) or None
+
+    mesh = Mesh(np.array(devices).reshape(sizes), tuple(stride_of))
+    return mesh, [PartitionSpec(*map(cutters, start)) for start in starts]

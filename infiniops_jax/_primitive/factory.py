@@ -1,0 +1,98 @@
+"""Joins an operator's rules to JAX's."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from infiniops_jax import providers
+from infiniops_jax._primitive import refs
+from infiniops_jax._primitive.application import Application, Axes
+from infiniops_jax._primitive.batching import Batch, apply_batched
+from infiniops_jax._primitive.derivatives import apply_with_tangents
+from infiniops_jax._primitive.lowering import lower
+from infiniops_jax._primitive.sharding import Split, result_types
+
+# `None` stands for every other platform.
+_PLATFORMS = ("cpu", "cuda", None)
+
+
+@dataclass(eq=False)
+class Operator:
+    """A primitive whose results are an operator's outputs, then the operands that it writes.
+
+    Args:
+        name: The public function's name, and that of its struct in `csrc/ops/`.
+        definition: The operator in plain `jax.numpy`. It takes every operand and option by name,
+            and returns all the results.
+        outputs: The shape rule. It takes the same arguments, and describes the outputs alone.
+        axes: Takes the same arguments, and says how the call can be cut over devices.
+        batched: Does the work of `vmap` in one call, or returns `None` to get a loop.
+        resident: Caches and weights. They stay on the devices that have them, and `vmap` may not
+            write a batch into one that is not mapped.
+        ignores: For a written operand, the operands that its new value does not depend on.
+        on_shard: Does one device's part, where that takes more than the same call on its shards.
+        differentiated: What to differentiate in place of the definition.
+        differentiable: If false, only `implementation="xla"` has derivatives.
+    """
+
+    name: str
+    definition: Callable[..., Sequence[jax.Array]]
+    outputs: Callable[..., Sequence[jax.ShapeDtypeStruct]] = lambda **_: ()
+    _: KW_ONLY
+    axes: Callable[..., Axes] = lambda **_: Axes({})
+    batched: Callable[[Batch], Sequence[jax.Array] | None] = lambda _: None
+    resident: tuple[str, ...] = ()
+    ignores: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    on_shard: Callable[[Application, Split], Sequence[jax.Array]] = lambda shard, _: shard.bind()
+    differentiated: Callable[..., Sequence[jax.Array]] | None = None
+    differentiable: bool = True
+
+    def __post_init__(self) -> None:
+        self.primitive = primitive = Primitive(f"infiniops_{self.name}")
+        primitive.multiple_results = True
+        primitive.def_impl(self._run_eagerly)
+        primitive.def_abstract_eval(self._abstract_eval)
+        batching.primitive_batchers[primitive] = self._batch
+        ad.primitive_jvps[primitive] = self._jvp
+        for platform in _PLATFORMS:
+            mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform=platform)
+
+    def __call__(
+        self,
+        implementation: str | None,
+        operands: Mapping[str, refs.Operand | None],
+        written: tuple[str, ...] = (),
+        **options: bool | int | float | str,
+    ) -> list[jax.Array]:
+        """Apply it to checked operands, given in the order of the struct's `Bind`.
+
+        Written operands that are Refs change in place, and are left out of the results.
+        """
+        providers.check_name(self.name, implementation)
+        return refs.apply(Application(self, implementation, operands, written, options))
+
+    def _abstract_eval(self, *types: Any, **params: Any) -> list[jax.core.ShapedArray]:
+        return result_types(Application.of_equation(self, types, **params))
+
+    def _batch(self, arrays: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
+        return apply_batched(Application.of_equation(self, arrays, **params), dims)
+
+    def _jvp(self, arrays: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+        return apply_with_tangents(Application.of_equation(self, arrays, **params), tangents)
+
+    def _lower(self, platform: str | None, ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
+        return lower(Application.of_equation(self, ctx.avals_in, **params), platform, ctx, values)
+
+    def _run_eagerly(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
+        with jax.disable_jit(False):  # A custom call exists only in a compiled program.
+            return _jitted(self.primitive, tuple(params.items()))(*arrays)
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(primitive: Primitive, params: tuple[tuple[str, Any], ...]) -> Callable[..., list[jax.Array]]:
+    return jax.jit(functools.partial(primitive.bind, **dict(params)))

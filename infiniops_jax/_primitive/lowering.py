@@ -1,0 +1,55 @@
+"""Lowers a call: to its provider's code on one device, and to a call on each shard over several."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.mlir import lower_with_sharding_in_types
+from jax.interpreters import mlir
+from jax.sharding import NamedSharding
+
+from infiniops_jax import providers
+from infiniops_jax._primitive import auto_partitioning, sharding
+from infiniops_jax._primitive.application import Application
+
+
+def lower(
+    application: Application, platform: str | None, ctx: mlir.LoweringRuleContext, values: Sequence[Any]
+) -> Sequence[Any]:
+    mesh = sharding.mesh_of(application)
+    if platform and (mesh.empty or mesh.auto_axes) and auto_partitioning.is_possible(ctx):
+        # Chosen here as well as for each shard, since an error inside the compiler loses its type.
+        provider = providers.choose(application.call, platform)
+        results = auto_partitioning.lower(application, provider.name, ctx, values)
+        return [lower_with_sharding_in_types(ctx, *pair) for pair in zip(results, ctx.avals_out, strict=True)]
+    if sharding.is_explicitly_sharded(application):
+        run = functools.partial(_run_on_explicit_shards, ctx.avals_out)
+    else:
+        run = functools.partial(_run_provider, platform)
+    return mlir.lower_fun(lambda *arrays: run(application.with_arrays(arrays)))(ctx, *values)
+
+
+def _run_provider(platform: str | None, application: Application) -> Sequence[jax.Array]:
+    # Under `shard_map`, a provider's loops need their carries to vary as their bodies do.
+    arrays = application.given.values()
+    varying = frozenset().union(*map(sharding.varying_axes, arrays))
+    call = application.with_arrays(sharding.vary(array, varying) for array in arrays).call
+    return providers.choose(call, platform).run(call)
+
+
+def _run_on_explicit_shards(types: Sequence[Any], application: Application) -> Sequence[jax.Array]:
+    mesh, axes = sharding.mesh_of(application), sharding.NamedAxes(application)
+    split = axes.choose_split(sharding.explicit_specs(application), mesh)
+    specs = tuple(sharding.spec_of(names, split) for names in axes.operands.values())
+    on_shards = jax.shard_map(
+        lambda *shards: list(application.operator.on_shard(application.with_arrays(shards), split)),
+        mesh=mesh,
+        in_specs=specs,
+        out_specs=[sharding.spec_of(names, split) for names in axes.results],
+        axis_names=set(mesh.explicit_axes),
+        check_vma=False,
+    )
+    with jax.sharding.use_abstract_mesh(mesh):
+        arrays = jax.reshard(list(application.given.values()), [NamedSharding(mesh, spec) for spec in specs])
+        return jax.reshard(on_shards(*arrays), [result.sharding for result in types])
