@@ -25,6 +25,28 @@ INFINIOPS_HOST_DEVICE constexpr bool InRange(int64_t index, int64_t size) {
   return index >= 0 && index < size;
 }
 
+// Divides numbers below 2^31 by a multiplication and a shift. A GPU's own division takes some
+// twenty instructions, one after the other.
+struct Divisor {
+  int value = 1, shift = 0;
+  uint32_t multiplier = 1;
+
+  // A divisor of 0 has nothing to divide, and is kept for its value alone.
+  static Divisor Of(int64_t divisor) {
+    Divisor made{static_cast<int>(divisor)};
+    while (int64_t{1} << made.shift < divisor) ++made.shift;
+    if (divisor > 0) made.multiplier = (((int64_t{1} << made.shift) - divisor) << 32) / divisor + 1;
+    return made;
+  }
+
+  INFINIOPS_HOST_DEVICE int Quotient(uint32_t number) const {
+    return (static_cast<uint32_t>(uint64_t{number} * multiplier >> 32) + number) >> shift;
+  }
+  INFINIOPS_HOST_DEVICE int Remainder(int number) const {
+    return number - Quotient(number) * value;
+  }
+};
+
 // The `layer=` operand: picks one of `count` stacked arrays.
 struct LayerIndex {
   static constexpr int kBad = -1;

@@ -24,12 +24,12 @@ struct AttentionMask {
   }
 
   INFINIOPS_HOST_DEVICE int FirstKey(int position) const {
-    return left != kNoLimit && position > left ? position - left : 0;
+    return position > left ? position - left : 0;
   }
 
   INFINIOPS_HOST_DEVICE int EndKey(int position, int keys) const {
-    const int hidden = keys - 1 - position - right;
-    return hidden <= 0 ? keys : hidden < keys ? keys - hidden : 0;
+    const int ahead = keys - 1 - position, end = position + 1 + (right < ahead ? right : ahead);
+    return end > 0 ? end : 0;
   }
 };
 

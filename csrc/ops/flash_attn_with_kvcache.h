@@ -8,7 +8,7 @@ namespace infiniops {
 struct CachedSequences {
   static constexpr int kPaddingLength = -1;
 
-  // Keys count from the end of the left pad. All the numbers are 0 unless the kind is normal.
+  // Keys count from the end of the left pad. Only a normal sequence has any.
   struct Sequence {
     SequenceKind kind;
     int length;             // Before the append, with the pad: the first new token's position.
@@ -18,22 +18,30 @@ struct CachedSequences {
   };
 
   const int32_t *lengths, *rows, *pads;  // Each may be null.
-  int batch, capacity, dense_rows, queries, new_keys;
+  int batch, capacity, queries, new_keys;
+  unsigned row_limit;
   int max_length;  // What leaves room for the append, in the cache and in the rotary tables.
   AttentionMask mask;
   BlockTable table;
 
+  // There is no branch, so that a GPU can overlap the loads of several sequences.
   INFINIOPS_HOST_DEVICE Sequence Get(int sequence) const {
-    const int length = lengths ? lengths[sequence] : capacity;
-    const int row = rows ? rows[sequence] : sequence, pad = pads ? pads[sequence] : 0;
-    if (length == kPaddingLength) return {SequenceKind::kPadding};
-    if (pad < 0 || pad > length || length > max_length || (rows && !InRange(row, dense_rows))) {
-      return {SequenceKind::kBad};
-    }
-    const int cached_keys = length - pad, keys = cached_keys + new_keys;
+    const int given_length = lengths ? lengths[sequence] : capacity;
+    const int given_pad = pads ? pads[sequence] : 0;
+    const unsigned row = rows ? rows[sequence] : sequence;
+    const bool normal = (given_pad >= 0) & (given_pad <= given_length) &
+                        (given_length <= max_length) & (row < row_limit);
+    const int length = normal ? given_length : 0, pad = normal ? given_pad : 0;
+    const int cached_keys = length - pad, keys = normal ? cached_keys + new_keys : 0;
     const int first_seen = mask.FirstKey(AttentionMask::Position(0, queries, keys));
-    return {SequenceKind::kNormal, length, first_seen < cached_keys ? first_seen : cached_keys,
-            cached_keys,           keys,   table.present ? 0 : row * capacity + pad};
+    const SequenceKind otherwise =
+        given_length == kPaddingLength ? SequenceKind::kPadding : SequenceKind::kBad;
+    return {normal ? SequenceKind::kNormal : otherwise,
+            length,
+            first_seen < cached_keys ? first_seen : cached_keys,
+            cached_keys,
+            keys,
+            static_cast<int>(row * capacity + pad)};
   }
 
   INFINIOPS_HOST_DEVICE SequenceSlots Slots(int index, const Sequence& sequence) const {
@@ -90,9 +98,9 @@ struct FlashAttnWithKvcache : AttentionOperator {
             cache_leftpad.as<const int32_t>(),
             static_cast<int>(q.shape[0]),
             capacity,
-            static_cast<int>(k_cache.shape[-4]),
             queries,
             new_keys,
+            static_cast<unsigned>(table.present ? q.shape[0] : k_cache.shape[-4]),
             static_cast<int>(max_length),
             mask(),
             table};

@@ -33,16 +33,25 @@ struct SlotArray {
 struct SequenceSlots {
   static constexpr int kBad = -1;
 
-  const int32_t* pages;  // Null if the keys lie side by side from `first_slot` on.
-  int first_slot, page_size, page_count;
+  const int32_t* pages;  // Null if the keys lie side by side, as if in one endless page.
+  int first_slot;
+  Divisor page_size;
+  int page_count;
 
-  // `key` must be below the capacity of the sequence. kBad if its page is out of range.
-  INFINIOPS_HOST_DEVICE int operator[](int key) const {
-    if (pages == nullptr) return first_slot + key;
-    const int entry = static_cast<unsigned>(key) / static_cast<unsigned>(page_size);
-    const int page = pages[entry];
-    return InRange(page, page_count) ? page * page_size + (key - entry * page_size) : kBad;
+  // A look-up in two steps and with no branch, so that a GPU can work while the first one loads.
+  // A key that is `wanted` must be below the capacity of the sequence.
+  INFINIOPS_HOST_DEVICE unsigned Page(int key, bool wanted) const {
+    return wanted && pages ? pages[page_size.Quotient(key)] : 0;
   }
+
+  // kBad if the page is out of range.
+  INFINIOPS_HOST_DEVICE int Slot(int key, unsigned page) const {
+    const int slot = static_cast<unsigned>(first_slot) + key +
+                     (page - page_size.Quotient(key)) * page_size.value;
+    return page < static_cast<unsigned>(page_count) ? slot : kBad;
+  }
+
+  INFINIOPS_HOST_DEVICE int Find(int key) const { return Slot(key, Page(key, true)); }
 };
 
 // A `block_table`, or its absence.
@@ -50,7 +59,8 @@ struct BlockTable {
   bool present = false;
   const int32_t* entries = nullptr;
   int64_t row_stride = 0;
-  int page_size = 0, page_count = 0;
+  Divisor page_size = Divisor::Of(INT32_MAX);
+  int page_count = 1;
   int capacity = 0;  // The most keys that one row can address.
 
   static BlockTable Of(const Tensor& table, const Tensor& cache) {
@@ -58,14 +68,14 @@ struct BlockTable {
     return {true,
             table.as<const int32_t>(),
             table.stride(0),
-            static_cast<int>(cache.shape[-3]),
+            Divisor::Of(cache.shape[-3]),
             static_cast<int>(cache.shape[-4]),
             static_cast<int>(table.shape[1] * cache.shape[-3])};
   }
 
   INFINIOPS_HOST_DEVICE SequenceSlots Row(int64_t sequence, int first_slot_if_absent) const {
-    if (!present) return {nullptr, first_slot_if_absent, 0, 0};
-    return {entries + sequence * row_stride, 0, page_size, page_count};
+    return {entries + sequence * row_stride, present ? 0 : first_slot_if_absent, page_size,
+            page_count};
   }
 };
 

@@ -13,6 +13,8 @@ from infiniops_jax.providers.native import NativeProvider, import_extension, ins
 
 _OLDEST_GPU = 80
 _PACKET = 8  # The 16-bit values in one 16-byte load.
+# XLA copies a layer out before its dot, which pays only for more rows than this.
+_MOST_ROWS_WITH_LAYER = 256
 
 
 def gpus() -> list[Any]:
@@ -83,20 +85,20 @@ class CudaProvider(NativeProvider):
         return super().declines(call)
 
     def run(self, call: Call) -> Sequence[jax.Array]:
-        if call.operator == "gemm" and not self._streams_weights(call):
+        if call.operator == "gemm" and not self._has_gemm_kernel(call):
             return call.run_definition()  # XLA's dot, which is cuBLAS.
         return super().run(call)
 
-    def _streams_weights(self, call: Call) -> bool:
+    def _has_gemm_kernel(self, call: Call) -> bool:
         a, b, layer = (call.operands[name] for name in ("a", "b", "layer"))
-        return (
-            call.options["trans_b"]
-            and not call.options["trans_a"]
-            and b.ndim == (2 if layer is None else 3)
-            and a.dtype != jnp.float32
-            and a.shape[-1] % _PACKET == 0
-            and math.prod(a.shape[:-1]) <= self.module.gemm_max_rows
-        )
+        is_batched = b.ndim > (2 if layer is None else 3)
+        is_aligned = a.shape[-1] % _PACKET == 0 and b.shape[-1] % _PACKET == 0
+        if call.options["trans_a"] or is_batched or a.dtype == jnp.float32 or not is_aligned:
+            return False
+        rows = math.prod(a.shape[:-1])
+        if layer is not None:
+            return rows <= _MOST_ROWS_WITH_LAYER
+        return call.options["trans_b"] and rows <= self.module.gemm_max_rows
 
     def workspace_bytes(self, call: Call) -> int:
         if call.operator == "argmax":

@@ -156,7 +156,7 @@ class Attention {
   bool FindBlock(const SequenceSlots& slots, int first_key, int count, int kv_head, const T** keys,
                  float* values) const {
     for (int i = 0; i < count; ++i) {
-      const int slot = slots[first_key + i];
+      const int slot = slots.Find(first_key + i);
       if (slot == SequenceSlots::kBad) return false;
       keys[i] = k_.At(layer_, slot, kv_head);
       Convert(v_.At(layer_, slot, kv_head), head_size_, values + i * width_);

@@ -44,7 +44,7 @@ void Append(const FlashAttnWithKvcache& op, const Tensor& tokens, const Tensor& 
   for (int index = 0; index < cached.batch; ++index) {
     const CachedSequences::Sequence sequence = cached.Get(index);
     for (int key = sequence.cached_keys; key < sequence.keys; ++key) {
-      const int slot = cached.Slots(index, sequence)[key];
+      const int slot = cached.Slots(index, sequence).Find(key);
       if (slot == SequenceSlots::kBad) continue;
       for (int64_t head = 0; head < cache.shape[-2]; ++head) {
         StoreHead(from.At(index, key - sequence.cached_keys, head), cache.shape[-1], scales[head],

@@ -15,6 +15,11 @@ constexpr unsigned kFullWarp = 0xFFFFFFFF;
 // What a block can have on sm_86 and sm_89, the least of any supported GPU.
 constexpr int kPortableSharedBytes = 99 * 1024;
 
+// The shuffle shows the compiler that all lanes agree, so it can use uniform registers.
+__device__ __forceinline__ int WarpIndex() {
+  return __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);
+}
+
 inline Status Check(cudaError_t error, const char* doing) {
   if (error == cudaSuccess) return {};
   cudaGetLastError();  // Or the next call would report it again.

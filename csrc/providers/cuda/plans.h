@@ -9,7 +9,7 @@
 
 namespace infiniops::cuda {
 
-// gemm's kernel takes this many rows, one tensor-core tile. More go to XLA's dot.
+// gemm's streaming kernel takes this many rows, one tensor-core tile.
 constexpr int kGemmMaxRows = 16;
 
 struct ArgmaxCandidate {
@@ -37,21 +37,23 @@ struct DecodePlan {
 
   int rows = 0;       // Query rows of one KV head in one sequence: tokens times the group.
   int tile_rows = 0;  // Rows of the fullest row tile.
-  int lanes = 0;      // Row tiles of all KV heads.
+  Divisor row_tiles;  // Of one KV head.
+  Divisor lanes;      // Row tiles of all KV heads.
 
   DecodePlan(int64_t queries, int64_t heads, int64_t kv_heads)
       : rows(queries * (heads / kv_heads)),
         tile_rows(std::min(rows, kTileRows)),
-        lanes(kv_heads * CeilDiv(rows, kTileRows)) {}
+        row_tiles(Divisor::Of(CeilDiv(rows, kTileRows))),
+        lanes(Divisor::Of(kv_heads * row_tiles.value)) {}
 
   // As many as fill the GPU once, but at most `limit`, unless that is 0.
   int Shares(int resident_blocks, int64_t limit = 0) const {
-    const int wave = std::max(1, std::min(resident_blocks, kMaxBlocks) / std::max(lanes, 1));
+    const int wave = std::max(1, std::min(resident_blocks, kMaxBlocks) / std::max(lanes.value, 1));
     return limit == 0 ? wave : std::min<int64_t>(wave, limit);
   }
 
   // A share's first and last sequence may be partial.
-  int64_t PartialRows(int shares) const { return int64_t{2} * shares * lanes * tile_rows; }
+  int64_t PartialRows(int shares) const { return int64_t{2} * shares * lanes.value * tile_rows; }
 };
 
 // Partial outputs, their log-sum-exps, then two integers a share.

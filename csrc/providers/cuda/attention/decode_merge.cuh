@@ -60,7 +60,7 @@ struct DecodeWorkspace {
     float* const outputs = bytes.as<float>();
     float* const lses = outputs + plan.PartialRows(shares) * head_size;
     return {outputs, lses, reinterpret_cast<SplitSequence*>(lses + plan.PartialRows(shares)),
-            plan.lanes * plan.tile_rows};
+            plan.lanes.value * plan.tile_rows};
   }
 
   // A share may hold the first piece of one sequence, and a later piece of another.
@@ -74,9 +74,8 @@ struct LaneRows {
   int kv_head, first, count;
 
   __device__ __forceinline__ LaneRows(const DecodePlan& plan, int lane) {
-    const int row_tiles = CeilDiv(plan.rows, DecodePlan::kTileRows);
-    kv_head = lane / row_tiles;
-    first = lane % row_tiles * DecodePlan::kTileRows;
+    kv_head = plan.row_tiles.Quotient(lane);
+    first = plan.row_tiles.Remainder(lane) * DecodePlan::kTileRows;
     count = min(plan.rows - first, DecodePlan::kTileRows);
   }
 };

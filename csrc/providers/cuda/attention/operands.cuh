@@ -1,7 +1,7 @@
 // The operands of the attention kernels, and the choice of an instantiation.
 #pragma once
 
-#include "providers/cuda/attention/shared_tile.cuh"
+#include "providers/cuda/shared_tile.cuh"
 
 namespace infiniops::cuda::attention {
 
@@ -11,20 +11,18 @@ template <class T>
 struct QueryRows {
   T* data;
   int64_t batch_stride, token_stride, head_stride;
-  int group;
+  Divisor group;
 
   static QueryRows Of(const Tensor& tensor, int64_t kv_heads) {
     if (!tensor.present) return {};
     return {tensor.as<T>(), tensor.rank() == 4 ? tensor.stride(0) : 0, tensor.stride(-3),
-            tensor.stride(-2), static_cast<int>(tensor.shape[-2] / kv_heads)};
+            tensor.stride(-2), Divisor::Of(tensor.shape[-2] / kv_heads)};
   }
 
-  __device__ __forceinline__ int Token(int row) const {
-    return static_cast<unsigned>(row) / static_cast<unsigned>(group);
-  }
+  __device__ __forceinline__ int Token(int row) const { return group.Quotient(row); }
 
   __device__ __forceinline__ int Head(int kv_head, int row) const {
-    return row + (kv_head - Token(row)) * group;
+    return row + (kv_head - Token(row)) * group.value;
   }
 
   __device__ __forceinline__ T* At(int sequence, int kv_head, int row) const {
@@ -63,6 +61,49 @@ struct HeadSlots {
     return reinterpret_cast<const T*>(first + uint64_t{static_cast<uint32_t>(slot)} * slot_bytes);
   }
 };
+
+// Finds the slots of a warp's keys, `kRows` at a time, one key a lane.
+template <int kRows>
+struct SlotFinder {
+  const SequenceSlots slots;
+  const int end_key;
+  bool poisoned;  // Becomes true at a page out of range.
+
+  __device__ __forceinline__ unsigned Page(int first_key) const {
+    const int key = first_key + threadIdx.x % kRows;
+    return slots.Page(key, key < end_key);
+  }
+
+  // Negative for a key that is not to be read.
+  __device__ __forceinline__ int Slot(int first_key, unsigned page) {
+    const int key = first_key + threadIdx.x % kRows, slot = slots.Slot(key, page);
+    poisoned |= key < end_key && slot == SequenceSlots::kBad;
+    return key < end_key ? slot : SequenceSlots::kBad;
+  }
+};
+
+// Starts to copy a warp's `kRows` keys and their values. Lane l knows the slot of row l, which is
+// negative if that row is to be zeros.
+template <int kRows, class Element, int kDim>
+__device__ __forceinline__ void FillKeysAndValues(SharedTile<Element, kDim> keys,
+                                                  SharedTile<Element, kDim> values,
+                                                  const HeadSlots<Element>& k,
+                                                  const HeadSlots<Element>& v, int lane_slot,
+                                                  int head_size) {
+  using Shared = SharedTile<Element, kDim>;
+  const auto fill = [&](int row, auto by_halves) {
+    const int slot = Shared::OfFilledRow(lane_slot, row);
+    keys.template Fill<decltype(by_halves)::value>(row, k[slot], slot >= 0, head_size);
+    values.template Fill<decltype(by_halves)::value>(row, v[slot], slot >= 0, head_size);
+  };
+  if (kIsFloat8<Element> && head_size % Shared::kChunkChannels) {
+#pragma unroll 1
+    for (int row = 0; row < kRows; row += Shared::kFillRows) fill(row, std::true_type{});
+  } else {
+#pragma unroll
+    for (int row = 0; row < kRows; row += Shared::kFillRows) fill(row, std::false_type{});
+  }
+}
 
 // Calls back with the types of `q` and of the keys, and with the head size, rounded up to one that
 // has a kernel. `kFloat8` says whether the keys are fp8.

@@ -114,29 +114,28 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor
   using SharedQueries = typename Tile::SharedQueries;
   using SharedKeys = typename Tile::SharedKeys;
   using Attention = WarpAttention<T, Cache, Tile::kDim, Tile::kRowTiles, Tile::kKeys>;
-  const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
+  const int warp = WarpIndex();
 
   // Last tile first: under a causal mask it is the longest, and short ones then fill the gaps.
   const int turn = blockIdx.x / params.section_heads;
   const int kv_head =
       turn / params.tiles * params.section_heads + blockIdx.x % params.section_heads;
   int tile = params.tiles - 1 - turn % params.tiles;
-  const auto sequence = FindSequence<Tile>(params.sequences, params.q.group, tile);
-  const int rows = sequence.queries * params.q.group;
+  const auto sequence = FindSequence<Tile>(params.sequences, params.q.group.value, tile);
+  const int rows = sequence.queries * params.q.group.value;
   if (int64_t{tile} * Tile::kRows >= rows) return;
 
   const int layer = params.layer.Read();
-  bool poisoned = sequence.kind == SequenceKind::kBad ||
-                  (sequence.kind == SequenceKind::kNormal && layer == LayerIndex::kBad);
-  const HeadScoring<Tile::kOptions> scoring(params.scoring, kv_head, sequence.keys);
-  const auto position_of = [&](int row) {
-    return AttentionMask::Position(params.q.Token(min(row, rows - 1)), sequence.queries,
-                                   sequence.keys);
-  };
+  const bool is_bad = sequence.kind == SequenceKind::kBad ||
+                      (sequence.kind == SequenceKind::kNormal && layer == LayerIndex::kBad);
+  const int first_position = AttentionMask::Position(0, sequence.queries, sequence.keys);
+  const auto position_of = [&](int row) { return first_position + params.q.Token(row); };
+  const int end_position = position_of((tile + 1) * Tile::kRows - 1);
+  const int block_end = is_bad ? 0 : params.scoring.mask.EndKey(end_position, sequence.keys);
+  const HeadScoring<Tile::kOptions> scoring(params.scoring, kv_head, block_end);
   const int warp_row = tile * Tile::kRows + warp * Tile::kWarpRows;
-  const int packed_row = sequence.first_query * params.q.group + warp_row;
+  const int packed_row = sequence.first_query * params.q.group.value + warp_row;
   const int block_first = scoring.FirstKey(position_of(tile * Tile::kRows));
-  const int block_end = poisoned ? 0 : scoring.EndKey(position_of((tile + 1) * Tile::kRows - 1));
   // Some row of the warp sees the keys in its range, and every row those in the unmasked one.
   const int top = position_of(warp_row), bottom = position_of(warp_row + Tile::kWarpRows - 1);
   const int warp_first = scoring.FirstKey(top),
@@ -149,14 +148,12 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor
     return SharedKeys{all_queries.Skip(Tile::kRows).base}.Skip((first_key & Tile::kKeys) * 2);
   };
   const HeadSlots<Cache> k(params.k, layer, kv_head), v(params.v, layer, kv_head);
-  const auto find_slot = [&](int first_key) {
-    const int key = first_key + warp * Tile::kWarpKeys + lane % Tile::kWarpKeys;
-    if (key >= block_end) return SequenceSlots::kBad;
-    const int slot = sequence.slots[key];
-    poisoned |= slot == SequenceSlots::kBad;
-    return slot;
+  SlotFinder<Tile::kWarpKeys> finder{sequence.slots, block_end, is_bad};
+  const auto find_page = [&](int first_key) {
+    return finder.Page(first_key + warp * Tile::kWarpKeys);
   };
-  const auto fill = [&](int first_key, int lane_slot) {
+  const auto fill = [&](int first_key, unsigned page) {
+    const int lane_slot = finder.Slot(first_key + warp * Tile::kWarpKeys, page);
     const SharedKeys target = stage_of(first_key).Skip(warp * Tile::kWarpKeys);
     FillKeysAndValues<Tile::kWarpKeys>(target, target.Skip(Tile::kKeys), k, v, lane_slot,
                                        params.head_size);
@@ -174,8 +171,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor
     queries.Fill(row, params.q.At(0, kv_head, packed_row + own), warp_row + own < rows,
                  params.head_size);
   }
-  fill(block_first, find_slot(block_first));
-  int next_slot = find_slot(block_first + Tile::kKeys);
+  fill(block_first, find_page(block_first));
+  unsigned next_page = find_page(block_first + Tile::kKeys);
 
   Attention attention;
   for (int first_key = block_first; first_key < block_end; first_key += Tile::kKeys) {
@@ -183,8 +180,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor
     ptx::WaitForCopies<0>();
     __syncthreads();
     if (end_key < block_end) {
-      fill(end_key, next_slot);
-      next_slot = find_slot(end_key + Tile::kKeys);
+      fill(end_key, next_page);
+      next_page = find_page(end_key + Tile::kKeys);
     }
     if (first_key >= warp_end || (Tile::kOptions && end_key <= warp_first)) continue;
     const bool masked = end_key > unmasked_end || (Tile::kOptions && first_key < unmasked_first);
@@ -194,7 +191,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor
         query_of);
   }
   ptx::WaitForCopies<0>();
-  attention.Finish(__syncthreads_or(poisoned),
+  attention.Finish(__syncthreads_or(finder.poisoned),
                    kIsFloat8<Cache> ? params.scoring.v_scale[kv_head] : 1.0f);
   StoreRows<T, Tile>(attention, queries, params.outputs, params.head_size, kv_head, packed_row,
                      rows - warp_row);
@@ -213,7 +210,8 @@ Status LaunchPrefill(const FlashAttnVarlenFunc& op, const Context& context) {
   const int kv_heads = op.k.shape[-2], head_size = op.q.shape[-1];
   const PackedSequences sequences = op.sequences();
   const auto q = QueryRows<T>::Of(op.q, kv_heads);
-  const int64_t tiles = FirstTile<Tile>(sequences.batch + 1, sequences.total_queries, q.group);
+  const int64_t tiles =
+      FirstTile<Tile>(sequences.batch + 1, sequences.total_queries, q.group.value);
   const int64_t bytes_per_head = int64_t{sequences.max_keys} * head_size * 2 * sizeof(Cache);
   const PrefillParams<T, Cache> params{
       Outputs<T>::Of(op, kv_heads),

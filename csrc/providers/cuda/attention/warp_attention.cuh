@@ -3,8 +3,8 @@
 #pragma once
 
 #include "providers/cuda/attention/scores.cuh"
-#include "providers/cuda/attention/shared_tile.cuh"
 #include "providers/cuda/ptx/scalar.cuh"
+#include "providers/cuda/shared_tile.cuh"
 
 namespace infiniops::cuda::attention {
 
@@ -92,6 +92,9 @@ struct WarpAttention {
 
   // Turns scores into weights, and brings what came before to the same reference.
   __device__ __forceinline__ void Softmax(Scores& scores, float scale) {
+    // The reference may lag this far behind a row's maximum, so that few tiles rescale the output.
+    // Weights then reach 16, which rounds as finely as 1 does.
+    constexpr float kSlack = 4;
     float next[kRowTiles][2];
     bool grew = false;
 #pragma unroll
@@ -104,10 +107,9 @@ struct WarpAttention {
         top = fmaxf(top, __shfl_xor_sync(kFullWarp, top, 1));
         top = fmaxf(top, __shfl_xor_sync(kFullWarp, top, 2));
         next[tile][half] = fmaxf(largest[tile][half], top * scale);
-        grew |= next[tile][half] > largest[tile][half];
+        grew |= next[tile][half] > largest[tile][half] + kSlack;
       }
     }
-    // Far into a sequence, most tiles raise no row's maximum.
     if (__any_sync(kFullWarp, grew)) {
 #pragma unroll
       for (int tile = 0; tile < kRowTiles; ++tile) {

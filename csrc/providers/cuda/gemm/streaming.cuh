@@ -9,7 +9,7 @@
 // real row is two of the mma's, one for each half, and the products across halves are dropped.
 #pragma once
 
-#include "providers/cuda/elements.cuh"
+#include "providers/cuda/gemm/epilogue.cuh"
 #include "providers/cuda/plans.h"
 #include "providers/cuda/ptx/mma.cuh"
 #include "providers/cuda/ptx/scalar.cuh"
@@ -18,44 +18,24 @@ namespace infiniops::cuda::gemm {
 
 template <class T>
 struct StreamingParams {
-  Rows<char> out;
-  bool out_is_float32;
+  Epilogue<T> epilogue;
   Rows<const uint4> activations;
   const uint4* weights;
   int64_t weight_layer_stride, weight_row_stride;
   LayerIndex layer;
-  Rows<const T> bias;  // Its data is null if there is none.
-  int64_t bias_step;
-  float alpha, beta;
   int rows, width, depth_packets;
 
   static StreamingParams Of(const Gemm& op) {
     constexpr int kWidth = kPacketBytes / sizeof(T);
-    const Tensor bias = op.beta == 0 ? Tensor{} : op.bias();
-    return {op.out.rows<char>(),
-            op.out.dtype == DType::kFloat32,
+    return {Epilogue<T>::Of(op),
             op.a.rows<const uint4>(),
             op.b.as<const uint4>(),
             op.layer.present ? op.b.stride(0) / kWidth : 0,
             op.b.stride(-2) / kWidth,
             LayerOf(op.layer, op.b),
-            bias.rows<const T>(),
-            bias.present ? bias.stride(-1) : 0,
-            op.alpha,
-            op.beta,
             static_cast<int>(op.rows()),
             static_cast<int>(op.width()),
             static_cast<int>(op.depth() / kWidth)};
-  }
-
-  __device__ __forceinline__ void Store(int row, int column, float sum) const {
-    sum *= alpha;
-    if (bias.data) sum += beta * static_cast<float>(bias[row][column * bias_step]);
-    if (out_is_float32) {
-      reinterpret_cast<float*>(out[row])[column] = sum;
-    } else {
-      reinterpret_cast<T*>(out[row])[column] = static_cast<T>(sum);
-    }
   }
 };
 
@@ -146,7 +126,8 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     float sum = layer == LayerIndex::kBad ? NAN : 0.0f;
 #pragma unroll
     for (int part = 0; part < Tile::kWarps; ++part) sum += warp_sums[part][row][column];
-    if (first_column + column < params.width) params.Store(row, first_column + column, sum);
+    if (first_column + column < params.width)
+      params.epilogue.Store(row, first_column + column, sum);
   }
 }
 

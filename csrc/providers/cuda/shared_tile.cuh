@@ -5,7 +5,7 @@
 #include "providers/cuda/ptx/async_copy.cuh"
 #include "providers/cuda/ptx/mma.cuh"
 
-namespace infiniops::cuda::attention {
+namespace infiniops::cuda {
 
 // Which channels a lane has, of Q and of the output: in each block of 8, a pair.
 //
@@ -26,11 +26,11 @@ struct ChannelOrder {
 // so that the eight rows that ldmatrix reads together lie in different banks.
 template <class Element, int kDim>
 struct SharedTile {
-  static_assert(kDim % 64 == 0);
   static constexpr int kRowBytes = kDim * sizeof(Element), kRowChunks = kRowBytes / kPacketBytes;
   static constexpr int kChunkChannels = kPacketBytes / sizeof(Element);
   static constexpr int kPermuted = kRowChunks < 8 ? kRowChunks : 8;  // Chunks that trade places.
   static constexpr int kFillRows = kWarpSize / kPermuted;
+  static_assert(kRowBytes == 64 || kRowBytes % 128 == 0);
 
   uint32_t base;  // A multiple of 128.
 
@@ -115,44 +115,24 @@ struct SharedTile {
   }
 
   // Starts to copy `kFillRows` rows from `row` on. `source` is the lane's row. Rows that are not
-  // `wanted`, and channels from `head_size` on, become zeros.
+  // `wanted`, and channels from `channels` on, become zeros. `kByHalves` is for sources that are
+  // aligned to 8 bytes only.
   template <bool kByHalves = false>
   __device__ __forceinline__ void Fill(int row, const Element* source, bool wanted,
-                                       int head_size) const {
+                                       int channels) const {
     const int lane_chunk = threadIdx.x % kPermuted;
 #pragma unroll
     for (int chunk = 0; chunk < kRowChunks; chunk += kPermuted) {
       const int channel = (chunk + lane_chunk) * kChunkChannels;
       const uint32_t target = Address(FilledRow(), lane_chunk, row, chunk);
       if constexpr (kByHalves) {
-        ptx::CopyHalfAsync(target, source + channel, wanted && channel < head_size);
-        ptx::CopyHalfAsync(target + 8, source + channel + 8, wanted && channel + 8 < head_size);
+        ptx::CopyHalfAsync(target, source + channel, wanted && channel < channels);
+        ptx::CopyHalfAsync(target + 8, source + channel + 8, wanted && channel + 8 < channels);
       } else {
-        ptx::CopyAsync(target, source + channel, wanted && channel < head_size);
+        ptx::CopyAsync(target, source + channel, wanted && channel < channels);
       }
     }
   }
 };
 
-// Starts to copy a warp's `kRows` keys and their values. Lane l knows the slot of row l, which is
-// negative if that row is to be zeros. `k[slot]` and `v[slot]` are the sources.
-template <int kRows, class Element, int kDim, class Slots>
-__device__ __forceinline__ void FillKeysAndValues(SharedTile<Element, kDim> keys,
-                                                  SharedTile<Element, kDim> values, const Slots& k,
-                                                  const Slots& v, int lane_slot, int head_size) {
-  using Shared = SharedTile<Element, kDim>;
-  const auto fill = [&](int row, auto by_halves) {
-    const int slot = Shared::OfFilledRow(lane_slot, row);
-    keys.template Fill<decltype(by_halves)::value>(row, k[slot], slot >= 0, head_size);
-    values.template Fill<decltype(by_halves)::value>(row, v[slot], slot >= 0, head_size);
-  };
-  if (kIsFloat8<Element> && head_size % Shared::kChunkChannels) {  // Aligned to 8 bytes only.
-#pragma unroll 1
-    for (int row = 0; row < kRows; row += Shared::kFillRows) fill(row, std::true_type{});
-  } else {
-#pragma unroll
-    for (int row = 0; row < kRows; row += Shared::kFillRows) fill(row, std::false_type{});
-  }
-}
-
-}  // namespace infiniops::cuda::attention
+}  // namespace infiniops::cuda

@@ -1,4 +1,4 @@
-// The new tokens of a decode call, and the rotation of its queries and new keys.
+// The caches of a decode call, its new tokens, and the tables that turn its queries and new keys.
 #pragma once
 
 #include "providers/cuda/float8.cuh"

@@ -1,0 +1,163 @@
+// gemm for the rows of a large decode batch, and for [depth, width] weights. It serves `layer=`,
+// where XLA's dot would first copy the layer out.
+//
+// A block owns 32 columns of up to 64 rows. Both operands pass through a ring of shared memory, 128
+// depths a stage, of which each warp multiplies a quarter.
+#pragma once
+
+#include "providers/cuda/gemm/epilogue.cuh"
+#include "providers/cuda/shared_tile.cuh"
+
+namespace infiniops::cuda::gemm {
+
+template <class T>
+struct TiledParams {
+  Epilogue<T> epilogue;
+  Rows<const T> activations;
+  const T* weights;
+  int64_t weight_layer_stride, weight_row_stride;
+  LayerIndex layer;
+  int rows, width, depth, row_blocks;
+};
+
+// `kDepthLast` says that the weights are [width, depth].
+template <class T, int kRowTilesValue, bool kDepthLastValue>
+struct TiledTile {
+  static constexpr int kRowTiles = kRowTilesValue, kRows = 16 * kRowTiles;
+  static constexpr bool kDepthLast = kDepthLastValue;
+  static constexpr int kColumns = 32, kDepth = 128, kWarps = 4, kThreads = kWarps * kWarpSize;
+  static constexpr int kWeightRows = kDepthLast ? kColumns : kDepth;
+  using Activations = SharedTile<T, kDepth>;
+  using Weights = SharedTile<T, kDepthLast ? kDepth : kColumns>;
+  static constexpr int kStageBytes = (kRows + kColumns) * kDepth * sizeof(T);
+  static constexpr int kStages = 96 * 1024 / kStageBytes, kSharedBytes = kStages * kStageBytes;
+  using WarpSums = float[kWarps][kRows][kColumns + 8];  // The padding spreads rows over the banks.
+  static_assert(sizeof(WarpSums) <= kSharedBytes && kSharedBytes <= kPortableSharedBytes);
+};
+
+template <class T, class Tile>
+__global__ void __launch_bounds__(Tile::kThreads)
+    TiledKernel(const __grid_constant__ TiledParams<T> params) {
+  using Activations = typename Tile::Activations;
+  using Weights = typename Tile::Weights;
+  const int warp = WarpIndex(), lane = threadIdx.x % kWarpSize;
+  // Neighbouring blocks have the same weights, which then come from memory once.
+  const int first_row = blockIdx.x % params.row_blocks * Tile::kRows;
+  const int first_column = blockIdx.x / params.row_blocks * Tile::kColumns;
+  const int layer = params.layer.Read(), depth = layer == LayerIndex::kBad ? 0 : params.depth;
+  const T* const weights = params.weights + layer * params.weight_layer_stride;
+
+  constexpr int kWarpRows = Tile::kRows / Tile::kWarps,
+                kWarpWeightRows = Tile::kWeightRows / Tile::kWarps;
+  const auto lane_row = [&](int i) {
+    return first_row + warp * kWarpRows + i * Activations::kFillRows + Activations::FilledRow();
+  };
+  const T* lane_sources[kWarpRows / Activations::kFillRows];
+#pragma unroll
+  for (int i = 0; i < kWarpRows / Activations::kFillRows; ++i)
+    lane_sources[i] = params.activations[lane_row(i)];
+  const auto activations_of = [](int stage) {
+    return Activations{ptx::SharedAddress(ptx::DynamicShared()) + stage * Tile::kStageBytes};
+  };
+  const auto weights_of = [&](int stage) {
+    return Weights{activations_of(stage).Skip(Tile::kRows).base};
+  };
+  const auto fill = [&](int stage, int start) {
+    if (start < depth) {
+#pragma unroll
+      for (int i = 0; i < kWarpRows / Activations::kFillRows; ++i) {
+        activations_of(stage).Fill(warp * kWarpRows + i * Activations::kFillRows,
+                                   lane_sources[i] + start, lane_row(i) < params.rows,
+                                   depth - start);
+      }
+      const int row_start = Tile::kDepthLast ? first_column : start,
+                row_end = Tile::kDepthLast ? params.width : depth;
+      const int channel = Tile::kDepthLast ? start : first_column,
+                channel_end = Tile::kDepthLast ? depth : params.width;
+#pragma unroll
+      for (int row = 0; row < kWarpWeightRows; row += Weights::kFillRows) {
+        const int own = row_start + warp * kWarpWeightRows + row + Weights::FilledRow();
+        weights_of(stage)
+            .Skip(warp * kWarpWeightRows)
+            .Fill(row, weights + own * params.weight_row_stride + channel, own < row_end,
+                  channel_end - channel);
+      }
+    }
+    ptx::CommitCopies();
+  };
+
+#pragma unroll 1
+  for (int stage = 0; stage < Tile::kStages - 1; ++stage) fill(stage, stage * Tile::kDepth);
+  float sums[Tile::kRowTiles][Tile::kColumns / 8][4] = {};
+  for (int start = 0, stage = 0; start < depth; start += Tile::kDepth) {
+    ptx::WaitForCopies<Tile::kStages - 2>();
+    __syncthreads();
+    fill((stage == 0 ? Tile::kStages : stage) - 1, start + (Tile::kStages - 1) * Tile::kDepth);
+    constexpr int kWarpSteps = Tile::kDepth / 16 / Tile::kWarps;
+#pragma unroll
+    for (int i = 0; i < kWarpSteps; ++i) {
+      const int step = warp * kWarpSteps + i;
+      ptx::Fragment a[Tile::kRowTiles];
+#pragma unroll
+      for (int tile = 0; tile < Tile::kRowTiles; ++tile)
+        a[tile] = activations_of(stage).template LoadA<T>(tile, step);
+#pragma unroll
+      for (int block = 0; block < Tile::kColumns / 16; ++block) {
+        const ptx::Fragment b = Tile::kDepthLast
+                                    ? weights_of(stage).template LoadB<T>(block, step)
+                                    : weights_of(stage).template LoadBTransposed<T>(step, block);
+#pragma unroll
+        for (int tile = 0; tile < Tile::kRowTiles; ++tile) {
+          ptx::MultiplyAdd<T>(sums[tile][2 * block], a[tile], b.part[0], b.part[1]);
+          ptx::MultiplyAdd<T>(sums[tile][2 * block + 1], a[tile], b.part[2], b.part[3]);
+        }
+      }
+    }
+    stage = stage + 1 == Tile::kStages ? 0 : stage + 1;
+  }
+
+  __syncthreads();
+  auto& warp_sums = *reinterpret_cast<typename Tile::WarpSums*>(ptx::DynamicShared());
+#pragma unroll
+  for (int row = 0; row < Tile::kRows; row += 8) {
+#pragma unroll
+    for (int block = 0; block < Tile::kColumns / 8; ++block) {
+      const float* pair = sums[row / 16][block] + row / 8 % 2 * 2;
+      *reinterpret_cast<float2*>(&warp_sums[warp][row + lane / 4][ChannelOrder<T>::Of(block)]) = {
+          pair[0], pair[1]};
+    }
+  }
+  __syncthreads();
+  static_assert(Tile::kColumns == kWarpSize);
+  if (first_column + lane >= params.width) return;
+  for (int row = warp; row < min(Tile::kRows, params.rows - first_row); row += Tile::kWarps) {
+    float sum = layer == LayerIndex::kBad ? NAN : 0.0f;
+#pragma unroll
+    for (int part = 0; part < Tile::kWarps; ++part) sum += warp_sums[part][row][lane];
+    params.epilogue.Store(first_row + row, first_column + lane, sum);
+  }
+}
+
+template <class T, int kRowTiles>
+Status LaunchTiled(const Gemm& op, const Context& context) {
+  const auto launch = [&](auto depth_last) {
+    using Tile = TiledTile<T, kRowTiles, decltype(depth_last)::value>;
+    const int rows = op.rows(), width = op.width(), row_blocks = CeilDiv(rows, Tile::kRows);
+    const TiledParams<T> params{Epilogue<T>::Of(op),
+                                op.a.rows<const T>(),
+                                op.b.as<const T>(),
+                                op.layer.present ? op.b.stride(0) : 0,
+                                op.b.stride(-2),
+                                LayerOf(op.layer, op.b),
+                                rows,
+                                width,
+                                static_cast<int>(op.depth()),
+                                row_blocks};
+    const int64_t blocks = int64_t{row_blocks} * CeilDiv(width, Tile::kColumns);
+    return Launch<TiledKernel<T, Tile>>(context, {blocks, dim3(Tile::kThreads), Tile::kSharedBytes},
+                                        params);
+  };
+  return op.trans_b ? launch(std::true_type{}) : launch(std::false_type{});
+}
+
+}  // namespace infiniops::cuda::gemm
