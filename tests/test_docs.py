@@ -1,0 +1,121 @@
+"""The manual's code runs, and its signatures and provider table are those of the code."""
+
+import inspect
+import re
+from functools import partial
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import infiniops_jax as ops
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def blocks(page, language):
+    fenced = re.findall(r"^```(\w*)\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE)
+    return [code for given, code in fenced if given == language]
+
+
+@pytest.mark.providers("cpu", "cuda")
+@pytest.mark.parametrize("page", ["porting.md", "in-place.md"])
+def test_a_pages_code_runs(implementation, page):
+    code = blocks(page, "python")
+    assert code
+    exec(compile("\n".join(code), page, "exec"), {})
+
+
+def bare_signature(function):
+    *parameters, last = inspect.signature(function).parameters.values()
+    assert last.name == "implementation"
+    bare = [parameter.replace(annotation=inspect.Parameter.empty) for parameter in parameters]
+    return f"{function.__name__}{inspect.Signature(bare)}"
+
+
+def test_the_reference_has_every_signature():
+    documented = re.sub(r"\n +", " ", "".join(blocks("operators.md", ""))).splitlines()
+    functions = filter(inspect.isfunction, (getattr(ops, name) for name in ops.__all__))
+    assert sorted(documented) == sorted(map(bare_signature, functions))
+
+
+def ones(*shape, dtype="bfloat16"):
+    return np.ones(shape, dtype)
+
+
+def attention(dtype="bfloat16", head_size=64, cache_dtype=None, **options):
+    q, cache = ones(1, 1, 2, head_size, dtype=dtype), ones(1, 4, 2, head_size, dtype=cache_dtype or dtype)
+    bounds = np.array([0, 1])
+    return [
+        partial(ops.flash_attn_with_kvcache, q, cache, cache, **options),
+        partial(ops.flash_attn_varlen_func, q[0], cache[0], cache[0], bounds, bounds, 1, 1, **options),
+    ]
+
+
+def derivative(call):
+    q, *others = call.args
+    return lambda **options: jax.jvp(lambda q: call.func(q, *others, **options), [q], [q])
+
+
+def gemm(rows, depth=8, width=8, dtype="bfloat16", trans_b=True, layer=None):
+    shape = (*([] if layer is None else [1]), *((width, depth) if trans_b else (depth, width)))
+    a, b = ones(rows, depth, dtype=dtype), ones(*shape, dtype=dtype)
+    return partial(ops.gemm, a, b, trans_b=trans_b, layer=layer)
+
+
+X, TOKEN, FIRST = ones(1, 8), ones(1, 1, 8), np.array([0])
+CALLS = {
+    "The norms": [
+        partial(ops.rms_norm, X, None),
+        partial(ops.fused_add_rms_norm, X, X, None),
+        partial(ops.rotary_embedding, FIRST, X, None, 8, X, True),
+        partial(ops.silu_and_mul, X),
+        partial(ops.argmax, X),
+    ],
+    "`embedding`": [partial(ops.embedding, FIRST, X, max_norm=limit) for limit in (None, 1.0)],
+    "`copy`": [partial(ops.copy, X.astype(dtype), X) for dtype in ("bfloat16", "float32")],
+    "`reshape_and_cache_flash`": [
+        partial(ops.reshape_and_cache_flash, TOKEN, TOKEN, *ones(2, 1, 1, 1, 8, dtype=dtype), FIRST, name)
+        for dtype, name in (("bfloat16", "auto"), ("float8_e4m3fn", "fp8"))
+    ],
+    "16-bit attention": [
+        *attention(),
+        *attention("float16", 8, "float8_e5m2", window_size=(1, 1), softcap=9.0, k_scale=2.0),
+        *attention(alibi_slopes=ones(2, dtype="float32")),
+    ],
+    "Attention in float32": attention("float32"),
+    "Attention with a head size": attention(head_size=60),
+    "Derivatives of attention": list(map(derivative, attention())),
+    "16-bit `gemm` of up to 16": [gemm(1), gemm(16, width=5, dtype="float16")],
+    "16-bit `gemm` of up to 256": [gemm(256, layer=0), gemm(1, trans_b=False, layer=0)],
+    "Those two": [gemm(1, depth=12), gemm(1, width=12, trans_b=False, layer=0)],
+    "Any other `gemm`": [
+        gemm(17),
+        gemm(257, layer=0),
+        gemm(1, trans_b=False),
+        gemm(1, dtype="float32"),
+        partial(ops.gemm, ones(8, 8), ones(8, 8), trans_a=True, trans_b=True),
+        partial(ops.gemm, TOKEN, TOKEN, trans_b=True),
+    ],
+    "An operand with more": [partial(ops.silu_and_mul, ones(*[2] * 9))],
+}
+
+
+def outcome(call, implementation):
+    try:
+        text = jax.jit(lambda: call(implementation=implementation)).lower().as_text()
+    except RuntimeError as error:
+        return "Declines" if "provider cannot run this call" in str(error) else str(error)
+    except ValueError as error:
+        return "Raises" if 'implementation="xla"' in str(error) else str(error)
+    return "Kernel" if f"@infiniops_{implementation}_" in text else "XLA"
+
+
+def test_the_provider_table_is_what_the_code_does(implementation):
+    table = (DOCS / "providers.md").read_text().partition("## What each supports")[2]
+    header, _, *rows = (line.strip("| ").split(" | ") for line in table.splitlines() if line.startswith("|"))
+    for row, (start, calls) in zip(rows, CALLS.items(), strict=True):
+        assert row[0].startswith(start)
+        expected = row[header.index(f"`{implementation}`")]
+        assert [outcome(call, implementation) for call in calls] == [expected] * len(calls), row[0]
