@@ -88,6 +88,7 @@ def test_three_queries_see_exactly_these_keys(run, keys, mask, seen):
     np.testing.assert_allclose(lse.reshape(3, 1), np.where(counts, np.log(counts.clip(1)), np.inf), atol=1e-6)
 
 
+@pytest.mark.providers("cpu", "cuda")
 @pytest.mark.parametrize("window_size", [(63, 0), (64, 64), (0, 0), (-1, 15), (2**31 - 1, 2**31 - 1)])
 def test_window_edges_across_tiles_when_lengths_differ(run, window_size):
     shared = {"window_size": window_size, "page_size": 16, "dtype": "float16", "kv_heads": 1}
@@ -95,6 +96,7 @@ def test_window_edges_across_tiles_when_lengths_differ(run, window_size):
     run_and_check(run, KvcacheCase(lengths=(1000, 128, 65, 3), queries=18, **shared))
 
 
+@pytest.mark.providers("cpu", "cuda")
 @pytest.mark.parametrize("num_splits", [2, 33, 128])
 def test_splits_with_no_keys_or_none_in_the_window(run, num_splits):
     case = KvcacheCase(lengths=(1, 0, 17, -1, 1500), page_size=16, spare=40, num_splits=num_splits)
@@ -113,6 +115,7 @@ def test_a_table_for_millions_of_keys(run):
     check_kvcache(run(flash_attn_with_kvcache, **arguments | changes), **arguments)
 
 
+@pytest.mark.providers("cpu", "cuda")
 def test_a_row_of_130_000_keys(run):
     run_and_check(run, KvcacheCase(lengths=(130_000, 2), page_size=16, kv_heads=1, head_size=8))
 

@@ -10,6 +10,9 @@ from support.kvcache import PADDING
 SHORT = st.integers(0, 40) | near(16, 32, 64, 128, 192, 256) | st.integers(0, 300)
 LONG = near(512, 1024, 2048) | st.integers(300, 5000)  # Long enough for the keys to be split.
 WINDOW_BOUNDS = st.just(-1) | st.integers(0, 20) | near(16, 64, 128) | one_of(300, 1000, 2**31 - 1)
+WINDOWS = st.just((-1, -1)) | st.tuples(WINDOW_BOUNDS, WINDOW_BOUNDS)
+CUDA_HEAD_SIZES = one_of(64, 128, 256) | st.integers(1, 32).map(lambda packets: 8 * packets)
+HEAD_SIZES = CUDA_HEAD_SIZES | st.integers(1, 256)
 
 # These bound the reference's time, for one sequence.
 MOST_SCORES = 400_000
@@ -18,11 +21,10 @@ MOST_CACHED_VALUES = 400_000
 
 @st.composite
 def _shared(draw, implementation, paged):
-    whole_packets = one_of(64, 128, 256) | st.integers(1, 32).map(lambda packets: 8 * packets)
     is_cuda = implementation == "cuda"
     return {
         "dtype": draw(one_of("float16", "bfloat16") if is_cuda else DTYPES),
-        "head_size": draw(whole_packets if is_cuda else whole_packets | st.integers(1, 256)),
+        "head_size": draw(CUDA_HEAD_SIZES if is_cuda else HEAD_SIZES),
         "kv_heads": draw(one_of(1, 2, 3)),
         "group": draw(one_of(1, 4, 2, 3, 7, 8, 16, 17)),
         "fp8": draw(FP8_OR_NOT),
@@ -32,7 +34,7 @@ def _shared(draw, implementation, paged):
         "layer": draw(LAYERS),
         "softmax_scale": draw(one_of(None, None, None, 0.03, 0.2, -0.1, 0.0)),
         "causal": draw(st.booleans()),
-        "window_size": draw(st.just((-1, -1)) | st.tuples(WINDOW_BOUNDS, WINDOW_BOUNDS)),
+        "window_size": draw(WINDOWS),
         "softcap": draw(one_of(0.0, 0.0, 0.0, 1.5, 30.0)),
         "alibi": draw(one_of(None, None, None, "per head", "per sequence")),
         "lse": draw(one_of(True, True, False)),

@@ -74,6 +74,9 @@ class ExpectedRows:
         """Fill `rows` from one sequence. A key that is lost, as on a bad page, is given as NaN."""
         visible = scoring.visible(len(q), len(k))
         lost = np.isnan(k).any((1, 2)) | np.isnan(v).any((1, 2))
+        nan_queries = np.isnan(q.astype(np.float32)).any((1, 2))
+        spoilt = (visible & (lost | nan_queries[:, None])).any(-1)
+        q = np.where(nan_queries[:, None, None], 0, q.astype(np.float32))
         k, v = (np.where(lost[:, None, None], 0, x) for x in (k, v))
         q, k, v = (x.astype(np.float64).swapaxes(0, 1) for x in (q, k, v))
         bias = scoring.bias(sequence, *visible.shape)
@@ -96,8 +99,8 @@ class ExpectedRows:
             noise += 2**-11 * np.minimum(products, scoring.softcap)
         self.lse[rows], self.lse_tolerance[rows] = lse.T, (weights * noise).sum(-1).T
 
-        self.spoil(rows[(visible & lost).any(-1)])
-        self.may_be_nan[rows] = (visible & lost).any()
+        self.spoil(rows[spoilt])
+        self.may_be_nan[rows] = spoilt.any() or nan_queries.any()  # NaN may spread within its sequence.
 
     def _rounded(self, x):
         return x.astype(self.dtype).astype(np.float32)

@@ -1,6 +1,7 @@
 """Hypothesis strategies that several property tests share. Each shrinks towards its first choice."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from hypothesis import strategies as st
@@ -11,6 +12,7 @@ from support.fp8 import FP8
 INT32 = np.iinfo(np.int32)
 
 
+@lru_cache(maxsize=None, typed=True)  # Making a strategy costs more than drawing from it.
 def one_of(*values):
     return st.sampled_from(values)
 
