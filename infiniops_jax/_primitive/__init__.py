@@ -3,7 +3,15 @@
 from infiniops_jax._primitive.application import Application, Axes, row_axes
 from infiniops_jax._primitive.batching import Batch, as_leading_axis
 from infiniops_jax._primitive.factory import Operator
-from infiniops_jax._primitive.refs import NoneForRefs, Operand, as_result, is_ref, is_tracing, read
+from infiniops_jax._primitive.refs import (
+    NoneForRefs,
+    Operand,
+    as_result,
+    is_ref,
+    is_tracing,
+    read,
+    with_shape,
+)
 from infiniops_jax._primitive.sharding import Split, with_auto_axes
 
 __all__ = [
@@ -21,4 +29,5 @@ __all__ = [
     "read",
     "row_axes",
     "with_auto_axes",
+    "with_shape",
 ]

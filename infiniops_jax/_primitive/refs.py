@@ -28,8 +28,21 @@ def is_tracing() -> bool:
     return get_opaque_trace_state() != _NOT_TRACING
 
 
+class _TypedView(TransformedRef):
+    """JAX's own views cannot work out their shape and dtype under `vmap` or `grad`."""
+
+    @functools.cached_property
+    def type(self) -> Any:
+        return TransformedRef(jax.typeof(self.ref), self.transforms).type
+
+
 def is_ref(value: object) -> bool:
     return isinstance(value, jax.Ref | TransformedRef)
+
+
+def with_shape(ref: Any) -> Any:
+    """The same Ref or view, with a `shape` and a `dtype` under any transformation."""
+    return _TypedView(ref.ref, ref.transforms) if isinstance(ref, TransformedRef) else ref
 
 
 def read(operand: Any) -> Any:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from infiniops_jax._primitive import is_ref, is_tracing, read
+from infiniops_jax._primitive import is_ref, is_tracing, read, with_shape
 
 FLOAT_DTYPES = tuple(map(jnp.dtype, (jnp.float32, jnp.float16, jnp.bfloat16)))
 _INT32 = np.iinfo(np.int32)
@@ -34,7 +34,7 @@ class Checks:
     def array(self, name: str, value: Any) -> jax.Array:
         """A Ref is passed on unread, for the operator to use in place: `read` it to compute with it."""
         if is_ref(value):
-            return value
+            return with_shape(value)
         is_array = isinstance(value, jax.Array | np.ndarray | np.generic | numbers.Number)
         self.require(is_array, f"`{name}` must be an array, got {type(value).__name__}", TypeError)
         return jnp.asarray(value)

@@ -34,6 +34,8 @@ class Pool:
             return None
         # The layers join the pool too, since moving the members' axis behind theirs would be a copy.
         operands = {name: batch[name].reshape(*[1] * inner, total, *shape[inner + 2 :]) for name in names}
+        if names[0] in batch.application.written:  # Or XLA copies a donated cache as it reshapes it.
+            operands = jax.lax.optimization_barrier(operands)
         first = jnp.arange(batch.size, dtype=jnp.int32) * (total // batch.size)
         if layer is not None:
             known = in_range(layer, shape[1])

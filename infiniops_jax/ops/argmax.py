@@ -3,7 +3,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from infiniops_jax._primitive import Axes, Operand, Operator, as_leading_axis, read, row_axes
+from infiniops_jax._primitive import Axes, Operand, Operator, as_leading_axis, read, row_axes, with_auto_axes
 from infiniops_jax.ops._checks import Checks
 
 
@@ -29,7 +29,8 @@ def argmax(
         dim, rank = check.static_int("dim", dim), max(input.ndim, 1)
         check.require(-rank <= dim < rank, f"`dim` must be from {-rank} to {rank - 1}, got {dim}")
     if dim is None or input.ndim == 0:
-        rows, searched = input.reshape(input.size), tuple(range(input.ndim))
+        whole = jax.typeof(input).sharding.update(spec=jax.P())  # Few sharded arrays can be flattened.
+        rows, searched = with_auto_axes(jnp.ravel, whole)(input), tuple(range(input.ndim))
     else:
         rows, searched = jnp.moveaxis(input, dim, -1), (dim,)
     check.require(

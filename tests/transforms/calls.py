@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ class Draw:
         return np.cumsum([0, *self.ints(longest + 1, count)], dtype=np.int32)
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
     """`operands` gives each one's values, and its spec on a mesh of "data" and "model" axes."""
 
@@ -54,6 +54,7 @@ class Call:
     def result_specs(self):
         return [*self.outputs, *(self.specs[name] for name in self.written)]
 
+    @cache  # noqa: B019  One function, so that `jit` compiles it once for all tests.
     def on(self, implementation):
         """A function from a dict of operands to a list of results."""
         call = partial(self.operator, **self.options, implementation=implementation)

@@ -101,11 +101,11 @@ def test_derivatives_match_the_formula(implementation, normal, name):
 
 
 @native
-def test_derivatives_pass_through_vmap_and_refs(implementation, normal):
+def test_derivatives_pass_through_vmap_and_views(implementation, normal):
     def member(x, residual, weight):
-        refs = jax.new_ref(x), jax.new_ref(residual)
-        ops.fused_add_rms_norm(*refs, weight, implementation=implementation)
-        return [ref[...] for ref in refs]
+        both = jax.new_ref(jnp.stack([x, residual]))
+        ops.fused_add_rms_norm(both.at[0], both.at[1], weight, implementation=implementation)
+        return [both[0], both[1]]
 
     shapes, _, formula = FUNCTIONS["fused_add_rms_norm"]
     check_derivatives(
@@ -146,7 +146,7 @@ def test_embeddings_gradient_options(implementation, normal, options, expected):
     def loss(weight):
         return jax.tree.leaves(ops.embedding(IDS, weight, **options, implementation=implementation))[0].sum()
 
-    assert_close(jax.grad(loss)(normal("float32", 5, 4)), np.tile(expected, (4, 1)).T)
+    assert_close(jax.jit(jax.grad(loss))(normal("float32", 5, 4)), np.tile(expected, (4, 1)).T)
 
 
 @native

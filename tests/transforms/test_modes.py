@@ -16,6 +16,15 @@ def with_int64(operands):
     return {name: x.astype(np.int64) if x.dtype == np.int32 else x for name, x in operands.items()}
 
 
+@pytest.mark.providers("xla")
+@pytest.mark.parametrize("name", CALLS)
+def test_the_definitions_keep_their_dtypes_under_x64(implementation, rng, name):
+    with jax.enable_x64():
+        traced = jax.jit(CALLS[name].on(implementation)).trace(with_int64(CALLS[name].draw(rng)))
+        assert "xf64>" not in traced.lower().as_text()  # Lowering checks the types of the results.
+
+
+@pytest.mark.providers("cpu", "cuda")
 @pytest.mark.parametrize("name", CALLS)
 def test_x64_changes_only_argmaxs_dtype(implementation, rng, name):
     function, operands = CALLS[name].on(implementation), CALLS[name].draw(rng)

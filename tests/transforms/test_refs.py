@@ -28,7 +28,7 @@ def test_every_operand_may_be_a_ref(implementation, rng, name):
     outputs = function(refs)
     assert [refs[written].unsafe_buffer_pointer() for written in call.written] == addresses
     after = {operand: jax.freeze(ref) for operand, ref in refs.items()}
-    assert_same_results([*outputs, *map(after.pop, call.written)], function(operands))
+    assert_same_results([*outputs, *map(after.pop, call.written)], jax.jit(function)(operands))
     for operand, value in after.items():
         assert_same_bits(value, operands[operand])
 
@@ -43,6 +43,7 @@ def test_every_operand_may_be_a_view(rng, name):
     assert len(jax.eval_shape(on_views, operands)) == len(call.outputs)
 
 
+@native
 @pytest.mark.parametrize("name", ["fused_add_rms_norm", "copy", "rotary", "cache_write"])
 def test_the_result_is_none_if_nothing_is_left(implementation, rng, name):
     call, operands = CALLS[name], CALLS[name].draw(rng)
@@ -57,6 +58,7 @@ def test_a_lone_output_is_not_in_a_tuple(rng, name):
     assert isinstance(out, jax.ShapeDtypeStruct)
 
 
+@native
 def test_a_scan_appends_to_refs_without_copying_them(implementation, rng):
     call, operands = CALLS["paged_append"], CALLS["paged_append"].draw(rng)
     function, refs = call.on(implementation), new_refs(operands, call.written)
@@ -77,9 +79,8 @@ def test_a_scan_appends_to_refs_without_copying_them(implementation, rng):
     assert_same_results(
         [outs, *(ref[...] for ref in refs.values())], [np.stack(expected), *map(operands.get, refs)]
     )
-    if implementation != "xla":
-        assert [ref.unsafe_buffer_pointer() for ref in refs.values()] == addresses
-        assert not makers_of(compiled, [operands["k_cache"].shape, operands["k_cache"].shape[1:]])
+    assert [ref.unsafe_buffer_pointer() for ref in refs.values()] == addresses
+    assert not makers_of(compiled, [operands["k_cache"].shape, operands["k_cache"].shape[1:]])
 
 
 @native
@@ -103,6 +104,7 @@ def test_copy_writes_into_views(implementation, normal):
     assert_same_bits(ref[...], np.concatenate([gate, np.tile(up, (3, 1)), np.ones((3, 2), np.float32)], -1))
 
 
+@native
 def test_rotary_turns_two_views_of_one_ref(implementation, normal):
     qkv, table, positions = normal("float16", 3, 32), normal("float32", 5, 8), np.int32([4, 0, 2])
     rotate = partial(ops.rotary_embedding, head_size=8, cos_sin_cache=table, is_neox=True)
@@ -141,9 +143,10 @@ def test_refs_work_with_jit_disabled(implementation):
 )
 def test_an_error_leaves_the_refs_as_they_were(rng, change, error, message):
     call, operands = CALLS["paged_append"], CALLS["paged_append"].draw(rng)
-    refs = new_refs(operands, call.written)
-    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(error, match=message):
-        call.operator(**operands | refs | change(refs))
+    with jax.default_device(jax.devices("cpu")[0]):
+        refs = new_refs(operands, call.written)
+        with pytest.raises(error, match=message):
+            call.operator(**operands | refs | change(refs))
     for name, ref in refs.items():
         assert_same_bits(ref[...], operands[name])
 

@@ -155,6 +155,11 @@ def test_any_order_of_mesh_axes_is_followed(implementation, normal, shape, spec)
     )
 
 
+def test_argmax_searches_a_whole_sharded_array(normal):
+    x = normal("float32", 4, 6)
+    assert ops.argmax(jax.device_put(x, NamedSharding(make_mesh(EXPLICIT), PACKED))) == x.argmax()
+
+
 @on_cpu
 @each_kind
 def test_the_provider_sees_one_shard(implementation, monkeypatch, kinds):

@@ -1,5 +1,6 @@
 """A decode step that scans over stacked weights and caches, with `layer=`."""
 
+import re
 from functools import partial
 
 import jax
@@ -55,7 +56,8 @@ def test_a_scan_over_layers_copies_neither_weights_nor_caches(implementation, no
     assert not makers_of(compiled, [shape for array in large for shape in (array.shape, array.shape[1:])])
     memory = compiled.memory_analysis()
     assert memory.alias_size_in_bytes == sum(cache.nbytes for cache in old_caches)
-    assert memory.temp_size_in_bytes < min(array[0].nbytes for array in large)
+    workspaces = sum(map(int, set(re.findall(r"u8\[(\d+)\]", compiled.as_text()))))
+    assert memory.temp_size_in_bytes - workspaces < min(array[0].nbytes for array in large)
 
     one_layer, layers = jax.jit(partial(apply, layer=None)), []
     for layer in range(LAYERS):

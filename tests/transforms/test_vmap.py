@@ -197,6 +197,15 @@ def test_mapped_refs_change_in_place(implementation, rng):
     call, members = CALLS["paged_append"], draw_members("paged_append", APPEND, rng)
     operands, axes = batch_up(members, APPEND)
     refs = {name: jax.new_ref(jnp.asarray(operands[name])) for name in call.written}
-    outputs = jax.jit(jax.vmap(call.on(implementation), [axes]))(operands | refs)
-    results = [*outputs, *(ref[...] for ref in refs.values())]
+    compiled = jax.jit(jax.vmap(call.on(implementation), [axes])).lower(operands | refs).compile()
+    results = [*compiled(operands | refs), *(ref[...] for ref in refs.values())]
     assert_same_results(results, looped(call.on(implementation), members))
+    if implementation == "cpu" and jax.__version_info__ >= (0, 11):  # Before, XLA copies round a reshape.
+        assert not makers_of(compiled, [operands["k_cache"].shape])
+
+
+def test_members_may_write_views_of_a_mapped_ref(implementation):
+    ref = jax.new_ref(jnp.zeros((2, 3)))
+    fill = jax.vmap(lambda x, row: ops.copy(x, row.at[:2], implementation=implementation))
+    jax.jit(fill)(jnp.array([1.0, 2.0]), ref)
+    assert ref[...].tolist() == [[1, 1, 0], [2, 2, 0]]
