@@ -40,11 +40,9 @@ def test_x64_changes_only_argmaxs_dtype(implementation, rng, name):
 )
 def test_vmap_gives_kernels_int32_under_x64(implementation, rng, name):
     operands = with_int64(CALLS[name].draw(rng))
-    shared = {
-        key: operands.pop(key)
-        for key in ("layer", "rotary_cos", "rotary_sin", "k_scale", "v_scale")
-        if key in operands
-    }
+    common = {"layer", "rotary_cos", "rotary_sin", "k_scale", "v_scale"}
+    common |= {"k_cache", "v_cache"} - set(CALLS[name].written)
+    shared = {key: operands.pop(key) for key in common & set(operands)}
     with jax.enable_x64():
         mapped = jax.vmap(lambda x: CALLS[name].on(implementation)(x | shared))
         jaxpr = jax.make_jaxpr(mapped)(jax.tree.map(lambda x: np.stack([x, x]), operands))

@@ -91,6 +91,16 @@ def test_reading_ref_caches_copies_nothing(implementation, rng):
     assert not makers_of(compiled, [operands["k_cache"].shape])
 
 
+@native
+def test_an_eager_call_on_refs_is_one_program(implementation, normal, caplog):
+    """A program of its own for a `get` or a `swap` would copy the cache."""
+    caches = [jax.new_ref(jnp.zeros((37, 3, 1, 8), "float16")) for _ in "kv"]
+    key = normal("float16", 1, 1, 8)
+    with jax.log_compiles():
+        ops.reshape_and_cache_flash(key, key, *caches, np.int32([4]), implementation=implementation)
+    assert sum(line.startswith("Compiling") and "[37,3,1,8]" in line for line in caplog.messages) == 1
+
+
 def test_copy_writes_into_views(implementation, normal):
     gate, up = normal("float32", 3, 5), normal("float16", 5)
 

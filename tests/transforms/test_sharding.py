@@ -247,6 +247,22 @@ def test_shard_map_over_only_some_axes_is_right(implementation, rng, kinds):
     assert_same_results(results, jax.jit(call.on(implementation))(operands))
 
 
+@pytest.mark.providers("xla")
+def test_replicated_queries_may_attend_to_each_devices_own_keys(implementation, normal):
+    def loss(q, k):
+        bounds = np.int32([0, 2])
+        return ops.flash_attn_varlen_func(q, k, k, bounds, bounds, 2, 2, implementation=implementation).sum()
+
+    def over_devices(q, k):
+        summed = lambda q, k: jax.lax.psum(loss(q, k), "data")  # noqa: E731
+        return jax.shard_map(summed, mesh=make_mesh(AUTO), in_specs=(WHOLE, ROWS), out_specs=WHOLE)(q, k)
+
+    q, k = normal("float32", 2, 1, 4), normal("float32", 4, 1, 4)
+    one_by_one = jax.jit(jax.value_and_grad(loss))
+    halves = zip(one_by_one(q, k[:2]), one_by_one(q, k[2:]), strict=True)
+    assert_same_results(jax.jit(jax.value_and_grad(over_devices))(q, k), [x + y for x, y in halves])
+
+
 def gradient(function):
     def loss(floats, rest):
         return sum(jnp.sum(jnp.sin(result)) for result in function(floats | rest))
@@ -309,6 +325,12 @@ def test_a_program_can_be_lowered_with_no_devices(kinds):
         jax.jit(partial(ops.silu_and_mul, implementation="xla")), platforms=["cpu", "tpu"]
     )(x)
     assert exported.nr_devices == 32
+
+
+def test_an_exported_program_has_no_callback():
+    x = jax.ShapeDtypeStruct((4, 6), "float32", sharding=NamedSharding(make_mesh(AUTO), ROWS))
+    function = jax.jit(partial(ops.silu_and_mul, implementation="xla"))
+    assert "CustomSPMDPartitioning" not in jax.export.export(function, platforms=["cpu"])(x).mlir_module()
 
 
 def test_a_refusal_keeps_its_type_over_a_mesh():
