@@ -1,7 +1,7 @@
 """Auto mesh axes: only the compiler knows the shardings, so it calls back for each shard's code."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,10 +14,11 @@ from jax.experimental.custom_partitioning import (
     custom_partitioning,
 )
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from infiniops_jax._primitive.application import Application, Names
+from infiniops_jax._primitive.application import Application
 from infiniops_jax._primitive.sharding import NamedAxes, spec_of
 
 
@@ -46,15 +47,22 @@ def lower(
     def partition(_: Mesh, operands: Sequence[Any], __: Any) -> Any:
         mesh, specs = _find_mesh(devices, operands)
         split = axes.choose_split(dict(zip(axes.operands, specs, strict=True)), mesh.abstract_mesh)
+        operand_shardings, result_shardings = (
+            [NamedSharding(mesh, spec_of(names, split)) for names in arrays]
+            for arrays in (axes.operands.values(), axes.results)
+        )
+        shapes = tuple(
+            jax.ShapeDtypeStruct(sharding.shard_shape(result.shape), result.dtype)
+            for sharding, result in zip(result_shardings, application.results, strict=True)
+        )
+
+        def run(*shards: jax.Array) -> list[jax.Array]:
+            return list(application.operator.on_shard(application.with_arrays(shards), split))
 
         def on_shard(*shards: jax.Array) -> list[jax.Array]:
-            with jax.enable_x64(x64):  # The compiler may call back later, or on another thread.
-                return list(application.operator.on_shard(application.with_arrays(shards), split))
+            return _detached.bind(*shards, run=run, results=shapes, x64=x64)
 
-        def place(names: Names) -> NamedSharding:
-            return NamedSharding(mesh, spec_of(names, split))
-
-        return mesh, on_shard, list(map(place, axes.results)), tuple(map(place, axes.operands.values()))
+        return mesh, on_shard, result_shardings, tuple(operand_shardings)
 
     @custom_partitioning
     def placeholder(*_: jax.Array) -> list[jax.Array]:
@@ -70,6 +78,25 @@ def lower(
             return placeholder(*arrays)
 
     return mlir.lower_fun(annotated)(ctx.replace(module_context=module), *values)
+
+
+def _lower_detached(
+    ctx: mlir.LoweringRuleContext, *values: Any, run: Callable[..., Any], x64: bool, **_: Any
+) -> Sequence[Any]:
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.enable_x64(x64):
+        return mlir.lower_fun(run)(ctx.replace(avals_in=_plain_types(ctx.avals_in)), *values)
+
+
+def _plain_types(arrays: Sequence[Any]) -> list[jax.core.ShapedArray]:
+    return [jax.core.ShapedArray(array.shape, array.dtype) for array in arrays]
+
+
+# Traces a shard's code apart from the context that the compiler calls back in. That context may lack
+# x64, or have Explicit axes, whose sharding constraints cannot run once the program is partitioned.
+_detached = Primitive("detached_shard")
+_detached.multiple_results = True
+_detached.def_abstract_eval(lambda *_, results, **__: _plain_types(results))
+mlir.register_lowering(_detached, _lower_detached)
 
 
 def _sharding_rule(application: Application, axes: NamedAxes) -> SdyShardingRule:

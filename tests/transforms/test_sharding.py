@@ -43,7 +43,8 @@ def run_sharded(call, implementation, operands, specs, mesh):
     jitted = jax.jit(
         lambda x, written: function(x | dict(zip(call.written, written, strict=True))), donate_argnums=1
     )
-    compiled = jitted.lower(placed, written).compile()
+    with jax.set_mesh(mesh):
+        compiled = jitted.lower(placed, written).compile()
     results = compiled(placed, written)
     assert_same_results(results, jax.jit(function)(operands))
     for result in results:  # Copies of a shard must agree, and reading an array looks at only one.
@@ -197,7 +198,8 @@ def test_vmap_over_sharded_operands_moves_nothing(implementation, rng, name, kin
         jax.vmap(call.on(implementation), [{key: 0 if key in mapped else None for key in operands}])
     )
     placed = place(operands, specs, mesh)
-    compiled = function.lower(placed).compile()
+    with jax.set_mesh(mesh):
+        compiled = function.lower(placed).compile()
     assert not collectives(compiled)
     assert_same_results(compiled(placed), function(operands))
 
