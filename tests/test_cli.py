@@ -58,6 +58,7 @@ def test_info_says_why_a_provider_is_missing_and_checks_the_others(cli):
     facts = json.loads(out)
     assert (code, facts["problems"]) == (0, [])
     assert facts["providers"]["cpu"]["instruction_set"] in ("baseline", "avx2")
+    assert ("gemm" in facts["operators"]["built"], facts["operators"]["pruned"]) == (True, [])
     assert all(provider["available"] or provider["reason"] for provider in facts["providers"].values())
     assert "flash_attn  missing: " in cli("info")[1]
 

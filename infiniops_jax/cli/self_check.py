@@ -17,7 +17,10 @@ _TOLERANCE = 2**-6  # Two units in bfloat16's last place: each side rounds on it
 def check_devices(devices: Sequence[Any]) -> list[str]:
     """One line a problem."""
     problems = []
+    cpus = [device for device in devices if device.platform == "cpu"]
     for device in devices:
+        if device in cpus[1:]:  # JAX's CPU devices are all the same processor.
+            continue
         provider = providers.NATIVE_TO.get("cuda" if device in providers.cuda.gpus() else device.platform)
         if provider is None:
             continue
