@@ -88,20 +88,23 @@ def _definition(
 ) -> list[jax.Array]:
     if layer is not None:
         known = in_range(layer, len(b))
-        # XLA can fold a bare slice into its dot, so a bad layer spoils the result and not the weights.
+        # A bad layer spoils the result and not the weights, which saves a pass over them.
         b = (
             jax.lax.dynamic_index_in_dim(b, layer, 0, False, allow_negative_indices=False)
             if len(b)
             else b.sum(0)
         )
     c, batch = c if beta else None, tuple(range(b.ndim - 2))
+    # A bare product rounds in the dot, which saves a pass over the result. But XLA:GPU makes one of a
+    # single row or column a sum of products in the result's dtype, and so would round each of them.
+    matrix_rows = a.shape[-1 if trans_a else -2] if a.ndim > 1 else 1
+    rounds_in_dot = alpha == 1 and c is None and min(matrix_rows, *b.shape[-2:]) > 1
     y = jax.lax.dot_general(
         a,
         b,
         (([a.ndim - 1 - trans_a], [b.ndim - 2 + trans_b]), (batch, batch)),
         precision="highest" if a.dtype == jnp.float32 else None,  # The default is TF32 on a GPU.
-        # A bare product rounds in the dot, which saves a pass over the result.
-        preferred_element_type=dtype if alpha == 1 and c is None else jnp.float32,
+        preferred_element_type=dtype if rounds_in_dot else jnp.float32,
     )
     y = y if alpha == 1 else alpha * y
     y = (y if c is None else y + beta * c.astype(y.dtype)).astype(dtype)

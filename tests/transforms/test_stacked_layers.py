@@ -12,32 +12,36 @@ from calls import assert_same_results
 import infiniops_jax as ops
 from support.hlo import makers_of
 
-LAYERS, BATCH, HEADS, KV_HEADS, HEAD_SIZE, HIDDEN = 3, 2, 6, 2, 64, 320
-LENGTHS, TABLE = np.int32([20, 5]), np.int32([[7, 30], [11, 0]])
+LAYERS, HEADS, KV_HEADS, HEAD_SIZE, HIDDEN = 3, 6, 2, 64, 2560
 
 
-def decoder_layer(x, weights, caches, layer, implementation):
-    linear = partial(ops.gemm, trans_b=True, layer=layer, implementation=implementation)
+def decoder_layer(x, weights, caches, layer, trans_b, implementation):
+    batch = len(x)
+    lengths, table = np.arange(batch) * 7 % 32, np.arange(2 * batch)[::-1].reshape(batch, 2)
+    linear = partial(ops.gemm, trans_b=trans_b, layer=layer, implementation=implementation)
     qkv = linear(ops.rms_norm(x, None, implementation=implementation), weights["qkv"])
-    q, k, v = jnp.split(qkv.reshape(BATCH, 1, -1, HEAD_SIZE), [HEADS, HEADS + KV_HEADS], 2)
+    q, k, v = jnp.split(qkv.reshape(batch, 1, -1, HEAD_SIZE), [HEADS, HEADS + KV_HEADS], 2)
     q, k = ops.rotary_embedding(
-        LENGTHS[:, None], q, k, HEAD_SIZE, weights["angles"], True, implementation=implementation
+        lengths[:, None], q, k, HEAD_SIZE, weights["angles"], True, implementation=implementation
     )
     out, *caches = ops.flash_attn_with_kvcache(
-        q, *caches, k, v, cache_seqlens=LENGTHS, block_table=TABLE, layer=layer, implementation=implementation
+        q, *caches, k, v, cache_seqlens=lengths, block_table=table, layer=layer, implementation=implementation
     )
-    return linear(out.reshape(BATCH, -1), weights["out"], x), caches
+    return linear(out.reshape(batch, -1), weights["out"], x), caches
 
 
 @pytest.mark.providers("cpu", "cuda")
-def test_a_scan_over_layers_copies_neither_weights_nor_caches(implementation, normal):
-    x, angles = normal("float16", BATCH, HIDDEN), normal("float16", 32, HEAD_SIZE)
+@pytest.mark.parametrize(("batch", "trans_b"), [(2, True), (2, False), (40, True)])
+def test_a_scan_over_layers_copies_neither_weights_nor_caches(implementation, normal, batch, trans_b):
+    x, angles = normal("float16", batch, HIDDEN), normal("float16", 32, HEAD_SIZE)
     stacked = {
-        "qkv": normal("float16", LAYERS, (HEADS + 2 * KV_HEADS) * HEAD_SIZE, HIDDEN) / 32,
+        "qkv": normal("float16", LAYERS, (HEADS + 2 * KV_HEADS) * HEAD_SIZE, HIDDEN) / 64,
         "out": normal("float16", LAYERS, HIDDEN, HEADS * HEAD_SIZE) / 32,
     }
-    old_caches = [normal("float16", LAYERS, 67, 16, KV_HEADS, HEAD_SIZE) for _ in "kv"]
-    apply = partial(decoder_layer, implementation=implementation)
+    if not trans_b:
+        stacked = {name: weight.swapaxes(1, 2).copy() for name, weight in stacked.items()}
+    old_caches = [normal("float16", LAYERS, 521, 16, KV_HEADS, HEAD_SIZE) for _ in "kv"]
+    apply = partial(decoder_layer, trans_b=trans_b, implementation=implementation)
 
     @partial(jax.jit, donate_argnames="caches")
     def step(x, weights, caches):
