@@ -119,7 +119,8 @@ BAD = [
         for changes, error, text in [
             ({"window_size": 4}, TypeError, "`window_size` must be (left, right), got 4"),
             ({"window_size": (0.5, 0)}, TypeError, "`window_size` must be an integer, got 0.5"),
-            ({"softcap": -1.0}, ValueError, "`softcap` must be finite and not negative, got -1.0"),
+            ({"softcap": -1.0}, ValueError, "`softcap` must be from 0 to 1e+20, got -1.0"),
+            ({"softcap": 1e39}, ValueError, "`softcap` must be from 0 to 1e+20, got 1e+39"),
             ({"alibi_slopes": ones(4)}, TypeError, "`alibi_slopes` must be float32, got bfloat16"),
             ({"alibi_slopes": ones(3, 4, dtype="f")}, ValueError, "must be [4] or [2, 4], got [3, 4]"),
         ]

@@ -23,8 +23,11 @@ struct AttentionMask {
     return query - queries + keys;
   }
 
+  // nvcc 13.0 turns `a > b ? a - b : 0` into `max(a - b, 0)` even where that overflows, so a
+  // negative position is put aside first.
   INFINIOPS_HOST_DEVICE int FirstKey(int position) const {
-    return position > left ? position - left : 0;
+    const int first = (position > 0 ? position : 0) - left;
+    return first > 0 ? first : 0;
   }
 
   INFINIOPS_HOST_DEVICE int EndKey(int position, int keys) const {

@@ -1,6 +1,5 @@
 """The checks that the attention operators and the cache write have in common."""
 
-import math
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ PAGED_AXES = ("pages", "page_size", "kv_heads", "head_size")
 # Query heads and KV heads have one name, so each device gets whole groups.
 BY_HEAD = ("heads", None)
 NO_LIMIT = -1
+_MAX_SOFTCAP = 1e20  # The kernels divide by it in float32.
 _CACHE_DTYPES = (*FLOAT_DTYPES, *dict.fromkeys(_fp8.FORMATS.values()))
 
 
@@ -61,7 +61,7 @@ def check_scores(
         min(max(check.static_int("window_size", bound), NO_LIMIT), 2**31 - 1) for bound in window_size
     )
     softcap = check.static_float("softcap", softcap)
-    check.require(0 <= softcap < math.inf, f"`softcap` must be finite and not negative, got {softcap}")
+    check.require(0 <= softcap <= _MAX_SOFTCAP, f"`softcap` must be from 0 to {_MAX_SOFTCAP}, got {softcap}")
     scale = (
         q.shape[-1] ** -0.5 if softmax_scale is None else check.static_float("softmax_scale", softmax_scale)
     )
