@@ -95,8 +95,6 @@ class ExpectedRows:
         # The LSE is float32 whatever the inputs are: each score's noise counts by its weight.
         products = abs(scoring.scale(q.shape[-1])) * _by_group(abs(q), abs(k).swapaxes(1, 2))
         noise = FLOAT32_NOISE * (products + abs(bias) + scoring.softcap + np.log(k.shape[1] + 2))
-        if self.dtype != np.float32:  # A GPU's tanh instruction is good to 11 bits.
-            noise += 2**-11 * np.minimum(products, scoring.softcap)
         self.lse[rows], self.lse_tolerance[rows] = lse.T, (weights * noise).sum(-1).T
 
         self.spoil(rows[spoilt])
