@@ -65,7 +65,7 @@ def options_table(works: Sequence[Work], records: Sequence[Record]) -> list[str]
         if work.name in ours and work.base in ours
     ]
     return (
-        ["", "| Work | Time | Without the option | Speed ratio |", "|---|---|---|---|", *rows] if rows else []
+        ["", "| Work | Time | Our plain call | Speed ratio |", "|---|---|---|---|", *rows] if rows else []
     )
 
 
