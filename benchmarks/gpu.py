@@ -64,9 +64,7 @@ def options_table(works: Sequence[Work], records: Sequence[Record]) -> list[str]
         for work in works
         if work.name in ours and work.base in ours
     ]
-    return (
-        ["", "| Work | Time | Our plain call | Speed ratio |", "|---|---|---|---|", *rows] if rows else []
-    )
+    return ["", "| Work | Time | Our plain call | Speed ratio |", "|---|---|---|---|", *rows] if rows else []
 
 
 def main() -> int:
