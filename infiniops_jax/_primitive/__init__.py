@@ -1,6 +1,6 @@
 """The one factory that turns an operator's rules into a JAX primitive."""
 
-from infiniops_jax._primitive.application import Application, Axes, row_axes
+from infiniops_jax._primitive.application import Application, Axes, row_axes, row_by_row
 from infiniops_jax._primitive.batching import Batch, as_leading_axis
 from infiniops_jax._primitive.factory import Operator
 from infiniops_jax._primitive.refs import (
@@ -28,6 +28,7 @@ __all__ = [
     "is_tracing",
     "read",
     "row_axes",
+    "row_by_row",
     "with_auto_axes",
     "with_shape",
 ]

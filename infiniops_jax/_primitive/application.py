@@ -38,6 +38,12 @@ def row_axes(count: int) -> Names:
     return tuple(f"rows{index}" for index in range(count))
 
 
+def row_by_row(input: Any, **_: Any) -> Axes:
+    """The axes of an operator that makes each row of its output from that whole row of `input`."""
+    rows = (*row_axes(input.ndim - 1), None)
+    return Axes({"input": rows}, [rows])
+
+
 @dataclass(frozen=True)
 class Application:
     operator: "Operator"

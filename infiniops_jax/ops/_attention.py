@@ -8,6 +8,7 @@ import numpy as np
 
 from infiniops_jax.ops import _fp8
 from infiniops_jax.ops._checks import FLOAT_DTYPES, Checks, Indices
+from infiniops_jax.ops._indexing import MAX_INDEX
 
 MAX_HEAD_SIZE = 256
 PAGED_AXES = ("pages", "page_size", "kv_heads", "head_size")
@@ -23,9 +24,7 @@ def check_keys_and_values(
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """K and V, given by their arguments' names, and the `layer=` that picks from them."""
     (k_name, k), (v_name, v) = pair.items()
-    k = check.array(k_name, k)
-    need = " or ".join(map(str, _CACHE_DTYPES))
-    check.require(k.dtype in _CACHE_DTYPES, f"`{k_name}` must be {need}, got {k.dtype}", TypeError)
+    k = check.of_dtype(k_name, check.array(k_name, k), _CACHE_DTYPES)
     v = check.floats(v_name, v, k.dtype)
     check.shape(k_name, k, axes if layer is None else ("layers", *axes))
     check.shape(v_name, v, k.shape)
@@ -58,7 +57,7 @@ def check_scores(
     is_pair = isinstance(window_size, tuple | list) and len(window_size) == 2
     check.require(is_pair, f"`window_size` must be (left, right), got {window_size!r}", TypeError)
     left, right = (
-        min(max(check.static_int("window_size", bound), NO_LIMIT), 2**31 - 1) for bound in window_size
+        min(max(check.static_int("window_size", bound), NO_LIMIT), MAX_INDEX) for bound in window_size
     )
     softcap = check.static_float("softcap", softcap)
     check.require(0 <= softcap <= _MAX_SOFTCAP, f"`softcap` must be from 0 to {_MAX_SOFTCAP}, got {softcap}")
@@ -71,6 +70,11 @@ def check_scores(
         "window_left": left,
         "window_right": 0 if check.static_flag("causal", causal) else right,
     }
+
+
+def is_local(window_left: int, window_right: int, **_: Any) -> bool:
+    """Whether these options have a window or a causal mask."""
+    return max(window_left, window_right) != NO_LIMIT
 
 
 def check_slopes(check: Checks, alibi_slopes: Any, batch: int, heads: int) -> jax.Array | None:

@@ -44,7 +44,9 @@ class Checks:
         array = self.array(name, value)
         if dtype is not None and is_weak(array):
             return array.astype(dtype)
-        allowed = FLOAT_DTYPES if dtype is None else (jnp.dtype(dtype),)
+        return self.of_dtype(name, array, FLOAT_DTYPES if dtype is None else [jnp.dtype(dtype)])
+
+    def of_dtype(self, name: str, array: jax.Array, allowed: Sequence[np.dtype]) -> jax.Array:
         need = " or ".join(map(str, allowed))
         self.require(array.dtype in allowed, f"`{name}` must be {need}, got {array.dtype}", TypeError)
         return array

@@ -6,12 +6,9 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from infiniops_jax._primitive import Batch
-from infiniops_jax.ops._indexing import in_range
-
-MAX_INDEX = np.iinfo(np.int32).max
+from infiniops_jax.ops._indexing import MAX_INDEX, in_range
 
 
 @dataclass(frozen=True)

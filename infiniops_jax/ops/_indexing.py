@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 
+MAX_INDEX = 2**31 - 1  # Indices reach the primitives as int32.
+
 
 def in_range(index: jax.Array, size: int) -> jax.Array:
     return (index >= 0) & (index < size)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from infiniops_jax._primitive import Application, Axes, Batch, Split
-from infiniops_jax.ops._attention import BY_HEAD, NO_LIMIT
+from infiniops_jax.ops._attention import BY_HEAD, is_local
 from infiniops_jax.ops._folding import Pool, as_query_heads, slopes_by_sequence
 from infiniops_jax.ops._sharded_rows import ShardedRows
 
@@ -79,7 +79,7 @@ def _append_of_whole_batch(shard: Application, mesh_axes: tuple[str, ...]) -> Ap
         if shard[name] is not None
     }
     # The same number of rotary positions as the real call, so that the same rows are bad.
-    queries = 1 if shard["window_left"] == shard["window_right"] == NO_LIMIT else shard["q"].shape[1]
+    queries = shard["q"].shape[1] if is_local(**shard.options) else 1
     k = gathered["k"]
     q = jnp.zeros((len(k), queries, *k.shape[2:]), k.dtype)
     return shard.replace(**gathered, q=q, alibi_slopes=None, window_left=0, window_right=0, return_lse=False)

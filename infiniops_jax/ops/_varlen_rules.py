@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from infiniops_jax._primitive import Axes, Batch
 from infiniops_jax.ops._attend import sound_sequences
 from infiniops_jax.ops._attention import BY_HEAD
-from infiniops_jax.ops._folding import MAX_INDEX, Pool, as_query_heads, slopes_by_sequence
+from infiniops_jax.ops._folding import Pool, as_query_heads, slopes_by_sequence
+from infiniops_jax.ops._indexing import MAX_INDEX
 
 
 def axes(return_lse: bool, **_: Any) -> Axes:

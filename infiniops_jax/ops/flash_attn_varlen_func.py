@@ -10,7 +10,7 @@ from infiniops_jax.ops import _fp8
 from infiniops_jax.ops import _varlen_rules as rules
 from infiniops_jax.ops._attend import attend, layer_is_bad, locate, sound_sequences, used_keys
 from infiniops_jax.ops._checks import Checks, Indices, like
-from infiniops_jax.ops._indexing import in_range, put_or_drop, take_or_nan
+from infiniops_jax.ops._indexing import MAX_INDEX, in_range, put_or_drop, take_or_nan
 
 
 def flash_attn_varlen_func(
@@ -96,7 +96,7 @@ def flash_attn_varlen_func(
         _check_bounds(check, "k", key_bounds, k.shape[-3], options["max_seqlen_k"])
     else:
         table = attention.check_block_table(check, block_table, batch)
-        lengths = _check_bounds(check, "k", key_bounds, np.iinfo(np.int32).max, options["max_seqlen_k"])
+        lengths = _check_bounds(check, "k", key_bounds, MAX_INDEX, options["max_seqlen_k"])
         if lengths is not None:
             capacity, longest = table.array.shape[1] * k.shape[-3], lengths.max(initial=0)
             check.require(

@@ -216,13 +216,9 @@ def _check_pads(check: Checks, pads: np.ndarray, lengths: np.ndarray) -> None:
         check.require(False, f"`cache_leftpad` must be from 0 to its row's length of {length}, got {pad}")
 
 
-def _is_local(window_left: int, window_right: int, **_: Any) -> bool:
-    return max(window_left, window_right) != attention.NO_LIMIT
-
-
 def _rotary_span(queries: int, new_tokens: int, **options: Any) -> int:
     """How many positions, from a sequence's length on, the rotary tables must have."""
-    return max(new_tokens, queries if _is_local(**options) else 1)
+    return max(new_tokens, queries if attention.is_local(**options) else 1)
 
 
 def _outputs(q: Any, return_lse: bool, **_: Any) -> list[jax.ShapeDtypeStruct]:
@@ -263,7 +259,7 @@ def _definition(
         positions = lengths[:, None] + jnp.arange(new_tokens)
         if rotary_cos is not None and rotary_sin is not None:
             fits &= lengths <= len(rotary_cos) - _rotary_span(queries, new_tokens, **scoring)
-            query_positions = lengths[:, None] + jnp.arange(queries) * _is_local(**scoring)
+            query_positions = lengths[:, None] + jnp.arange(queries) * attention.is_local(**scoring)
             q, k = (
                 _rotate(x, jnp.where(fits[:, None], at, 0), rotary_cos, rotary_sin, rotary_interleaved)
                 for x, at in ((q, query_positions), (k, positions))

@@ -3,7 +3,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from infiniops_jax._primitive import Axes, Operand, Operator, as_leading_axis, row_axes
+from infiniops_jax._primitive import Operand, Operator, as_leading_axis, row_by_row
 from infiniops_jax.ops._checks import Checks, like
 
 
@@ -44,11 +44,6 @@ def normalize(input: jax.Array, weight: jax.Array | None, epsilon: float) -> lis
     return [(x if weight is None else x * weight.astype(x.dtype)).astype(input.dtype)]
 
 
-def _axes(input: Any, **_: Any) -> Axes:
-    rows = (*row_axes(input.ndim - 1), None)
-    return Axes({"input": rows}, [rows])
-
-
 _OPERATOR = Operator(
-    "rms_norm", normalize, lambda input, **_: like(input), axes=_axes, batched=as_leading_axis("input")
+    "rms_norm", normalize, lambda input, **_: like(input), axes=row_by_row, batched=as_leading_axis("input")
 )

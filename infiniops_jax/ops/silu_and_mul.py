@@ -3,7 +3,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from infiniops_jax._primitive import Axes, Operand, Operator, as_leading_axis, row_axes
+from infiniops_jax._primitive import Operand, Operator, as_leading_axis, row_by_row
 from infiniops_jax.ops._checks import Checks
 
 
@@ -37,9 +37,4 @@ def _definition(input: jax.Array) -> list[jax.Array]:
     return [(jax.nn.silu(gate) * up).astype(input.dtype)]
 
 
-def _axes(input: Any) -> Axes:
-    rows = (*row_axes(input.ndim - 1), None)
-    return Axes({"input": rows}, [rows])
-
-
-_OPERATOR = Operator("silu_and_mul", _definition, _outputs, axes=_axes, batched=as_leading_axis("input"))
+_OPERATOR = Operator("silu_and_mul", _definition, _outputs, axes=row_by_row, batched=as_leading_axis("input"))
