@@ -41,4 +41,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(_cpu_avx2 PRIVATE -mavx2 -mfma -mf16c -ffp-contract=fast)
 endif()
 
+include(cmake/nvcc.cmake)
 include(cmake/cuda.cmake)
+include(cmake/flash_attn.cmake)

@@ -30,26 +30,33 @@ OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def decode(work: Work) -> float:
-    table, counts = block_table(work.lengths, PAGE_SIZE)
+def decode(work: Work, implementation: str = "cuda") -> float:
+    page_size = max(PAGE_SIZE, providers.page_multiple(implementation))
+    table, counts = block_table(work.lengths, page_size)
     lengths, (dtype, options) = np.array(work.lengths), OPTIONS[work.option]
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return ops.flash_attn_with_kvcache(
-            q[:, None], k, v, cache_seqlens=lengths, block_table=table, implementation="cuda", **options
+            q[:, None],
+            k,
+            v,
+            cache_seqlens=lengths,
+            block_table=table,
+            implementation=implementation,
+            **options,
         )[:, 0]
 
     read = [min(length, _WINDOW) for length in work.lengths] if "window_size" in options else work.lengths
-    return time_decode(attend, read, (sum(counts), PAGE_SIZE, KV_HEADS, HEAD_SIZE), dtype)
+    return time_decode(attend, read, (sum(counts), page_size, KV_HEADS, HEAD_SIZE), dtype)
 
 
-def prefill(work: Work) -> float:
+def prefill(work: Work, implementation: str = "cuda") -> float:
     bounds, longest = np.cumsum([0, *work.lengths]), max(work.lengths)
     dtype, options = OPTIONS[work.option]
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return ops.flash_attn_varlen_func(
-            q, k, v, bounds, bounds, longest, longest, causal=True, implementation="cuda", **options
+            q, k, v, bounds, bounds, longest, longest, causal=True, implementation=implementation, **options
         )
 
     return time_prefill(attend, sum(work.lengths), dtype=dtype)
@@ -96,8 +103,16 @@ def prompt(work: Work) -> float:
     return work.size / rate
 
 
+_BY_KIND: dict[str, Callable[..., Any]] = {
+    "decode": decode,
+    "prefill": prefill,
+    "step": step,
+    "prompt": prompt,
+}
+
+
 def contenders(work: Work) -> Iterator[tuple[str, Callable[[], Any]]]:
-    if function := {"decode": decode, "prefill": prefill, "step": step, "prompt": prompt}.get(work.kind):
+    if function := _BY_KIND.get(work.kind):
         yield "ours", functools.partial(function, work)
 
 

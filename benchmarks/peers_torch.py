@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from workloads import HEAD_SIZE, HEADS, KV_HEADS, VOCABULARY, Model, Work
 
 Attend = Callable[..., Any]
+Timer = Callable[[Callable[[], Any]], float]
 
 
 def optional(name: str) -> Any:
@@ -70,7 +71,7 @@ def decoder(who: str, lengths: Sequence[int], head_size: int) -> tuple[Attend, t
     return attend, (sum(counts), page_size, KV_HEADS, head_size), table
 
 
-def decode(who: str, work: Work) -> float:
+def decode(who: str, work: Work, timed: Timer = replayed) -> float:
     attend, shape, table = decoder(who, work.lengths, HEAD_SIZE)
     caches = [(normal(shape), normal(shape)) for _ in range(workloads.decode_layers(work.lengths))]
     q = normal(len(table), HEADS, HEAD_SIZE)
@@ -80,7 +81,7 @@ def decode(who: str, work: Work) -> float:
     )
     expected = functional.scaled_dot_product_attention(q[-1, :, None].float(), k, v, enable_gqa=True)[:, 0]
     assert (attend(q, *caches[0])[-1] - expected).norm() < 0.02 * expected.norm(), "wrong result"
-    return replayed(lambda: functools.reduce(lambda q, cache: attend(q, *cache), caches, q)) / len(caches)
+    return timed(lambda: functools.reduce(lambda q, cache: attend(q, *cache), caches, q)) / len(caches)
 
 
 def prefiller(who: str, lengths: Sequence[int], head_size: int) -> Attend:
@@ -104,13 +105,13 @@ def prefiller(who: str, lengths: Sequence[int], head_size: int) -> Attend:
     return attend
 
 
-def prefill(who: str, work: Work) -> float:
+def prefill(who: str, work: Work, timed: Timer = replayed) -> float:
     attend, tokens = prefiller(who, work.lengths, HEAD_SIZE), sum(work.lengths)
     layers = [
         [normal(tokens, heads, HEAD_SIZE) for heads in (HEADS, KV_HEADS, KV_HEADS)]
         for _ in range(workloads.PREFILL_LAYERS)
     ]
-    return replayed(lambda: [attend(*qkv) for qkv in layers]) / len(layers)
+    return timed(lambda: [attend(*qkv) for qkv in layers]) / len(layers)
 
 
 @functools.lru_cache(maxsize=1)

@@ -40,10 +40,15 @@ def pytest_generate_tests(metafunc):
         else [name for name, provider in PROVIDERS.items() if provider.describe()["available"]]
     )
     if only := metafunc.definition.get_closest_marker("providers"):
-        names = [name for name in names if name in only.args] or [
-            pytest.param(None, marks=pytest.mark.skip(reason=f"needs the provider {' or '.join(only.args)}"))
-        ]
-    metafunc.parametrize("implementation", names, indirect=True)
+        allowed = only.args
+    elif metafunc.definition.get_closest_marker("attention"):
+        allowed = list(PROVIDERS)
+    else:
+        allowed = [name for name in PROVIDERS if name != "flash_attn"]
+    skipped = pytest.param(None, marks=pytest.mark.skip(reason=f"needs the provider {' or '.join(allowed)}"))
+    metafunc.parametrize(
+        "implementation", [name for name in names if name in allowed] or [skipped], indirect=True
+    )
 
 
 @pytest.fixture
@@ -51,6 +56,13 @@ def implementation(request):
     """A provider's name. While the test runs, that provider's device is the default one."""
     with jax.default_device(jax.devices(PROVIDERS[request.param].platform)[0]):
         yield request.param
+
+
+@pytest.fixture
+def limits(implementation):
+    from support.limits import limits_of
+
+    return limits_of(implementation)
 
 
 @pytest.fixture

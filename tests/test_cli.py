@@ -11,7 +11,7 @@ import pytest
 from infiniops_jax import providers
 from infiniops_jax.cli import main
 from infiniops_jax.llama import LLM
-from support.checkpoints import edit_config
+from support.checkpoints import edit_config, write_checkpoint
 
 
 @pytest.fixture
@@ -60,7 +60,25 @@ def test_info_says_why_a_provider_is_missing_and_checks_the_others(cli):
     assert facts["providers"]["cpu"]["instruction_set"] in ("baseline", "avx2")
     assert ("gemm" in facts["operators"]["built"], facts["operators"]["pruned"]) == (True, [])
     assert all(provider["available"] or provider["reason"] for provider in facts["providers"].values())
-    assert "flash_attn  missing: " in cli("info")[1]
+
+
+def test_a_missing_provider_gives_its_reason(cli, monkeypatch):
+    monkeypatch.setattr(providers.FLASH_ATTN, "missing", "this test took it away")
+    assert "flash_attn  missing: this test took it away" in cli("info")[1]
+    outcome = cli("bench", "--implementation", "flash_attn")
+    assert_one_error_line(*outcome, "flash_attn provider cannot run here: this test took it away")
+
+
+@pytest.mark.attention
+@pytest.mark.providers("flash_attn")
+def test_flash_attn_generates_and_is_checked(implementation, cli, tmp_path):
+    folder = write_checkpoint(tmp_path, "float16", head_dim=64)
+    flags = "--prompt", "A", "--json", "--no-chat-template", "--implementation", implementation
+    code, out, _ = cli("generate", "--model", folder, *flags)
+    assert (code, json.loads(out)) == (0, vars(LLM(folder, implementation=implementation).generate("A")[0]))
+    before = providers.FLASH_ATTN.module.handler_calls()
+    assert cli("info", "--check")[0] == 0
+    assert providers.FLASH_ATTN.module.handler_calls() > before
 
 
 def test_the_check_fails_on_a_wrong_kernel(cli, monkeypatch):
@@ -90,7 +108,6 @@ def assert_one_error_line(code, out, err, text):
         (["generate", "--prompt", "Hi", "--colour"], "unrecognized arguments: --colour"),
         (["generate", "--prompt", "Hi", "--max-new-tokens", "-3"], "must be a positive integer, got '-3'"),
         (["generate", "--prompt", "Hi", "--model", "./nowhere"], "'./nowhere' is not a folder"),
-        (["bench", "--implementation", "flash_attn"], "flash_attn provider cannot run here"),
     ],
 )
 def test_a_bad_flag_gives_one_line(cli, arguments, text):

@@ -27,8 +27,9 @@ LOOPS = {
 }
 
 
+@pytest.mark.attention
 @pytest.mark.parametrize("loop", LOOPS)
-def test_a_loop_appends_to_a_donated_cache(implementation, rng, loop):
+def test_a_loop_appends_to_a_donated_cache(implementation, limits, rng, loop):
     case = Sequences(rng, "bfloat16", [STEPS], [STEPS])
     q, k, v = (jnp.asarray(x[:, None, None]) for x in (case.q, case.k, case.v))
     attend = partial(
@@ -40,7 +41,7 @@ def test_a_loop_appends_to_a_donated_cache(implementation, rng, loop):
         out, *caches = attend(q[i], *caches, k[i], v[i], cache_seqlens=i, layer=1)
         return [outs.at[i].set(out), *caches]
 
-    caches = [jnp.zeros((3, 7, 16, 2, 64), "bfloat16") for _ in "kv"]
+    caches = [jnp.zeros((3, 7, limits.page(16), 2, 64), "bfloat16") for _ in "kv"]
     addresses = [cache.unsafe_buffer_pointer() for cache in caches]
     decode = jax.jit(lambda caches: LOOPS[loop](body, [jnp.zeros_like(q), *caches]), donate_argnums=0)
     compiled = decode.lower(caches).compile()
@@ -106,7 +107,7 @@ def test_other_platforms_get_plain_jax_with_no_warning():
     [
         ("cpu", "tpu", "needs a cpu device"),
         ("cuda", "cpu", "needs a cuda device|not built"),
-        ("flash_attn", "cuda", "does not include it"),
+        ("flash_attn", "cuda", "has only flash_attn_varlen_func and"),
     ],
 )
 def test_a_named_provider_that_cannot_run_says_why(name, platform, reason):

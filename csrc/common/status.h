@@ -9,7 +9,7 @@ namespace infiniops {
 
 class [[nodiscard]] Status {
  public:
-  enum class Code { kOk, kInvalidArgument, kInternal };
+  enum class Code { kOk, kInvalidArgument, kResourceExhausted, kInternal };
 
   Status() = default;
   Status(Code code, std::string message) : code_(code), message_(std::move(message)) {}

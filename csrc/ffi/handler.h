@@ -21,6 +21,17 @@ namespace infiniops::ffi {
 // Lets tests and benchmarks see that a replayed graph calls no handler.
 inline std::atomic<int64_t> handler_calls{0};
 
+inline xla::ErrorCode ToXla(Status::Code code) {
+  switch (code) {
+    case Status::Code::kInvalidArgument:
+      return xla::ErrorCode::kInvalidArgument;
+    case Status::Code::kResourceExhausted:
+      return xla::ErrorCode::kResourceExhausted;
+    default:
+      return xla::ErrorCode::kInternal;
+  }
+}
+
 template <class Provider, class Op, class Resource>
 Status BindAndRun(Binder binder, Resource resource) try {
   Op op;
@@ -42,10 +53,7 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
     handler_calls.fetch_add(1, std::memory_order_relaxed);
     const Status status = BindAndRun<Provider, Op>({arguments, results, attributes}, resource);
     if (status.ok()) return xla::Error::Success();
-    return xla::Error(status.code() == Status::Code::kInvalidArgument
-                          ? xla::ErrorCode::kInvalidArgument
-                          : xla::ErrorCode::kInternal,
-                      Concatenate(Op::kName, ": ", status.message()));
+    return xla::Error(ToXla(status.code()), Concatenate(Op::kName, ": ", status.message()));
   };
   static auto* const handler = [&] {
     auto binding =

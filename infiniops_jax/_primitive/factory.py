@@ -74,7 +74,9 @@ class Operator:
         Written operands that are Refs change in place, and are left out of the results.
         """
         providers.check_name(self.name, implementation)
-        return refs.apply(Application(self, implementation, operands, written, options))
+        application = Application(self, implementation, operands, written, options)
+        providers.check_call(application.call)
+        return refs.apply(application)
 
     def _abstract_eval(self, *types: Any, **params: Any) -> list[jax.core.ShapedArray]:
         return result_types(Application.of_equation(self, types, **params))

@@ -45,9 +45,11 @@ def _as_text(facts: dict[str, Any]) -> str:
     lines += [f"  {device['name']:12}{device['kind']}" for device in facts["devices"]]
     lines.append("Providers:")
     for name, provider in facts["providers"].items():
-        built_for = provider.get("instruction_set") or ", ".join(provider.get("architectures", ()))
+        architectures = ", ".join(provider.get("architectures", ()))
+        built_for = provider.get("instruction_set") or provider.get("library") or architectures
         state = "available" if provider["available"] else f"missing: {provider['reason']}"
         lines.append(f"  {name:12}{state}{f' ({built_for})' if built_for else ''}")
+        lines += [f"  {'':12}without {op}: {why}" for op, why in provider.get("unresolved", {}).items()]
     lines.append("Operators:")
     lines += [f"  {state:12}{', '.join(names)}" for state, names in facts["operators"].items() if names]
     if "problems" in facts:

@@ -1,4 +1,4 @@
-"""Runs every built operator on each device's native provider and on `xla`, and compares."""
+"""Runs every built operator on each device's providers and on `xla`, and compares."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -27,14 +27,23 @@ def check_devices(devices: Sequence[Any]) -> list[str]:
         if reason := provider.describe()["reason"]:
             problems.append(f"{device} lacks the {provider.name} provider: {reason}")
             continue
-        with jax.default_device(device):
-            for case in _cases():
-                operator = case.func.__name__
-                if operator in providers.CPU.module.pruned:
-                    continue
-                if problem := _compare(case, provider.name):
-                    problems.append(f"{operator} on {device} {problem}")
+        problems += _check(provider, _cases(page_size=16), device)
+    linked = providers.FLASH_ATTN
+    for device in [] if linked.missing else [device for device in devices if device in providers.cuda.gpus()]:
+        without_fp8 = [case for case in _cases(linked.page_multiple) if "k_scale" not in case.keywords]
+        problems += [f"{linked.name}: {problem}" for problem in _check(linked, without_fp8, device)]
     return list(dict.fromkeys(problems))  # An operator has several cases.
+
+
+def _check(provider: providers.Provider, cases: Sequence[partial[Any]], device: Any) -> list[str]:
+    problems = []
+    with jax.default_device(device):
+        for case in cases:
+            operator = case.func.__name__
+            is_built = provider.has(operator) and operator not in providers.CPU.module.pruned
+            if is_built and (problem := _compare(case, provider.name)):
+                problems.append(f"{operator} on {device} {problem}")
+    return problems
 
 
 def _compare(case: Callable[..., Any], implementation: str) -> str | None:
@@ -49,7 +58,7 @@ def _compare(case: Callable[..., Any], implementation: str) -> str | None:
     return None if agrees else "disagrees with the xla provider"
 
 
-def _cases() -> list[partial[Any]]:
+def _cases(page_size: int) -> list[partial[Any]]:
     rng = np.random.default_rng(0)
 
     def normal(*shape: int) -> np.ndarray:
@@ -57,7 +66,7 @@ def _cases() -> list[partial[Any]]:
 
     x, weight = normal(5, 256), normal(256)
     q, k, v = normal(5, 4, 64), normal(5, 2, 64), normal(5, 2, 64)
-    caches = normal(40, 16, 2, 64), normal(40, 16, 2, 64)
+    caches = normal(40, page_size, 2, 64), normal(40, page_size, 2, 64)
     indices, table = np.array([3, 0, 90, 127, 17]), rng.permutation(40).reshape(5, 8)
     fp8_caches = caches[0].astype(jnp.float8_e4m3fn), caches[1].astype(jnp.float8_e4m3fn)
     scales: dict[str, Any] = {

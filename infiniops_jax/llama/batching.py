@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-PAGE_SIZE = 16
+PAGE_SIZE = 16  # Unless the provider needs a larger one.
 MAX_BATCH = 256
-_LEAST_TABLE_PAGES = 64
+_LEAST_TABLE_TOKENS = 1024
 _LEAST_CHUNK = 32
 
 
@@ -19,8 +19,8 @@ def bucket(size: int, least: int = 1) -> int:
     return max(least, 1 << (size - 1).bit_length())
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
+def pages_for(tokens: int, page_size: int) -> int:
+    return -(-tokens // page_size)
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,8 @@ class Request:
         """The most tokens that it stores. Its last one is never fed back."""
         return len(self.prompt) + self.max_new_tokens - 1
 
-    @property
-    def pages(self) -> int:
-        return pages_for(self.final_length)
+    def pages(self, page_size: int) -> int:
+        return pages_for(self.final_length, page_size)
 
 
 class Chunk(NamedTuple):
@@ -53,15 +52,16 @@ class Chunk(NamedTuple):
 class Batch:
     """Requests that run together. Each holds all the pages that it may come to need."""
 
-    def __init__(self, requests: Sequence[Request]) -> None:
-        self.requests = requests
+    def __init__(self, requests: Sequence[Request], page_size: int) -> None:
+        self.requests, self._page_size = requests, page_size
         self.rows = bucket(len(requests))
-        width = bucket(max(request.pages for request in requests), _LEAST_TABLE_PAGES)
+        counts = [request.pages(page_size) for request in requests]
+        width = bucket(max(counts), pages_for(_LEAST_TABLE_TOKENS, page_size))
         self.block_table = np.zeros((self.rows, width), np.int32)
         self.pages = 0
-        for row, request in enumerate(requests):
-            self.block_table[row, : request.pages] = self.pages + np.arange(request.pages)
-            self.pages += request.pages
+        for row, count in enumerate(counts):
+            self.block_table[row, :count] = self.pages + np.arange(count)
+            self.pages += count
         self.prompt_lengths = self._by_row([len(request.prompt) for request in requests])
         self.final_lengths = self._by_row([request.final_length for request in requests])
 
@@ -75,7 +75,8 @@ class Batch:
         starts = ends - self.prompt_lengths
         rows = np.repeat(np.arange(self.rows), self.prompt_lengths)
         positions = np.arange(len(tokens)) - starts[rows]
-        slots = self.block_table[rows, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        entries, offsets = np.divmod(positions, self._page_size)
+        slots = self.block_table[rows, entries] * self._page_size + offsets
 
         for first in range(0, len(tokens), most_tokens):
             stop = min(first + most_tokens, len(tokens))
@@ -94,14 +95,14 @@ class Batch:
             yield Chunk(*(array.astype(np.int32) for array in arrays))
 
 
-def make_batches(requests: Sequence[Request], pool_pages: int) -> list[Batch]:
+def make_batches(requests: Sequence[Request], pool_tokens: int, page_size: int) -> list[Batch]:
     """Runs of requests, in order, each as long as the pool allows."""
     runs: list[list[Request]] = []
-    pages = 0
+    pages, pool_pages = 0, pages_for(pool_tokens, page_size)
     for request in requests:
-        if not runs or len(runs[-1]) == MAX_BATCH or pages + request.pages > pool_pages:
+        if not runs or len(runs[-1]) == MAX_BATCH or pages + request.pages(page_size) > pool_pages:
             runs.append([])
             pages = 0
         runs[-1].append(request)
-        pages += request.pages
-    return [Batch(run) for run in runs]
+        pages += request.pages(page_size)
+    return [Batch(run, page_size) for run in runs]

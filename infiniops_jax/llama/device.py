@@ -1,11 +1,13 @@
-"""Which device a model runs on, and how much room it has."""
+"""Which device and providers a model runs on, and how much room it has."""
 
+import math
 import os
 from typing import Any
 
 import jax
 
 from infiniops_jax import providers
+from infiniops_jax.llama.batching import PAGE_SIZE
 
 
 def pick_device(implementation: str | None) -> Any:
@@ -17,6 +19,14 @@ def pick_device(implementation: str | None) -> Any:
     if provider.platform is None:
         return jax.device_put(0).device
     return jax.local_devices(backend=provider.platform)[0]
+
+
+def provider_for(operator: str, implementation: str | None) -> str | None:
+    return implementation if implementation and providers.PROVIDERS[implementation].has(operator) else None
+
+
+def pick_page_size(implementation: str | None) -> int:
+    return math.lcm(PAGE_SIZE, providers.page_multiple(implementation))
 
 
 def free_bytes(device: Any) -> int:

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from infiniops_jax.llama import steps
-from infiniops_jax.llama.batching import PAGE_SIZE, Batch, bucket, pages_for
+from infiniops_jax.llama.batching import Batch, bucket, pages_for
 from infiniops_jax.llama.config import Config
-from infiniops_jax.llama.device import free_bytes
+from infiniops_jax.llama.device import free_bytes, pick_page_size
 from infiniops_jax.llama.model import Cache, Operators, Weights
 
 _logger = logging.getLogger("infiniops_jax.llama")
@@ -35,6 +35,7 @@ class Engine:
     ) -> None:
         self._config, self._weights, self._device = config, weights, device
         self._ops = Operators(implementation)
+        self.page_size = page_size = pick_page_size(implementation)
         self._compiled: dict[tuple[Any, ...], jax.stages.Compiled] = {}
         self._idle_caches: list[Cache] = []
 
@@ -49,13 +50,13 @@ class Engine:
         free = free_bytes(device)
         if pool_tokens is None:
             # The rest is for activations, and on a host for everything else.
-            self.pool_tokens = int(free * (0.4 if on_cpu else 0.8)) // (token_bytes * PAGE_SIZE) * PAGE_SIZE
+            self.pool_tokens = int(free * (0.4 if on_cpu else 0.8)) // (token_bytes * page_size) * page_size
             # Even an unused page costs memory, so the pool starts small. Each growth recompiles.
-            self._least_pages = pages_for(2048 if on_cpu else 16384)
+            self._least_pages = pages_for(2048 if on_cpu else 16384, page_size)
         else:
-            self.pool_tokens, self._least_pages = pool_tokens, pages_for(pool_tokens)
+            self.pool_tokens, self._least_pages = pool_tokens, pages_for(pool_tokens, page_size)
         if not 0 < self.pool_tokens * token_bytes <= free:
-            tokens = self.pool_tokens or PAGE_SIZE
+            tokens = self.pool_tokens or page_size
             raise MemoryError(
                 f"A KV cache of {tokens} tokens needs {tokens * token_bytes / 1e9:.2f} GB, "
                 f"and {device} has {free / 1e9:.2f} GB free."
@@ -96,8 +97,10 @@ class Engine:
         caches, self._idle_caches = self._idle_caches, []
         if not caches or len(caches[0][0]) < batch.pages:
             caches.clear()  # Before the larger pool is made.
-            pages = min(max(bucket(batch.pages), self._least_pages), pages_for(self.pool_tokens))
-            shape = pages, PAGE_SIZE, self._config.kv_heads, self._config.head_size
+            pages = min(
+                max(bucket(batch.pages), self._least_pages), pages_for(self.pool_tokens, self.page_size)
+            )
+            shape = pages, self.page_size, self._config.kv_heads, self._config.head_size
             zeros = partial(jnp.zeros, shape, self._weights.embedding.dtype, device=self._device)
             caches = [(zeros(), zeros()) for _ in range(self._config.layers)]
         newest = np.zeros(batch.rows, np.int32), np.zeros(batch.rows, np.float32)

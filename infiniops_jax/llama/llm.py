@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from infiniops_jax.llama.batching import Request, make_batches, pages_for
+from infiniops_jax.llama.batching import Request, make_batches
 from infiniops_jax.llama.checkpoint import RandomTensors, Safetensors
 from infiniops_jax.llama.config import read_config
 from infiniops_jax.llama.device import pick_device
@@ -68,7 +68,8 @@ class LLM:
             as the device's memory allows.
         kv_cache_dtype: Only `"auto"`, the model's dtype, is implemented yet.
         prefix_caching: Allows prompts to share the pages of a common prefix. None do yet.
-        implementation: The provider for the operators. `None` picks the best one for the device.
+        implementation: The provider for the operators that it has. The rest, or with `None` all, get
+            the best one for the device.
     """
 
     def __init__(
@@ -223,7 +224,7 @@ class LLM:
         if options.max_new_tokens == 0:
             return
         end_tokens, first = self._end_tokens(options), 0
-        for batch in make_batches(requests, pages_for(self._engine.pool_tokens)):
+        for batch in make_batches(requests, self._engine.pool_tokens, self._engine.page_size):
             left = {row: request.max_new_tokens for row, request in enumerate(batch.requests)}
             with closing(self._engine.run(batch)) as steps:
                 while left:

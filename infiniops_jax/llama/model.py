@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 import infiniops_jax
 from infiniops_jax.llama.config import Config
+from infiniops_jax.llama.device import provider_for
 
 Cache = tuple[jax.Array, jax.Array]  # One layer's K and V: [pages, page_size, kv_heads, head_size].
 
@@ -39,12 +40,12 @@ class Weights(NamedTuple):
 
 @dataclass(frozen=True)
 class Operators:
-    """The public operators, on one implementation."""
+    """The public operators, on one implementation where it has them."""
 
     implementation: str | None
 
     def __getattr__(self, name: str) -> Any:
-        return partial(getattr(infiniops_jax, name), implementation=self.implementation)
+        return partial(getattr(infiniops_jax, name), implementation=provider_for(name, self.implementation))
 
 
 class Prefill(NamedTuple):

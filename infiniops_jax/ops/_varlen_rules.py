@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from infiniops_jax import providers
 from infiniops_jax._primitive import Axes, Batch
 from infiniops_jax.ops._attend import sound_sequences
 from infiniops_jax.ops._attention import BY_HEAD
@@ -47,12 +48,14 @@ def batched(batch: Batch) -> list[jax.Array] | None:
 
 
 def _join_keys(batch: Batch, pool: Pool, bounds: jax.Array, lengths: jax.Array) -> dict[str, Any] | None:
-    """The operands that say where the keys are, or `None` if int32 cannot count them all."""
+    """The operands that say where the keys are, or `None` if one call cannot reach them all."""
     operands, table = pool.operands, batch.stacked("block_table")
     if table is None and batch.maps("k"):
         starts = pool.first[:, None] + bounds[:, :1].clip(0, pool.items)
         return {**operands, "cu_seqlens_k": (starts + _running_totals(lengths)).ravel()}
     if table is None:  # Running totals cannot go back to keys that the members share, but a table can.
+        if providers.page_multiple(batch.application.implementation) > 1:
+            return None
         operands = {name: jnp.expand_dims(batch[name], -3) for name in ("k", "v")}
         longest = min(batch["max_seqlen_k"], pool.items)
         table = bounds[:, :-1, None] + jnp.arange(longest, dtype=jnp.int32)

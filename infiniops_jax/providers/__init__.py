@@ -11,8 +11,8 @@ from infiniops_jax.providers.native import NativeProvider
 
 _logger = logging.getLogger("infiniops_jax")
 
-CPU, CUDA, XLA = CpuProvider(), CudaProvider(), Provider()
-PROVIDERS = {provider.name: provider for provider in (CPU, CUDA, FlashAttnProvider(), XLA)}
+CPU, CUDA, FLASH_ATTN, XLA = CpuProvider(), CudaProvider(), FlashAttnProvider(), Provider()
+PROVIDERS = {provider.name: provider for provider in (CPU, CUDA, FLASH_ATTN, XLA)}
 NATIVE_TO: dict[str | None, Provider] = {"cpu": CPU, "cuda": CUDA}
 
 _warned: set[str] = set()
@@ -30,6 +30,19 @@ def check_name(operator: str, implementation: object) -> None:
         )
 
 
+def check_call(call: Call) -> None:
+    """What can be known before the platform is."""
+    if call.implementation and (reason := (provider := PROVIDERS[call.implementation]).refuses(call)):
+        raise _cannot_run(
+            provider, call, f"{reason}. Besides, {provider.missing}" if provider.missing else reason
+        )
+
+
+def page_multiple(implementation: str | None) -> int:
+    """What the size of a cache's pages must be a multiple of."""
+    return PROVIDERS[implementation].page_multiple if implementation else 1
+
+
 def choose(call: Call, platform: str | None) -> Provider:
     """The named provider, or an error; for `None`, the platform's own, or `xla` with a warning."""
     provider = PROVIDERS[call.implementation] if call.implementation else NATIVE_TO.get(platform, XLA)
@@ -37,9 +50,7 @@ def choose(call: Call, platform: str | None) -> Provider:
         provider.require_built(call.operator)
     if reason := _obstacle(provider, call, platform):
         if call.implementation:
-            raise RuntimeError(
-                f"{call.operator}: the {provider.name} provider cannot run this call: {reason}"
-            )
+            raise _cannot_run(provider, call, reason)
         subject = "every operator" if provider.missing else call.operator
         message = f"Running {subject} as plain jax.numpy, and not on the {provider.name} provider: {reason}"
         if message not in _warned:
@@ -48,6 +59,10 @@ def choose(call: Call, platform: str | None) -> Provider:
         provider = XLA
     _logger.debug("%s runs on the %s provider", call.operator, provider.name)
     return provider
+
+
+def _cannot_run(provider: Provider, call: Call, reason: str) -> RuntimeError:
+    return RuntimeError(f"{call.operator}: the {provider.name} provider cannot run this call: {reason}")
 
 
 def _obstacle(provider: Provider, call: Call, platform: str | None) -> str | None:

@@ -9,7 +9,7 @@ import jax
 
 @dataclass(frozen=True)
 class Call:
-    """One use of an operator, at lowering."""
+    """One use of an operator."""
 
     operator: str
     implementation: str | None
@@ -34,6 +34,14 @@ class Provider:
     name = "xla"
     platform: str | None = None  # The only one that it runs on.
     missing: str | None = None  # Why it can run nothing in this installation.
+    page_multiple = 1  # What the size of a cache's pages must be a multiple of.
+
+    def has(self, operator: str) -> bool:
+        return True
+
+    def refuses(self, call: Call) -> str | None:
+        """Why it can run this call on no machine. If it is named, that is an error at trace time."""
+        return None
 
     def declines(self, call: Call) -> str | None:
         """Why it cannot run this call, if so."""

@@ -12,7 +12,7 @@ from infiniops_jax.providers.base import Call
 from infiniops_jax.providers.native import NativeProvider, import_extension, install_command, is_built
 
 _OLDEST_GPU = 80
-_PACKET = 8  # The 16-bit values in one 16-byte load.
+PACKET = 8  # The 16-bit values in one 16-byte load.
 # XLA copies a layer out before its dot, which pays only for more rows than this.
 _MOST_ROWS_WITH_LAYER = 256
 
@@ -80,8 +80,8 @@ class CudaProvider(NativeProvider):
             q = call.operands["q"]
             if q.dtype == jnp.float32:
                 return "its attention kernels take float16 and bfloat16, got float32"
-            if q.shape[-1] % _PACKET:
-                return f"its head sizes are multiples of {_PACKET}, got {q.shape[-1]}"
+            if q.shape[-1] % PACKET:
+                return f"its head sizes are multiples of {PACKET}, got {q.shape[-1]}"
         return super().declines(call)
 
     def run(self, call: Call) -> Sequence[jax.Array]:
@@ -92,7 +92,7 @@ class CudaProvider(NativeProvider):
     def _has_gemm_kernel(self, call: Call) -> bool:
         a, b, layer = (call.operands[name] for name in ("a", "b", "layer"))
         is_batched = b.ndim > (2 if layer is None else 3)
-        is_aligned = a.shape[-1] % _PACKET == 0 and b.shape[-1] % _PACKET == 0
+        is_aligned = a.shape[-1] % PACKET == 0 and b.shape[-1] % PACKET == 0
         if call.options["trans_a"] or is_batched or a.dtype == jnp.float32 or not is_aligned:
             return False
         rows = math.prod(a.shape[:-1])

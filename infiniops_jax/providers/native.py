@@ -28,9 +28,24 @@ def install_command(*settings: str, extra: str = "") -> str:
 
 
 def _build_options() -> dict[str, str]:
-    if not is_built("_cpu_baseline"):
-        return {}
-    return importlib.import_module("infiniops_jax._cpu_baseline").build_options
+    return _baseline().build_options if is_built("_cpu_baseline") else {}
+
+
+def _baseline() -> Any:
+    """The module that every build has."""
+    return importlib.import_module("infiniops_jax._cpu_baseline")
+
+
+def require_operator(operator: str) -> None:
+    """Raise if `INFINIOPS_OPS` left it out. One command mends that, so nothing falls back."""
+    if operator in _baseline().pruned:
+        built = list(_baseline().handlers)
+        wanted = ",".join(sorted([*built, operator]))
+        raise RuntimeError(
+            f"{operator}: this build has only {', '.join(built)}. "
+            'Pass `implementation="xla"`, or rebuild in the checkout: '
+            f"{install_command(f'INFINIOPS_OPS={wanted}')}"
+        )
 
 
 def is_built(module: str) -> bool:
@@ -68,14 +83,8 @@ class NativeProvider(Provider):
         return f"infiniops_{self.name}_{operator}"
 
     def require_built(self, operator: str) -> None:
-        """Raise if `INFINIOPS_OPS` left it out. One command mends that, so nothing falls back."""
-        if self.module is not None and operator in self.module.pruned:
-            wanted = ",".join(sorted([*self.module.handlers, operator]))
-            raise RuntimeError(
-                f"{operator}: this build has only {', '.join(self.module.handlers)}. "
-                'Pass `implementation="xla"`, or rebuild in the checkout: '
-                f"{install_command(f'INFINIOPS_OPS={wanted}')}"
-            )
+        if self.module is not None:
+            require_operator(operator)
 
     def workspace_bytes(self, call: Call) -> int:
         return 0

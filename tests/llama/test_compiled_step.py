@@ -19,10 +19,8 @@ LAYERS = 3
 
 def start(folder, implementation, prompts):
     """The engine, and its state once the prompts are cached."""
-    engine, batch = (
-        LLM(folder, implementation=implementation)._engine,
-        Batch([Request(p, 40) for p in prompts]),
-    )
+    engine = LLM(folder, implementation=implementation)._engine
+    batch = Batch([Request(prompt, 40) for prompt in prompts], engine.page_size)
     state = engine.new_state(batch)
     for chunk in batch.chunks(2048):
         state = engine.compiled(steps.prefill, state, chunk)(engine._weights, state, chunk)

@@ -33,6 +33,21 @@ def test_a_batch_of_mixed_lengths_matches_a_plain_model(implementation, tmp_path
         assert_greedy(folder, prompt, result, TOLERANCE[dtype])
 
 
+@pytest.mark.attention
+@pytest.mark.providers("flash_attn")
+def test_flash_attn_does_the_attention_on_pages_of_256(implementation, tmp_path, rng, caplog):
+    folder, prompts = write_checkpoint(tmp_path, "float16", head_dim=64), random_prompts(rng, 1, 2100, 250)
+    llm = LLM(folder, implementation=implementation)
+    with caplog.at_level(logging.DEBUG, "infiniops_jax"):
+        results = llm.generate(prompts, max_new_tokens=20, ignore_eos=True)
+    for prompt, result in zip(prompts, results, strict=True):
+        assert_greedy(folder, prompt, result)
+    assert llm._engine._idle_caches[0][0].shape[1] == 256
+    assert {message for message in caplog.messages if "flash_attn" in message} == {
+        f"flash_attn_{name} runs on the flash_attn provider" for name in ("varlen_func", "with_kvcache")
+    }
+
+
 def test_requests_take_turns_in_a_small_pool_and_stop_at_its_end(checkpoint, rng):
     prompts = random_prompts(rng, 5, 20, 60, 3)
     results = LLM(checkpoint, kv_cache_tokens=64).generate(prompts, max_new_tokens=10, ignore_eos=True)

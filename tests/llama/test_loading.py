@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from infiniops_jax import providers
 from infiniops_jax.llama import LLM
 from support.checkpoints import edit_config
 
@@ -81,7 +82,6 @@ def test_a_file_that_is_cut_off_is_named(checkpoint, name):
         ({"dtype": "int8"}, ValueError, "`dtype` must be one of .* got 'int8'"),
         ({"load_format": "pt"}, ValueError, "`load_format`"),
         ({"implementation": "tpu"}, ValueError, "`implementation`"),
-        ({"implementation": "flash_attn"}, RuntimeError, "flash_attn provider cannot run here"),
         ({"kv_cache_tokens": 10**12}, MemoryError, "A KV cache of 1000000000000 tokens needs"),
         ({"tensor_parallel_size": 2}, NotImplementedError, "tensor_parallel_size"),
         ({"kv_cache_dtype": "fp8"}, NotImplementedError, "kv_cache_dtype"),
@@ -90,3 +90,9 @@ def test_a_file_that_is_cut_off_is_named(checkpoint, name):
 def test_bad_options_are_named(checkpoint, options, error, text):
     with pytest.raises(error, match=text):
         LLM(checkpoint, **options)
+
+
+def test_a_missing_provider_is_named(checkpoint, monkeypatch):
+    monkeypatch.setattr(providers.FLASH_ATTN, "missing", "this test took it away")
+    with pytest.raises(RuntimeError, match="flash_attn provider cannot run here: this test took it away"):
+        LLM(checkpoint, implementation="flash_attn")

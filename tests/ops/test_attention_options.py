@@ -1,6 +1,7 @@
 """The options of both attention operators, at the edges where libraries have gone wrong."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,18 +12,27 @@ from support.fp8 import FP8
 from support.kvcache import check_kvcache
 from support.varlen import check_varlen
 
+pytestmark = pytest.mark.attention
+
 EVERY_BIAS = {"window_size": (150, 3), "softcap": 5.0, "alibi": "per sequence"}
 
 
-def run_and_check(run, case, **changes):
-    operator, check = {
-        KvcacheCase: (flash_attn_with_kvcache, check_kvcache),
-        VarlenCase: (flash_attn_varlen_func, check_varlen),
-    }[type(case)]
-    arguments = case.arguments() | changes
-    results = run(operator, **arguments)
-    check(results, **arguments)
-    return results
+@pytest.fixture
+def run_and_check(run, limits):
+    def call(case, **changes):
+        operator, check = {
+            KvcacheCase: (
+                flash_attn_with_kvcache,
+                partial(check_kvcache, drops_whole_append=limits.drops_whole_append),
+            ),
+            VarlenCase: (flash_attn_varlen_func, check_varlen),
+        }[type(case)]
+        arguments = limits.fit(case).arguments() | changes
+        results = run(operator, **arguments)
+        check(results, **arguments)
+        return results
+
+    return call
 
 
 SMOKE = {
@@ -61,8 +71,8 @@ SMOKE = {
 
 @pytest.mark.smoke
 @pytest.mark.parametrize("name", SMOKE)
-def test_each_kind_of_kernel(run, name):
-    run_and_check(run, SMOKE[name])
+def test_each_kind_of_kernel(run_and_check, name):
+    run_and_check(SMOKE[name])
 
 
 @pytest.mark.parametrize(
@@ -76,58 +86,61 @@ def test_each_kind_of_kernel(run, name):
         (1, {"window_size": (5, 1)}, ["0", "1", "1"]),
     ],
 )
-def test_three_queries_see_exactly_these_keys(run, keys, mask, seen):
+def test_three_queries_see_exactly_these_keys(run, limits, keys, mask, seen):
     """With equal scores and a channel for each key, the output draws the mask."""
-    q, v = np.zeros((3, 1, 8), "float16"), np.eye(keys, 8, dtype="float16")[:, None]
-    seen = np.array([[int(digit) for digit in row.ljust(8, "0")] for row in seen])
+    size = limits.head_size(8)
+    q, v = np.zeros((3, 1, size), "float16"), np.eye(keys, size, dtype="float16")[:, None]
+    seen = np.array([[int(digit) for digit in row.ljust(size, "0")] for row in seen])
     counts = seen.sum(1, keepdims=True)
     varlen = run(flash_attn_varlen_func, q, v, v, np.int32([0, 3]), np.int32([0, keys]), 3, keys, **mask)
     kvcache, lse = run(flash_attn_with_kvcache, q[None], v[None], v[None], return_softmax_lse=True, **mask)
     for out in (varlen, kvcache):
-        np.testing.assert_array_equal(out.reshape(3, 8), (seen / counts.clip(1)).astype("float16"))
+        np.testing.assert_array_equal(out.reshape(3, size), (seen / counts.clip(1)).astype("float16"))
     np.testing.assert_allclose(lse.reshape(3, 1), np.where(counts, np.log(counts.clip(1)), np.inf), atol=1e-6)
 
 
-@pytest.mark.providers("cpu", "cuda")
+@pytest.mark.providers("cpu", "cuda", "flash_attn")
 @pytest.mark.parametrize("window_size", [(63, 0), (64, 64), (0, 0), (-1, 15), (2**31 - 1, 2**31 - 1)])
-def test_window_edges_across_tiles_when_lengths_differ(run, window_size):
+def test_window_edges_across_tiles_when_lengths_differ(run_and_check, window_size):
     shared = {"window_size": window_size, "page_size": 16, "dtype": "float16", "kv_heads": 1}
-    run_and_check(run, VarlenCase(lengths=((130, 257), (200, 65), (1, 64), (64, 1)), **shared))
-    run_and_check(run, KvcacheCase(lengths=(1000, 128, 65, 3), queries=18, **shared))
+    run_and_check(VarlenCase(lengths=((130, 257), (200, 65), (1, 64), (64, 1)), **shared))
+    run_and_check(KvcacheCase(lengths=(1000, 128, 65, 3), queries=18, **shared))
 
 
-@pytest.mark.providers("cpu", "cuda")
+@pytest.mark.providers("cpu", "cuda", "flash_attn")
 @pytest.mark.parametrize("num_splits", [2, 33, 128])
-def test_splits_with_no_keys_or_none_in_the_window(run, num_splits):
+def test_splits_with_no_keys_or_none_in_the_window(run_and_check, num_splits):
     case = KvcacheCase(lengths=(1, 0, 17, -1, 1500), page_size=16, spare=40, num_splits=num_splits)
-    run_and_check(run, replace(case, window_size=(20, 0) if num_splits == 33 else (-1, -1)))
+    run_and_check(replace(case, window_size=(20, 0) if num_splits == 33 else (-1, -1)))
 
 
-@pytest.mark.providers("cpu", "cuda")
-def test_a_table_for_millions_of_keys(run):
+@pytest.mark.providers("cpu", "cuda", "flash_attn")
+def test_a_table_for_millions_of_keys(run, limits):
     """The workspace must do for the table's length, and the last entry must be reached."""
     case = KvcacheCase(lengths=(4_000_000, 3), page_size=64, window_size=(999, 0), new_tokens=1, spare=0)
-    arguments = replace(case, lengths=(1024, 3)).arguments()
-    table = np.full((2, 62_501), -1, np.int32)
-    table[0, -17:], table[1, 0] = arguments["block_table"][0], arguments["block_table"][1, 0]
+    arguments = limits.fit(replace(case, lengths=(1024, 3))).arguments()
+    short = arguments["block_table"]
+    table = np.full((2, 4_000_000 // limits.page(64) + 1), -1, np.int32)
+    table[0, -short.shape[1] :], table[1, 0] = short[0], short[1, 0]
     changes = {"block_table": table, "cache_seqlens": np.int32(case.lengths)}
     # Without ALiBi or rotary, moving a row along by whole pages changes nothing.
     check_kvcache(run(flash_attn_with_kvcache, **arguments | changes), **arguments)
 
 
-@pytest.mark.providers("cpu", "cuda")
-def test_a_row_of_130_000_keys(run):
-    run_and_check(run, KvcacheCase(lengths=(130_000, 2), page_size=16, kv_heads=1, head_size=8))
+@pytest.mark.providers("cpu", "cuda", "flash_attn")
+def test_a_row_of_130_000_keys(run_and_check):
+    run_and_check(KvcacheCase(lengths=(130_000, 2), page_size=16, kv_heads=1, head_size=8))
 
 
-def test_an_append_stores_tokens_that_are_left_of_the_window(run):
-    run_and_check(run, KvcacheCase(lengths=(40, 0), new_tokens=300, window_size=(2, 0), page_size=16))
+def test_an_append_stores_tokens_that_are_left_of_the_window(run_and_check):
+    run_and_check(KvcacheCase(lengths=(40, 0), new_tokens=300, window_size=(2, 0), page_size=16))
 
 
 @pytest.mark.parametrize("page_size", [None, 16])
-def test_an_append_that_overruns_by_one_token_stores_none(run, page_size):
-    case = KvcacheCase(lengths=(29, 29, 29), new_tokens=3, page_size=page_size, spare=0)
-    out, *_ = run_and_check(run, case, cache_seqlens=np.int32([29, 30, 29]))
+def test_an_append_that_overruns_by_one_token_stores_none(run_and_check, limits, page_size):
+    most = 2 * limits.page(16) - 3
+    case = KvcacheCase(lengths=(most,) * 3, new_tokens=3, page_size=page_size, spare=0)
+    out, *_ = run_and_check(case, cache_seqlens=np.int32([most, most + 1, most]))
     assert np.isnan(out).all((1, 2, 3)).tolist() == [False, True, False]
 
 
@@ -142,9 +155,9 @@ def test_an_append_that_overruns_by_one_token_stores_none(run, page_size):
     ],
     ids=lambda changes: "".join(f"{name}={value[1]}" for name, value in changes.items()),
 )
-def test_a_bad_position_pad_or_cache_row_spoils_only_its_sequence(run, changes):
+def test_a_bad_position_pad_or_cache_row_spoils_only_its_sequence(run_and_check, changes):
     case = KvcacheCase(lengths=(20, 9), new_tokens=1, rotary_pairs=8, leftpad=(3, 9), spare=5, junk=1.0)
-    out, *_ = run_and_check(run, case, **changes)
+    out, *_ = run_and_check(case, **changes)
     assert np.isnan(out).all((1, 2, 3)).tolist() == [False, True]
 
 
@@ -160,5 +173,40 @@ def test_a_bad_position_pad_or_cache_row_spoils_only_its_sequence(run, changes):
     ],
     ids=["no-capacity", "no-pages", "no-queries", "only-padding", "no-tokens", "no-keys"],
 )
-def test_empty_operands(run, case):
-    run_and_check(run, case)
+def test_empty_operands(run_and_check, case):
+    run_and_check(case)
+
+
+@pytest.mark.parametrize("page", [0, 1, 2], ids=["read", "first written", "last written"])
+def test_an_append_across_pages_with_a_bad_one(run_and_check, limits, page):
+    length = 2 * limits.page(16) - 1
+    case = KvcacheCase(lengths=(length, length), new_tokens=2, page_size=16)
+    table = limits.fit(case).arguments()["block_table"]
+    table[1, page] = -1
+    out, *_ = run_and_check(case, block_table=table)
+    assert np.isnan(out).all((1, 2, 3)).tolist() == [False, True]
+
+
+@pytest.mark.parametrize("window_size", [(2**20, -1), (-1, 2**20), (4, -1)])
+def test_under_any_window_queries_turn_by_their_own_positions(run_and_check, window_size):
+    run_and_check(
+        KvcacheCase(lengths=(3, 1), queries=9, new_tokens=1, rotary_pairs=8, window_size=window_size)
+    )
+
+
+def test_the_lse_of_causal_alibi_has_no_shift(run_and_check):
+    run_and_check(KvcacheCase(lengths=(3000, 5), queries=2, causal=True, alibi="per head"))
+    run_and_check(VarlenCase(lengths=((70, 900), (5, 2)), window_size=(2000, 0), alibi="per sequence"))
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("page_size", [None, 16])
+def test_grouped_decoding_by_varlen_with_empty_sequences_and_padding(run_and_check, page_size):
+    lengths = (0, 50), (1, 900), (0, 0), (1, 0), (1, 3)
+    run_and_check(VarlenCase(lengths=lengths, padding=3, spare=0, group=4, causal=True, page_size=page_size))
+
+
+@pytest.mark.smoke
+def test_paged_sequences_that_see_no_key_beside_a_long_one(run_and_check):
+    lengths = (200, 200), *[(1, 0)] * 40, (70, 2)
+    run_and_check(VarlenCase(lengths=lengths, page_size=16, causal=True))

@@ -5,6 +5,8 @@ from infiniops_jax import flash_attn_varlen_func
 from support.attention import Sequences
 from support.attention_cases import bounds
 
+pytestmark = pytest.mark.attention
+
 # Whole prompts round the edges of tiles, a later chunk, more queries than keys, and empty ones.
 QUERIES = [1, 65, 0, 200, 33, 9, 3]
 KEYS = [1, 65, 7, 200, 290, 4, 0]
@@ -29,16 +31,16 @@ def attend(run, case, page_size=None, **changes):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("head_size", [64, 128])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (8, 2), (7, 1)])
-def test_paged_causal_prefill(run, rng, dtype, head_size, heads, kv_heads):
+def test_paged_causal_prefill(run, rng, limits, dtype, head_size, heads, kv_heads):
     case = Sequences(rng, dtype, QUERIES, KEYS, heads, kv_heads, head_size)
-    case.check(attend(run, case, page_size=16), causal=True)
+    case.check(attend(run, case, limits.page(16)), causal=True)
 
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("head_size", "page_size"), [(128, None), (8, 1), (72, 7), (256, 256), (200, None)])
-def test_other_layouts_and_head_sizes(run, rng, causal, head_size, page_size):
-    case = Sequences(rng, "bfloat16", QUERIES, KEYS, head_size=head_size)
-    case.check(attend(run, case, page_size, causal=causal), causal)
+def test_other_layouts_and_head_sizes(run, rng, limits, causal, head_size, page_size):
+    case = Sequences(rng, "bfloat16", QUERIES, KEYS, head_size=limits.head_size(head_size))
+    case.check(attend(run, case, limits.page(page_size), causal=causal), causal)
 
 
 @pytest.mark.providers("cpu", "xla")
@@ -59,24 +61,26 @@ def test_a_long_prompt(run, rng):
     case.check(attend(run, case), causal=True)
 
 
-def test_many_short_sequences(run, rng):
+def test_many_short_sequences(run, rng, limits):
     lengths = rng.integers(0, 9, size=100)
     case = Sequences(rng, "bfloat16", lengths, lengths + 2)
-    case.check(attend(run, case, page_size=4), causal=True)
+    case.check(attend(run, case, limits.page(4)), causal=True)
 
 
 @pytest.mark.smoke
-def test_rows_past_the_last_sequence_are_zeros(run, rng):
+def test_rows_past_the_last_sequence_are_zeros(run, rng, limits):
     case = Sequences(rng, "bfloat16", [70, 5], [150, 5], head_size=128)
-    out = attend(run, case, 16, q=np.pad(case.q, [(0, 90), (0, 0), (0, 0)], constant_values=np.nan))
+    out = attend(
+        run, case, limits.page(16), q=np.pad(case.q, [(0, 90), (0, 0), (0, 0)], constant_values=np.nan)
+    )
     case.check(out[:75], causal=True)
     assert (out[75:] == 0).all()
 
 
 @pytest.mark.parametrize("layer", [1, 2, -1])
-def test_layer(run, rng, layer):
+def test_layer(run, rng, limits, layer):
     case = Sequences(rng, "bfloat16", [20, 5], [40, 5])
-    *caches, table = case.paged(16)
+    *caches, table = case.paged(limits.page(16))
     k, v = (np.stack([np.full_like(cache, np.nan), cache]) for cache in caches)
     out = attend(run, case, k=k, v=v, block_table=table, layer=np.int32(layer))
     case.check(out, causal=True, nan=[] if layer == 1 else [0, 1])
@@ -84,9 +88,9 @@ def test_layer(run, rng, layer):
 
 @pytest.mark.smoke
 @pytest.mark.parametrize("page", [-1, 10**9])
-def test_a_bad_page_spoils_only_its_sequence(run, rng, page):
+def test_a_bad_page_spoils_only_its_sequence(run, rng, limits, page):
     case = Sequences(rng, "bfloat16", [4, 6, 8], [30, 100, 8])
-    k, v, table = case.paged(16)
+    k, v, table = case.paged(limits.page(16))
     table[1, 0] = page
     case.check(attend(run, case, k=k, v=v, block_table=table), causal=True, nan=[1])
 
@@ -108,7 +112,7 @@ def test_bad_traced_bounds_give_nan(run, rng, changes, nan):
     case.check(attend(run, case, **changes), causal=True, nan=nan)
 
 
-def test_a_length_that_overruns_its_table_gives_nan(run, rng):
-    case = Sequences(rng, "bfloat16", [4, 6], [100, 30])
-    k, v, table = case.paged(16)
+def test_a_length_that_overruns_its_table_gives_nan(run, rng, limits):
+    case = Sequences(rng, "bfloat16", [4, 6], [6 * limits.page(16) + 4, 30])
+    k, v, table = case.paged(limits.page(16))
     case.check(attend(run, case, k=k, v=v, block_table=table[:, :6]), causal=True, nan=[0])

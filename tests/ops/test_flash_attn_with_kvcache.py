@@ -4,6 +4,8 @@ import pytest
 from infiniops_jax import flash_attn_with_kvcache
 from support.attention import Sequences
 
+pytestmark = pytest.mark.attention
+
 # The edges of pages and tiles, and one long row that many blocks must share.
 LENGTHS = [1, 16, 17, 3000, 64, 129, 500]
 
@@ -13,7 +15,7 @@ def attend(run, case, *caches, **arguments):
     return run(flash_attn_with_kvcache, q, *caches, **{"cache_seqlens": case.key_lengths} | arguments)
 
 
-def attend_paged(run, case, page_size=16, width=None, **arguments):
+def attend_paged(run, case, page_size, width=None, **arguments):
     *caches, table = case.paged(page_size, width=width)
     return attend(run, case, *caches, block_table=table, **arguments)
 
@@ -36,11 +38,11 @@ def assert_same_values(caches, expected):
 @pytest.mark.parametrize("head_size", [64, 128])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(4, 4), (8, 2)], ids=["mha", "gqa"])
 @pytest.mark.parametrize("append", [False, True], ids=["read", "append"])
-def test_paged_decode(run, rng, dtype, head_size, heads, kv_heads, append):
+def test_paged_decode(run, rng, limits, dtype, head_size, heads, kv_heads, append):
     case = Sequences(rng, dtype, [1] * len(LENGTHS), LENGTHS, heads, kv_heads, head_size)
     if not append:
-        return case.check(attend_paged(run, case), causal=False)
-    *caches, table = case.paged(16, leave_out=1)
+        return case.check(attend_paged(run, case, limits.page(16)), causal=False)
+    *caches, table = case.paged(limits.page(16), leave_out=1)
     out, *new = attend(
         run, case, *caches, *case.last_keys(1), cache_seqlens=case.key_lengths - 1, block_table=table
     )
@@ -49,23 +51,23 @@ def test_paged_decode(run, rng, dtype, head_size, heads, kv_heads, append):
 
 
 @pytest.mark.parametrize(("head_size", "page_size"), [(8, 1), (72, 7), (256, 256), (200, 16)])
-def test_other_page_and_head_sizes(run, rng, head_size, page_size):
-    case = Sequences(rng, "bfloat16", [1] * 4, [0, 700, 5, 130], 7, 1, head_size)
-    case.check(attend_paged(run, case, page_size), causal=False)
+def test_other_page_and_head_sizes(run, rng, limits, head_size, page_size):
+    case = Sequences(rng, "bfloat16", [1] * 4, [0, 700, 5, 130], 7, 1, limits.head_size(head_size))
+    case.check(attend_paged(run, case, limits.page(page_size)), causal=False)
 
 
 @pytest.mark.providers("cpu", "xla")
 @pytest.mark.parametrize("head_size", [59, 64])
-def test_float32(run, rng, head_size):
+def test_float32(run, rng, limits, head_size):
     case = Sequences(rng, "float32", [1] * 3, [1, 300, 70], head_size=head_size)
-    case.check(attend_paged(run, case), causal=False)
+    case.check(attend_paged(run, case, limits.page(16)), causal=False)
 
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(("queries", "new"), [(3, 3), (21, 2), (2, 150)])
-def test_several_queries_and_new_tokens(run, rng, causal, queries, new):
+def test_several_queries_and_new_tokens(run, rng, limits, causal, queries, new):
     case = Sequences(rng, "float16", [queries] * 3, [new, 600, new + 15], 6, 2, 128)
-    *caches, table = case.paged(16, leave_out=new)
+    *caches, table = case.paged(limits.page(16), leave_out=new)
     lengths = case.key_lengths - new
     out, *after = attend(
         run, case, *caches, *case.last_keys(new), cache_seqlens=lengths, block_table=table, causal=causal
@@ -82,25 +84,25 @@ def test_dense_cache(run, rng, cache_seqlens):
     case.check(attend(run, case, *caches, cache_seqlens=cache_seqlens, softmax_scale=0.1), False, scale=0.1)
 
 
-def test_a_large_ragged_batch(run, rng):
-    case = Sequences(rng, "bfloat16", [1] * 150, rng.integers(0, 140, size=150), 8, 8, 72)
-    case.check(attend_paged(run, case), causal=False)
+def test_a_large_ragged_batch(run, rng, limits):
+    case = Sequences(rng, "bfloat16", [1] * 150, rng.integers(0, 140, size=150), 8, 8, limits.head_size(72))
+    case.check(attend_paged(run, case, limits.page(16)), causal=False)
 
 
-def test_a_few_short_rows(run, rng):
+def test_a_few_short_rows(run, rng, limits):
     case = Sequences(rng, "bfloat16", [1] * 3, [160, 0, 255], head_size=128)
-    case.check(attend_paged(run, case), causal=False)
+    case.check(attend_paged(run, case, limits.page(16)), causal=False)
 
 
-def test_short_rows_in_a_very_wide_table(run, rng):
+def test_short_rows_in_a_very_wide_table(run, rng, limits):
     case = Sequences(rng, "bfloat16", [1, 1], [900, 3])
-    case.check(attend_paged(run, case, width=2048), causal=False)
+    case.check(attend_paged(run, case, limits.page(16), width=2048), causal=False)
 
 
 @pytest.mark.parametrize("layer", [1, 2, -1])
-def test_layer(run, rng, layer):
+def test_layer(run, rng, limits, layer):
     case = Sequences(rng, "bfloat16", [1, 1], [400, 5])
-    *caches, table = case.paged(16, leave_out=1)
+    *caches, table = case.paged(limits.page(16), leave_out=1)
     stacked = np.stack([np.ones_like(caches), caches], axis=1)
     arguments = {"cache_seqlens": case.key_lengths - 1, "block_table": table, "layer": np.int32(layer)}
     out, *new = attend(run, case, *stacked, *case.last_keys(1), **arguments)
@@ -112,12 +114,12 @@ def test_layer(run, rng, layer):
 
 @pytest.mark.smoke
 @pytest.mark.parametrize("head_size", [64, 128])
-def test_padding_and_bad_rows_store_nothing_and_spoil_no_other(run, rng, head_size):
+def test_padding_and_bad_rows_store_nothing_and_spoil_no_other(run, rng, limits, head_size):
     case = Sequences(rng, "bfloat16", [1] * 8, [700, 9, 9, 9, 9, 600, 9, 30], head_size=head_size)
-    *caches, table = case.paged(16, leave_out=1)
+    *caches, table = case.paged(limits.page(16), leave_out=1)
     lengths = case.key_lengths - 1
-    lengths[1:5] = -1, -2, table.shape[1] * 16, 2**31 - 1
-    table[5, 37], table[6, 0] = len(caches[0]), -1
+    lengths[1:5] = -1, -2, table.shape[1] * limits.page(16), 2**31 - 1
+    table[5, 599 // limits.page(16)], table[6, 0] = len(caches[0]), -1
     out, *new = attend(run, case, *caches, *case.last_keys(1), cache_seqlens=lengths, block_table=table)
     case.check(out, causal=False, zero=[1], nan=[2, 3, 4, 5, 6])
     assert_same_values(new, with_last_keys(case, caches, table, 1, [0, 7]))

@@ -13,7 +13,7 @@ from models import SMOLLM, make_model, smollm_prompts
 from infiniops_jax.llama import LLM
 from support.checkpoints import edit_config
 
-pytestmark = pytest.mark.providers("cpu", "cuda")
+pytestmark = pytest.mark.providers("cpu", "cuda", "flash_attn")
 on_cpu = pytest.mark.providers("cpu")
 
 NEW_TOKENS = 64
@@ -23,6 +23,10 @@ FLOAT32_TOLERANCE = 2e-4
 
 def load(model, dtype, device="cpu"):
     return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).to(device)
+
+
+def device_of(implementation):
+    return "cpu" if implementation == "cpu" else "cuda"
 
 
 def random_prompts(rng, *lengths):
@@ -61,7 +65,7 @@ def score(reference, prompts, results):
 def assert_16_bit_bound(model, dtype, implementation, prompts):
     results = generate(model, dtype, implementation, prompts)
     exact, theirs = (
-        score(load(model, name, implementation), prompts, results) for name in ("float32", dtype)
+        score(load(model, name, device_of(implementation)), prompts, results) for name in ("float32", dtype)
     )
     assert exact.size >= 500
     our_error = abs(np.array([result.logprobs for result in results]) - exact).mean()
@@ -128,4 +132,6 @@ def test_random_models_keep_the_16_bit_bound(implementation, tmp_path, rng, name
     if (implementation, name) == ("cpu", "1B"):
         pytest.skip("too large for a CPU")
     prompts = random_prompts(rng, 1, 5, 16, 33, 70, 128, 300, 520)
-    assert_16_bit_bound(make_model(name, tmp_path, implementation), "bfloat16", implementation, prompts)
+    assert_16_bit_bound(
+        make_model(name, tmp_path, device_of(implementation)), "bfloat16", implementation, prompts
+    )

@@ -18,12 +18,13 @@ pytestmark = pytest.mark.arbitrary_indices
 KEYS = SHORT | st.integers(300, 900)
 
 
+@pytest.mark.attention
 @pytest.mark.parametrize("append", [False, True], ids=["read", "append"])
 @pytest.mark.parametrize("paged", [False, True], ids=["dense", "paged"])
-def test_kvcache(for_all, run, implementation, paged, append):
+def test_kvcache(for_all, run, implementation, limits, paged, append):
     @for_all(st.tuples(DAMAGES, kvcache_cases(implementation, paged, append, KEYS)), examples=20)
     def _(drawn):
-        damages, case = drawn
+        damages, case = drawn[0], limits.fit(drawn[1])
         arguments = case.arguments()
         pages, page_size = arguments["k_cache"].shape[-4:-2]
         capacity = page_size * (arguments["block_table"].shape[1] if paged else 1)
@@ -36,14 +37,16 @@ def test_kvcache(for_all, run, implementation, paged, append):
             cache_leftpad=[max(case.lengths), min(case.lengths)],
             layer=[len(arguments["k_cache"])],
         )
-        check_kvcache(run(ops.flash_attn_with_kvcache, **arguments), **arguments)
+        results = run(ops.flash_attn_with_kvcache, **arguments)
+        check_kvcache(results, **arguments, drops_whole_append=limits.drops_whole_append)
 
 
+@pytest.mark.attention
 @pytest.mark.parametrize("paged", [False, True], ids=["packed", "paged"])
-def test_varlen(for_all, run, implementation, paged):
+def test_varlen(for_all, run, implementation, limits, paged):
     @for_all(st.tuples(DAMAGES, varlen_cases(implementation, paged, KEYS)), examples=20)
     def _(drawn):
-        damages, case = drawn
+        damages, case = drawn[0], limits.fit(drawn[1])
         arguments = case.arguments()
         k, total_keys = arguments["k"], int(arguments["cu_seqlens_k"][-1])
         arguments = damaged(

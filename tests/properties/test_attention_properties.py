@@ -7,19 +7,21 @@ from support.attention_draws import kvcache_cases, varlen_cases
 from support.kvcache import check_kvcache
 from support.varlen import check_varlen
 
+pytestmark = pytest.mark.attention
+
 
 @pytest.mark.parametrize("append", [False, True], ids=["read", "append"])
 @pytest.mark.parametrize("paged", [False, True], ids=["dense", "paged"])
-def test_kvcache(for_all, run, implementation, paged, append):
+def test_kvcache(for_all, run, implementation, limits, paged, append):
     @for_all(kvcache_cases(implementation, paged, append), examples=20)
     def _(case):
-        arguments = case.arguments()
+        arguments = limits.fit(case).arguments()
         check_kvcache(run(flash_attn_with_kvcache, **arguments), **arguments)
 
 
 @pytest.mark.parametrize("paged", [False, True], ids=["packed", "paged"])
-def test_varlen(for_all, run, implementation, paged):
+def test_varlen(for_all, run, implementation, limits, paged):
     @for_all(varlen_cases(implementation, paged), examples=20)
     def _(case):
-        arguments = case.arguments()
+        arguments = limits.fit(case).arguments()
         check_varlen(run(flash_attn_varlen_func, **arguments), **arguments)

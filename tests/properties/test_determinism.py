@@ -82,13 +82,17 @@ def test_the_same_bits_on_one_and_two_threads(implementation):
 PER_SEQUENCE = ("q", "k", "v", "cache_seqlens", "cache_leftpad", "cache_batch_idx", "block_table")
 
 
+@pytest.mark.attention
+@pytest.mark.providers("cpu", "cuda", "flash_attn")
 @pytest.mark.parametrize("paged", [False, True], ids=["dense", "paged"])
-def test_with_one_split_a_row_has_the_same_bits_alone(for_all, run, implementation, paged):
+def test_with_one_split_a_row_has_the_same_bits_alone(for_all, run, implementation, limits, paged):
     cases = kvcache_cases(implementation, paged, append=paged).filter(lambda case: len(case.lengths) > 1)
 
     @for_all(cases, examples=12)
     def _(case):
-        batch = replace(case, num_splits=1, lse=True, batch_idx=True, lengths_as="array").arguments()
+        batch = replace(
+            limits.fit(case), num_splits=1, lse=True, batch_idx=True, lengths_as="array"
+        ).arguments()
         row = slice(index := case.seed % len(case.lengths), index + 1)
         alone = batch | {name: batch[name][row] for name in PER_SEQUENCE if name in batch}
         if case.alibi == "per sequence":

@@ -1,5 +1,6 @@
 """For the build of the lane `pruned`: INFINIOPS_OPS=rms_norm INFINIOPS_CUDA=OFF."""
 
+import importlib.util
 import json
 
 import numpy as np
@@ -27,6 +28,13 @@ def test_a_pruned_operator_gives_the_rebuild_command(name):
 def test_copy_is_pruned_though_its_kernel_is_linked():
     with pytest.raises(RuntimeError, match="INFINIOPS_OPS=copy,rms_norm "):
         ops.copy(X, X)
+
+
+def test_flash_attn_is_left_out_with_its_operators():
+    x = np.ones((1, 1, 1, 8), "float16")
+    with pytest.raises(RuntimeError, match="INFINIOPS_OPS=flash_attn_with_kvcache,rms_norm "):
+        ops.flash_attn_with_kvcache(x, x, x, implementation="flash_attn")
+    assert not importlib.util.find_spec("infiniops_jax._flash_attn")
 
 
 def test_xla_runs_a_pruned_operator():

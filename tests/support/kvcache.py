@@ -38,6 +38,7 @@ def check_kvcache(
     layer=None,
     k_scale=None,
     v_scale=None,
+    drops_whole_append=False,
     **scoring,
 ):
     """Assert that `results` is what the operator must return for the other arguments."""
@@ -70,6 +71,9 @@ def check_kvcache(
             continue
         table_row = np.array([cache_row]) if block_table is None else block_table[b]
         slots, own_q = paged_slots(table_row, length + new, pages, page_size), q[b]
+        if drops_whole_append and (slots[length:] == NOWHERE).any():
+            expected.spoil(rows)
+            continue
         if k is not None:
             own_k = k[b]
             if rotary_cos is not None:

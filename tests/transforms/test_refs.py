@@ -147,7 +147,7 @@ def test_refs_work_with_jit_disabled(implementation):
         (lambda x: {"v_cache": x["k_cache"]}, ValueError, "must be different Refs"),
         (lambda x: {"layer": 2}, ValueError, "`layer` must be from 0 to 1, got 2"),
         (lambda x: {"layer": jax.new_ref(jnp.int32(5))}, ValueError, "`layer` must be from 0 to 1, got 5"),
-        (lambda x: {"implementation": "flash_attn"}, RuntimeError, "cannot run this call"),
+        (lambda x: {"implementation": "cuda"}, RuntimeError, "cannot run this call"),
     ],
     ids=["mixed", "same", "bad index", "bad index in a ref", "refused at lowering"],
 )

@@ -1,0 +1,42 @@
+// Turns a call with any indices into calls that FlashAttention-2 runs right, and within bounds.
+//
+// The library checks no index. So a kernel first writes safe ones, with `layer` folded in and no
+// keys for a bad sequence, and CopyBack marks that sequence's rows afterwards. Some views claim
+// more rows than they have, to get past a check or to size a buffer: no safe index reaches those.
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "providers/cuda/provider.h"
+
+namespace infiniops::flash_attn {
+
+struct Context : cuda::Context {
+  std::function<Tensor(const Shape&)> new_indices;  // int32, for as long as the call lasts.
+};
+
+// `cu_seqlens_k` only says where each sequence starts. `out` is absent if the library must not
+// get it.
+struct VarlenCall : FlashAttnVarlenFunc {
+  Tensor key_counts;
+};
+
+// The calls are made in this order.
+template <class Call>
+struct Plan {
+  Tensor kinds;               // The SequenceKind of each query token.
+  std::optional<Call> store;  // For its append alone.
+  std::optional<Call> lse;    // For its LSE alone.
+  std::optional<Call> main;   // Absent if there is no sequence.
+};
+
+Status MakePlan(const FlashAttnVarlenFunc& op, const Context& context, Plan<VarlenCall>& plan);
+Status MakePlan(const FlashAttnWithKvcache& op, const Context& context,
+                Plan<FlashAttnWithKvcache>& plan);
+
+// Fills the operator's outputs from the library's dense results. `out` may be its own already.
+Status CopyBack(const AttentionOperator& op, const Tensor& kinds, const void* out, const void* lse,
+                const Context& context);
+
+}  // namespace infiniops::flash_attn

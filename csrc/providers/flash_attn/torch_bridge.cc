@@ -1,0 +1,84 @@
+#include "providers/flash_attn/torch_bridge.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include <stdexcept>
+
+namespace infiniops::flash_attn {
+namespace {
+
+at::Device CurrentDevice() { return {at::kCUDA, c10::cuda::current_device()}; }
+
+at::IntArrayRef Axes(const int64_t* values, int rank) { return {values, values + rank}; }
+
+at::ScalarType ToTorch(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat32:
+      return at::kFloat;
+    case DType::kFloat16:
+      return at::kHalf;
+    case DType::kBFloat16:
+      return at::kBFloat16;
+    case DType::kInt32:
+      return at::kInt;
+    default:
+      throw std::invalid_argument(Concatenate("it takes no ", dtype));
+  }
+}
+
+}  // namespace
+
+Status OnTorchStream(cudaStream_t stream, const std::function<Status(const Context&)>& body) try {
+  // XLA has made its device the current one. Torch reuses a freed block only on the stream that
+  // it was made on, so tensors may be dropped while kernels still use them.
+  const at::Device device = CurrentDevice();
+  const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromExternal(stream, device.index()));
+
+  std::vector<at::Tensor> kept;
+  Context context;
+  context.stream = c10::cuda::getCurrentCUDAStream().stream();
+  context.new_indices = [&](const Shape& shape) {
+    kept.push_back(at::empty({shape.count()}, at::TensorOptions(device).dtype(at::kInt)));
+    return Tensor::Dense(kept.back().data_ptr(), DType::kInt32, shape);
+  };
+  return body(context);
+} catch (const c10::OutOfMemoryError& error) {
+  return {Status::Code::kResourceExhausted,
+          Concatenate("torch has too little memory beside XLA's. Before JAX starts, lower "
+                      "XLA_PYTHON_CLIENT_MEM_FRACTION (0.75 by default), or set "
+                      "XLA_PYTHON_CLIENT_PREALLOCATE=false.\n",
+                      error.what_without_backtrace())};
+} catch (const c10::Error& error) {
+  return Internal("flash-attn failed: ", error.what_without_backtrace());
+} catch (const std::exception& error) {
+  return Internal("flash-attn failed: ", error.what());
+} catch (...) {
+  return Internal("flash-attn failed with an exception of an unknown type");
+}
+
+at::Tensor Wrap(const Tensor& tensor) {
+  const at::Device device = CurrentDevice();
+  return at::for_blob(tensor.data, Axes(tensor.shape.sizes, tensor.rank()))
+      .strides(Axes(tensor.strides, tensor.rank()))
+      .options(at::TensorOptions(device).dtype(ToTorch(tensor.dtype)))
+      .target_device(device)
+      .make_tensor();
+}
+
+Status CopyBack(const AttentionOperator& op, const Tensor& kinds, const Results& for_out,
+                const Results& for_lse, const Context& context) {
+  if (for_out.empty()) return CopyBack(op, kinds, nullptr, nullptr, context);
+  const at::Tensor out = for_out.at(0).contiguous(), lse = for_lse.at(1).contiguous();
+  return CopyBack(op, kinds, out.data_ptr(), lse.data_ptr(), context);
+}
+
+Status Run(const Copy& op, cudaStream_t stream) {
+  return OnTorchStream(stream, [&](const Context&) {
+    Wrap(op.out).copy_(Wrap(op.src));
+    return Status();
+  });
+}
+
+}  // namespace infiniops::flash_attn
