@@ -126,8 +126,7 @@ class FlashAttnProvider(NativeProvider):
 
     def run(self, call: Call) -> Sequence[jax.Array]:
         scale = call.options["softmax_scale"]
-        if scale <= 0 and not call.options["softcap"]:
-            # The library scales scores after it has masked them with -inf, so `q` takes the sign.
+        if scale <= 0:  # The library would scale its mask of -inf, and skip the softcap. `q` takes the sign.
             factor, scale = (-1, -scale) if scale else (0, 1.0)
             call = dataclasses.replace(
                 call,

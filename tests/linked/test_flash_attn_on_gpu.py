@@ -93,7 +93,7 @@ def test_the_same_bits_as_from_pytorch(run, name):
     ours = jax.tree.leaves(run(operator_of(case), **arguments))
     theirs = from_pytorch(operator_of(case).__name__, arguments)
     if case.causal and case.alibi:  # PyTorch's LSE is shifted.
-        assert abs(ours.pop(1) - theirs.pop(1)).max() > 1
+        assert not np.allclose(ours.pop(1), theirs.pop(1), atol=1)
     for actual, expected in zip(ours, theirs, strict=True):
         assert_same_bits(actual, expected)
 

@@ -194,6 +194,11 @@ def test_under_any_window_queries_turn_by_their_own_positions(run_and_check, win
     )
 
 
+@pytest.mark.parametrize("softmax_scale", [-0.1, 0.0])
+def test_a_scale_that_is_not_positive_keeps_the_softcap_and_alibi(run_and_check, softmax_scale):
+    run_and_check(KvcacheCase(lengths=(70, 1), queries=3, softmax_scale=softmax_scale, **EVERY_BIAS))
+
+
 def test_the_lse_of_causal_alibi_has_no_shift(run_and_check):
     run_and_check(KvcacheCase(lengths=(3000, 5), queries=2, causal=True, alibi="per head"))
     run_and_check(VarlenCase(lengths=((70, 900), (5, 2)), window_size=(2000, 0), alibi="per sequence"))

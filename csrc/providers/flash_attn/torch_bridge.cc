@@ -1,7 +1,9 @@
 #include "providers/flash_attn/torch_bridge.h"
 
-#include <ATen/ops/empty.h>
+#include <ATen/Context.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 
 #include <stdexcept>
@@ -33,15 +35,18 @@ at::ScalarType ToTorch(DType dtype) {
 Status OnTorchStream(cudaStream_t stream, const std::function<Status(const Context&)>& body) try {
   // XLA has made its device the current one. Torch reuses a freed block only on the stream that
   // it was made on, so tensors may be dropped while kernels still use them.
+  at::globalContext().lazyInitDevice(at::kCUDA);
   const at::Device device = CurrentDevice();
   const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromExternal(stream, device.index()));
+  const c10::InferenceMode no_autograd;
 
-  std::vector<at::Tensor> kept;
+  std::vector<c10::DataPtr> kept;
   Context context;
   context.stream = c10::cuda::getCurrentCUDAStream().stream();
   context.new_indices = [&](const Shape& shape) {
-    kept.push_back(at::empty({shape.count()}, at::TensorOptions(device).dtype(at::kInt)));
-    return Tensor::Dense(kept.back().data_ptr(), DType::kInt32, shape);
+    kept.push_back(
+        c10::cuda::CUDACachingAllocator::get()->allocate(shape.count() * sizeof(int32_t)));
+    return Tensor::Dense(kept.back().get(), DType::kInt32, shape);
   };
   return body(context);
 } catch (const c10::OutOfMemoryError& error) {
