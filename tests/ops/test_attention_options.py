@@ -1,7 +1,6 @@
 """The options of both attention operators, at the edges where libraries have gone wrong."""
 
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ from infiniops_jax import flash_attn_varlen_func, flash_attn_with_kvcache
 from support.attention_cases import KvcacheCase, VarlenCase
 from support.fp8 import FP8
 from support.kvcache import check_kvcache
-from support.varlen import check_varlen
 
 pytestmark = pytest.mark.attention
 
@@ -21,11 +19,8 @@ EVERY_BIAS = {"window_size": (150, 3), "softcap": 5.0, "alibi": "per sequence"}
 def run_and_check(run, limits):
     def call(case, **changes):
         operator, check = {
-            KvcacheCase: (
-                flash_attn_with_kvcache,
-                partial(check_kvcache, drops_whole_append=limits.drops_whole_append),
-            ),
-            VarlenCase: (flash_attn_varlen_func, check_varlen),
+            KvcacheCase: (flash_attn_with_kvcache, limits.check_kvcache),
+            VarlenCase: (flash_attn_varlen_func, limits.check_varlen),
         }[type(case)]
         arguments = limits.fit(case).arguments() | changes
         results = run(operator, **arguments)
@@ -197,6 +192,10 @@ def test_under_any_window_queries_turn_by_their_own_positions(run_and_check, win
 @pytest.mark.parametrize("softmax_scale", [-0.1, 0.0])
 def test_a_scale_that_is_not_positive_keeps_the_softcap_and_alibi(run_and_check, softmax_scale):
     run_and_check(KvcacheCase(lengths=(70, 1), queries=3, softmax_scale=softmax_scale, **EVERY_BIAS))
+
+
+def test_an_append_to_a_cache_with_fewer_slots_than_a_group_has_heads(run_and_check):
+    run_and_check(KvcacheCase(lengths=(1, 0), new_tokens=1, group=8, spare=0, rotary_pairs=8))
 
 
 def test_the_lse_of_causal_alibi_has_no_shift(run_and_check):

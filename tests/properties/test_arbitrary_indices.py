@@ -10,8 +10,6 @@ import infiniops_jax as ops
 from support import indexed_cases as cases
 from support.attention_draws import SHORT, kvcache_cases, varlen_cases
 from support.draws import DAMAGES, damaged
-from support.kvcache import check_kvcache
-from support.varlen import check_varlen
 
 pytestmark = pytest.mark.arbitrary_indices
 
@@ -37,8 +35,7 @@ def test_kvcache(for_all, run, implementation, limits, paged, append):
             cache_leftpad=[max(case.lengths), min(case.lengths)],
             layer=[len(arguments["k_cache"])],
         )
-        results = run(ops.flash_attn_with_kvcache, **arguments)
-        check_kvcache(results, **arguments, drops_whole_append=limits.drops_whole_append)
+        limits.check_kvcache(run(ops.flash_attn_with_kvcache, **arguments), **arguments)
 
 
 @pytest.mark.attention
@@ -57,7 +54,7 @@ def test_varlen(for_all, run, implementation, limits, paged):
             cu_seqlens_q=[len(arguments["q"])],
             layer=[len(k)],
         )
-        check_varlen(run(ops.flash_attn_varlen_func, **arguments), **arguments)
+        limits.check_varlen(run(ops.flash_attn_varlen_func, **arguments), **arguments)
 
 
 def test_embedding(for_all, run):

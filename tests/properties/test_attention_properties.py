@@ -4,8 +4,6 @@ import pytest
 
 from infiniops_jax import flash_attn_varlen_func, flash_attn_with_kvcache
 from support.attention_draws import kvcache_cases, varlen_cases
-from support.kvcache import check_kvcache
-from support.varlen import check_varlen
 
 pytestmark = pytest.mark.attention
 
@@ -16,7 +14,7 @@ def test_kvcache(for_all, run, implementation, limits, paged, append):
     @for_all(kvcache_cases(implementation, paged, append), examples=20)
     def _(case):
         arguments = limits.fit(case).arguments()
-        check_kvcache(run(flash_attn_with_kvcache, **arguments), **arguments)
+        limits.check_kvcache(run(flash_attn_with_kvcache, **arguments), **arguments)
 
 
 @pytest.mark.parametrize("paged", [False, True], ids=["packed", "paged"])
@@ -24,4 +22,4 @@ def test_varlen(for_all, run, implementation, limits, paged):
     @for_all(varlen_cases(implementation, paged), examples=20)
     def _(case):
         arguments = limits.fit(case).arguments()
-        check_varlen(run(flash_attn_varlen_func, **arguments), **arguments)
+        limits.check_varlen(run(flash_attn_varlen_func, **arguments), **arguments)

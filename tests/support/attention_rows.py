@@ -17,6 +17,7 @@ class Scoring:
     window_size: tuple[int, int] = (-1, -1)
     softcap: float = 0.0
     alibi_slopes: np.ndarray | None = None
+    tanh_error: float = 0.0  # No option: that of a provider whose tanh is coarser than float32.
 
     def distances(self, queries, keys):
         """[queries, keys]: how far each key is to the right of each query. The last two line up."""
@@ -95,6 +96,7 @@ class ExpectedRows:
         # The LSE is float32 whatever the inputs are: each score's noise counts by its weight.
         products = abs(scoring.scale(q.shape[-1])) * _by_group(abs(q), abs(k).swapaxes(1, 2))
         noise = FLOAT32_NOISE * (products + abs(bias) + scoring.softcap + np.log(k.shape[1] + 2))
+        noise += scoring.tanh_error * scoring.softcap
         self.lse[rows], self.lse_tolerance[rows] = lse.T, (weights * noise).sum(-1).T
 
         self.spoil(rows[spoilt])

@@ -41,7 +41,10 @@ def check_kvcache(
     drops_whole_append=False,
     **scoring,
 ):
-    """Assert that `results` is what the operator must return for the other arguments."""
+    """Assert that `results` is what the operator must return for the other arguments.
+
+    With `drops_whole_append`, an append that meets a bad page drops its tokens for good pages too.
+    """
     scoring = Scoring(**scoring)
     batch, queries, heads, head_size = q.shape
     pages, page_size = k_cache.shape[-4:-2]

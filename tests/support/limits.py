@@ -1,17 +1,20 @@
 """Moves a shared attention test to the nearest call that a provider takes."""
 
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 
 from support.attention_cases import KvcacheCase
+from support.kvcache import check_kvcache
+from support.varlen import check_varlen
+
+# flash-attn's softcap uses the instruction tanh.approx. This is its largest error on an H200.
+TANH_APPROX_ERROR = 8e-6
 
 
-@dataclass(frozen=True)
 class Limits:
     """None at all."""
 
-    # Whether an append that meets a bad page also drops its tokens for good pages.
-    drops_whole_append = False
+    check_kvcache, check_varlen = staticmethod(check_kvcache), staticmethod(check_varlen)
 
     def page(self, size):
         return size
@@ -26,7 +29,10 @@ class Limits:
 class FlashAttnLimits(Limits):
     """Those that docs/flash-attn.md lists."""
 
-    drops_whole_append = True
+    check_kvcache = staticmethod(
+        partial(check_kvcache, tanh_error=TANH_APPROX_ERROR, drops_whole_append=True)
+    )
+    check_varlen = staticmethod(partial(check_varlen, tanh_error=TANH_APPROX_ERROR))
 
     def page(self, size):
         return size and (512 if size % 2 else 256)

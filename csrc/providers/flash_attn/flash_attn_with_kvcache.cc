@@ -17,7 +17,7 @@ Results Call(Function* function, const FlashAttnWithKvcache& op) {
   Read cos = WrapIfPresent(op.rotary_cos), sin = WrapIfPresent(op.rotary_sin);
   Read rows = WrapIfPresent(op.cache_batch_idx), pads = WrapIfPresent(op.cache_leftpad);
   Mutable table = WrapIfPresent(op.block_table), slopes = WrapIfPresent(op.alibi_slopes);
-  Mutable out;  // In grouped decoding, it would have to have its heads in another order.
+  Mutable out = WrapIfPresent(op.out);
   const Window window(op);
   return function(q, Wrap(op.k_cache), Wrap(op.v_cache), k, v, lengths, cos, sin, rows, pads, table,
                   slopes, out, op.softmax_scale, window.causal, window.left, window.right,

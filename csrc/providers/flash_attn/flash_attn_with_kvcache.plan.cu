@@ -51,7 +51,7 @@ std::optional<FlashAttnWithKvcache> CallForStore(FlashAttnWithKvcache call, int6
   const int64_t new_keys = call.k.shape[1];
   if (new_keys <= call.q.shape[1] + call.window_left || new_keys > span) return std::nullopt;
   call.q = call.k;
-  call.alibi_slopes = {};
+  call.out = call.alibi_slopes = {};
   call.window_left = call.window_right = 0;
   call.num_splits = 1;
   return call;
@@ -62,6 +62,23 @@ void KeepQueriesAdvancing(FlashAttnWithKvcache& call, int64_t span) {
   const bool advance = call.rotary_cos.present && call.q.shape[1] > 1 && call.query_position_step();
   if (advance && !Limits(call.window_left, span) && !Limits(call.window_right, span)) {
     call.window_right = span - 1;
+  }
+}
+
+// In plain decoding, the library makes a group's heads the queries of their KV head. Done here, it
+// runs the same kernel, and spares the host six calls of torch.
+void GroupHeadsAsQueries(FlashAttnWithKvcache& call) {
+  const int64_t kv_heads = call.k_cache.shape[-2], group = call.q.shape[2] / kv_heads;
+  if (call.q.shape[1] > 1 || group == 1) return;
+  if (call.window_left >= 0 || call.window_right > 0 || call.alibi_slopes.present) {
+    call.out = {};  // A library that regrouped this call too would want another shape.
+    return;
+  }
+  call.window_right = -1;
+  for (Tensor* tensor : {&call.q, &call.out}) {
+    tensor->shape = {tensor->shape[0], group, kv_heads, tensor->shape[3]};
+    tensor->strides[1] = tensor->strides[2];
+    tensor->strides[2] *= group;
   }
 }
 
@@ -79,7 +96,8 @@ Status MakePlan(const FlashAttnWithKvcache& op, const Context& context,
   FlashAttnWithKvcache call = op;
   INFINIOPS_TRY(MergeLayers(op.layer, call.k_cache, call.v_cache));
   const int64_t batch = sequences.batch, page_size = op.k_cache.shape[-3];
-  int64_t span = std::max(sequences.capacity, sequences.queries);
+  GroupHeadsAsQueries(call);
+  int64_t span = std::max<int64_t>(sequences.capacity, call.q.shape[1]);
   if (op.block_table.present) span = RoundUp(span, page_size);
   INFINIOPS_TRY(ExpectSpanFits(span));
   if (op.block_table.present) {

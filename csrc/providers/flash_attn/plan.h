@@ -16,13 +16,12 @@ struct Context : cuda::Context {
   std::function<Tensor(const Shape&)> new_indices;  // int32, for as long as the call lasts.
 };
 
-// `cu_seqlens_k` only says where each sequence starts. `out` is absent if the library must not
-// get it.
+// `cu_seqlens_k` only says where each sequence starts.
 struct VarlenCall : FlashAttnVarlenFunc {
   Tensor key_counts;
 };
 
-// The calls are made in this order.
+// The calls are made in this order. One has no `out` if the library must make its own.
 template <class Call>
 struct Plan {
   Tensor kinds;               // The SequenceKind of each query token.
@@ -35,7 +34,7 @@ Status MakePlan(const FlashAttnVarlenFunc& op, const Context& context, Plan<Varl
 Status MakePlan(const FlashAttnWithKvcache& op, const Context& context,
                 Plan<FlashAttnWithKvcache>& plan);
 
-// Fills the operator's outputs from the library's dense results. `out` may be its own already.
+// Fills the operator's outputs from the library's results. `out` is dense, or the operator's own.
 Status CopyBack(const AttentionOperator& op, const Tensor& kinds, const void* out, const void* lse,
                 const Context& context);
 

@@ -30,6 +30,24 @@ at::ScalarType ToTorch(DType dtype) {
   }
 }
 
+// One block of torch's serves all the arrays of most calls: each costs the host over a microsecond.
+class IndexArena {
+ public:
+  Tensor Take(const Shape& shape) {
+    constexpr int64_t kLeastBlock = 16384;
+    if (blocks_.empty() || shape.count() > left_) {
+      left_ = std::max(shape.count(), kLeastBlock);
+      blocks_.push_back(c10::cuda::CUDACachingAllocator::get()->allocate(left_ * sizeof(int32_t)));
+    }
+    left_ -= shape.count();
+    return Tensor::Dense(static_cast<int32_t*>(blocks_.back().get()) + left_, DType::kInt32, shape);
+  }
+
+ private:
+  std::vector<c10::DataPtr> blocks_;
+  int64_t left_ = 0;
+};
+
 }  // namespace
 
 Status OnTorchStream(cudaStream_t stream, const std::function<Status(const Context&)>& body) try {
@@ -40,14 +58,10 @@ Status OnTorchStream(cudaStream_t stream, const std::function<Status(const Conte
   const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromExternal(stream, device.index()));
   const c10::InferenceMode no_autograd;
 
-  std::vector<c10::DataPtr> kept;
+  IndexArena arena;
   Context context;
   context.stream = c10::cuda::getCurrentCUDAStream().stream();
-  context.new_indices = [&](const Shape& shape) {
-    kept.push_back(
-        c10::cuda::CUDACachingAllocator::get()->allocate(shape.count() * sizeof(int32_t)));
-    return Tensor::Dense(kept.back().get(), DType::kInt32, shape);
-  };
+  context.new_indices = [&](const Shape& shape) { return arena.Take(shape); };
   return body(context);
 } catch (const c10::OutOfMemoryError& error) {
   return {Status::Code::kResourceExhausted,
@@ -75,7 +89,9 @@ at::Tensor Wrap(const Tensor& tensor) {
 Status CopyBack(const AttentionOperator& op, const Tensor& kinds, const Results& for_out,
                 const Results& for_lse, const Context& context) {
   if (for_out.empty()) return CopyBack(op, kinds, nullptr, nullptr, context);
-  const at::Tensor out = for_out.at(0).contiguous(), lse = for_lse.at(1).contiguous();
+  const at::Tensor& given = for_out.at(0);
+  const at::Tensor out = given.data_ptr() == op.out.data ? given : given.contiguous();
+  const at::Tensor lse = for_lse.at(1).contiguous();
   return CopyBack(op, kinds, out.data_ptr(), lse.data_ptr(), context);
 }
 
