@@ -42,7 +42,7 @@ message(STATUS "Building the flash_attn provider for ${flash_resolved}.")
 set(CMAKE_CUDA_ARCHITECTURES 80 90-real)
 infiniops_enable_cuda()
 infiniops_sources(sources csrc/providers/flash_attn/*.c[cu])
-infiniops_add_cuda_module(_flash_attn csrc/ffi/flash_attn_module.cc ${sources})
+infiniops_add_cuda_module(_flash_attn csrc/ffi/flash_attn_module.cc csrc/providers/cuda/device.cu ${sources})
 
 cmake_path(GET flash_runtime_folder PARENT_PATH torch)
 target_include_directories(_flash_attn SYSTEM PRIVATE "${torch}/include")

@@ -1,12 +1,9 @@
 #include <cmath>
 
-#include "providers/cuda/launch.cuh"
-#include "providers/flash_attn/plan.h"
+#include "providers/flash_attn/launch.cuh"
 
 namespace infiniops::flash_attn {
 namespace {
-
-constexpr int kThreads = 256;
 
 struct Results {
   const int32_t* kinds;
@@ -19,7 +16,7 @@ struct Results {
 };
 
 // A block for each token.
-__global__ void MarkAndCopy(const Results results) {
+__device__ void MarkAndCopy(const Results& results) {
   const int token = blockIdx.x, packets = results.heads * results.packets_per_head;
   const auto kind = static_cast<SequenceKind>(results.kinds[token]);
   const bool is_normal = kind == SequenceKind::kNormal, is_bad = kind == SequenceKind::kBad;
@@ -51,13 +48,12 @@ __global__ void MarkAndCopy(const Results results) {
 Status CopyBack(const AttentionOperator& op, const Tensor& kinds, const void* out, const void* lse,
                 const Context& context) {
   const int packets_per_head = op.out.shape[-1] * SizeOf(op.out.dtype) / sizeof(uint4);
-  return cuda::Launch<MarkAndCopy>(
-      context, {kinds.shape[0], kThreads},
-      Results{kinds.as<const int32_t>(), static_cast<const uint4*>(out), op.out.as<uint4>(),
-              static_cast<const float*>(lse), op.lse.as<float>(),
-              static_cast<int>(op.out.shape[-2]), packets_per_head,
-              static_cast<int>(op.out.shape[-3]),
-              op.out.dtype == DType::kFloat16 ? 0x7C00u : 0x7F80u});
+  return Launch<MarkAndCopy>(context, kinds.shape[0],
+                             Results{kinds.as<const int32_t>(), static_cast<const uint4*>(out),
+                                     op.out.as<uint4>(), static_cast<const float*>(lse),
+                                     op.lse.as<float>(), static_cast<int>(op.out.shape[-2]),
+                                     packets_per_head, static_cast<int>(op.out.shape[-3]),
+                                     op.out.dtype == DType::kFloat16 ? 0x7C00u : 0x7F80u});
 }
 
 }  // namespace infiniops::flash_attn

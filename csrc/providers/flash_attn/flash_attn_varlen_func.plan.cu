@@ -40,7 +40,7 @@ __device__ int SequenceOfRow(const PackedSequences& all, int tail, int row) {
 }
 
 // A block for each of the library's sequences, and one for the end of the last.
-__global__ void WriteSafeIndices(const SafeIndices safe) {
+__device__ void WriteSafeIndices(const SafeIndices& safe) {
   const PackedSequences& all = safe.sequences;
   const int own = blockIdx.x, tail = FindTail(all), layer = safe.layer.Read();
   const bool is_end = own + 1 == gridDim.x;
@@ -110,8 +110,8 @@ Status MakePlan(const FlashAttnVarlenFunc& op, const Context& context, Plan<Varl
     plan.lse = CallForLse(call, call.max_seqlen_k);
     plan.main = call;
   }
-  return cuda::Launch<WriteSafeIndices>(
-      context, {batch + 1, kPlanThreads},
+  return Launch<WriteSafeIndices>(
+      context, batch + 1,
       SafeIndices{sequences, op.mask(), LayerOf(op.layer, op.k), by_row,
                   SafeTable::Of(op.block_table, op.k, call.block_table),
                   call.cu_seqlens_q.as<int32_t>(), call.cu_seqlens_k.as<int32_t>(),

@@ -14,7 +14,7 @@ struct SafeIndices {
 };
 
 // A block for each sequence.
-__global__ void WriteSafeIndices(const SafeIndices safe) {
+__device__ void WriteSafeIndices(const SafeIndices& safe) {
   const CachedSequences& all = safe.sequences;
   const int index = blockIdx.x, layer = safe.layer.Read();
   const CachedSequences::Sequence sequence = all.Get(index);
@@ -117,8 +117,8 @@ Status MakePlan(const FlashAttnWithKvcache& op, const Context& context,
 
   plan = {context.new_indices({batch * sequences.queries}), CallForStore(call, span),
           CallForLse(call, span), call};
-  return cuda::Launch<WriteSafeIndices>(
-      context, {batch, kPlanThreads},
+  return Launch<WriteSafeIndices>(
+      context, batch,
       SafeIndices{sequences, LayerOf(op.layer, op.k_cache), static_cast<int>(op.k_cache.shape[-4]),
                   SafeTable::Of(op.block_table, op.k_cache, call.block_table),
                   call.cache_seqlens.as<int32_t>(), call.cache_batch_idx.as<int32_t>(),

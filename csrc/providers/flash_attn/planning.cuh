@@ -5,12 +5,10 @@
 // hold only if no sequence has more queries than that, so a plan never gives it a smaller span.
 #pragma once
 
-#include "providers/cuda/launch.cuh"
-#include "providers/flash_attn/plan.h"
+#include "providers/flash_attn/launch.cuh"
 
 namespace infiniops::flash_attn {
 
-constexpr int kPlanThreads = 128;
 constexpr int64_t kMostSpan = 1 << 29;  // The library adds it to positions, in 32 bits.
 
 inline Status ExpectSpanFits(int64_t span) {

@@ -61,6 +61,7 @@ Status OnTorchStream(cudaStream_t stream, const std::function<Status(const Conte
   IndexArena arena;
   Context context;
   context.stream = c10::cuda::getCurrentCUDAStream().stream();
+  INFINIOPS_TRY(cuda::CurrentDevice(context.device));
   context.new_indices = [&](const Shape& shape) { return arena.Take(shape); };
   return body(context);
 } catch (const c10::OutOfMemoryError& error) {
