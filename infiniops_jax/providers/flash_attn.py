@@ -103,7 +103,7 @@ class FlashAttnProvider(NativeProvider):
             if self.module is None:
                 try:
                     self._link()
-                except (ImportError, OSError, LinkError) as error:
+                except (ImportError, OSError, ValueError, LinkError) as error:
                     self.missing = f"it failed to load: {error}"
 
     def _link(self) -> None:
