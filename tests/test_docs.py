@@ -81,8 +81,12 @@ CALLS = {
     ],
     "16-bit attention": [
         *attention(),
-        *attention("float16", 8, "float8_e5m2", window_size=(1, 1), softcap=9.0, k_scale=2.0),
+        *attention("float16", 8, window_size=(1, 1), softcap=9.0),
         *attention(alibi_slopes=ones(2, dtype="float32")),
+    ],
+    "Attention on fp8": [
+        *attention(cache_dtype="float8_e5m2", k_scale=2.0),
+        attention(block_table=FIRST[None])[0],
     ],
     "Attention in float32": attention("float32"),
     "Attention with a head size": attention(head_size=60),
@@ -112,6 +116,7 @@ def outcome(call, implementation):
     return "Kernel" if f"@infiniops_{implementation}_" in text else "XLA"
 
 
+@pytest.mark.attention
 def test_the_provider_table_is_what_the_code_does(implementation):
     table = (DOCS / "providers.md").read_text().partition("## What each supports")[2]
     header, _, *rows = (line.strip("| ").split(" | ") for line in table.splitlines() if line.startswith("|"))

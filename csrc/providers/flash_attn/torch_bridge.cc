@@ -1,6 +1,6 @@
 #include "providers/flash_attn/torch_bridge.h"
 
-#include <ATen/Context.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -53,8 +53,9 @@ class IndexArena {
 Status OnTorchStream(cudaStream_t stream, const std::function<Status(const Context&)>& body) try {
   // XLA has made its device the current one. Torch reuses a freed block only on the stream that
   // it was made on, so tensors may be dropped while kernels still use them.
-  at::globalContext().lazyInitDevice(at::kCUDA);
   const at::Device device = CurrentDevice();
+  // Torch sets its allocator up with its first tensor.
+  [[maybe_unused]] static const bool is_set_up = at::empty({0}, device).defined();
   const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromExternal(stream, device.index()));
   const c10::InferenceMode no_autograd;
 
