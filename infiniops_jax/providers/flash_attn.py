@@ -90,7 +90,7 @@ class FlashAttnProvider(NativeProvider):
         return None
 
     def declines(self, call: Call) -> str | None:
-        """Sharding and `vmap` change the sizes, so these are judged here, and the rest again."""
+        """Sizes are judged only here, once sharding and `vmap` have changed them."""
         if reason := self.refuses(call) or self._resolution.problems.get(call.operator):
             return reason
         if (count := max(_sequences(call), call.operands["q"].shape[-2])) > _MOST_BLOCKS:

@@ -1,5 +1,7 @@
 """The flash_attn provider against the same library called from PyTorch, and as a guest of XLA."""
 
+import subprocess
+import sys
 from functools import partial
 
 import jax
@@ -137,6 +139,17 @@ def test_the_work_is_on_xlas_stream(implementation, name):
         q = arguments["q"] if sign > 0 else -arguments["q"]
         results = jax.device_get(after_slow_products(q, identity))
         (check_kvcache if name == "paged" else check_varlen)(results, **arguments | {"q": q})
+
+
+def test_torch_is_imported_and_set_up_by_the_first_call_that_names_it(implementation, tmp_path):
+    code = """
+import sys, numpy as np, infiniops_jax as ops
+x = np.ones((1, 1, 1, 64), "float16")
+ops.flash_attn_with_kvcache(x, x, x, implementation="xla")
+assert "torch" not in sys.modules
+assert (ops.flash_attn_with_kvcache(x, x, 3 * x, implementation="flash_attn") == 3).all()
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 
 def test_no_graph_replays_a_call(implementation):

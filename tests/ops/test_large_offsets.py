@@ -59,8 +59,10 @@ def test_reading_weights(implementation, normal):
     assert_same_bits(np.asarray(out), tail[0])
 
 
+@pytest.mark.attention
+@pytest.mark.providers("cpu", "cuda", "flash_attn")
 @pytest.mark.parametrize("far", ["page", "layer", "cache row"])
-def test_reading_a_cache(implementation, far):
+def test_reading_a_cache(implementation, limits, far):
     case = KvcacheCase(
         lengths=(70,),
         spare=0,
@@ -69,7 +71,7 @@ def test_reading_a_cache(implementation, far):
         layer=0 if far == "layer" else None,
         fp8="float8_e5m2",  # A byte an element, and one array for both K and V.
     )
-    near = case.arguments()
+    near = limits.fit(case).arguments()
     near["v_cache"] = near["k_cache"]
     cache = after_zeros(near["k_cache"], implementation)
     index = {"page": "block_table", "layer": "layer", "cache row": "cache_batch_idx"}[far]

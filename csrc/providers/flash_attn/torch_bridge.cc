@@ -30,7 +30,7 @@ at::ScalarType ToTorch(DType dtype) {
   }
 }
 
-// One block of torch's serves all the arrays of most calls: each costs the host over a microsecond.
+// An allocation costs the host over a microsecond, so one serves all the arrays of most calls.
 class IndexArena {
  public:
   Tensor Take(const Shape& shape) {
@@ -51,11 +51,11 @@ class IndexArena {
 }  // namespace
 
 Status OnTorchStream(cudaStream_t stream, const std::function<Status(const Context&)>& body) try {
-  // XLA has made its device the current one. Torch reuses a freed block only on the stream that
-  // it was made on, so tensors may be dropped while kernels still use them.
-  const at::Device device = CurrentDevice();
+  const at::Device device = CurrentDevice();  // XLA has made its own the current one.
   // Torch sets its allocator up with its first tensor.
   [[maybe_unused]] static const bool is_set_up = at::empty({0}, device).defined();
+  // Torch reuses a freed block only on the stream that it was made on, so tensors may be dropped
+  // while kernels still use them.
   const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromExternal(stream, device.index()));
   const c10::InferenceMode no_autograd;
 
