@@ -63,7 +63,9 @@ def attend(
     # A weight of 0 does not silence a NaN, in the result or in a gradient.
     used = used_keys(key, queries, keys, window_left)[:, None, None]
     k, v = (jnp.where(used, x.astype(q.dtype), 0) for x in (k, v))
-    q = jnp.where((query < queries)[:, None, None], q, 0)
+    # Not where every row counts: on x86, jaxlib 0.12.1 can abort as it compiles that in bfloat16.
+    if not (isinstance(queries, int) and queries == rows):
+        q = jnp.where((query < queries)[:, None, None], q, 0)
 
     def per_kv_head(scale: jax.Array | None) -> Any:
         return 1 if scale is None else scale[:, None, None, None]
