@@ -23,7 +23,7 @@ def python(*arguments, cwd, **environment):
 def test_it_starts_no_backend_and_loads_no_model_code(tmp_path):
     code = """
 import sys, jax, infiniops_jax
-assert not {"infiniops_jax.llama", "torch", "tokenizers", "huggingface_hub"} & set(sys.modules)
+assert not {"infiniops_jax.llama", "torch", "tokenizers", "huggingface_hub", "yaml"} & set(sys.modules)
 jax.config.update("jax_num_cpu_devices", 3)  # An error, once a backend has started.
 assert len(jax.devices("cpu")) == 3
 """

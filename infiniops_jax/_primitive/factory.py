@@ -75,7 +75,8 @@ class Operator:
         """
         providers.check_name(self.name, implementation)
         application = Application(self, implementation, operands, written, options)
-        providers.check_call(application.call)
+        if implementation:
+            providers.check_call(implementation, application.call)
         return refs.apply(application)
 
     def _abstract_eval(self, *types: Any, **params: Any) -> list[jax.core.ShapedArray]:

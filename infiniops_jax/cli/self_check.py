@@ -29,9 +29,10 @@ def check_devices(devices: Sequence[Any]) -> list[str]:
             continue
         problems += _check(provider, _cases(page_size=16), device)
     linked = providers.FLASH_ATTN
-    for device in [] if linked.missing else [device for device in devices if device in providers.cuda.gpus()]:
-        without_fp8 = [case for case in _cases(linked.page_multiple) if "k_scale" not in case.keywords]
-        problems += [f"{linked.name}: {problem}" for problem in _check(linked, without_fp8, device)]
+    for device in devices:
+        if device in providers.cuda.gpus() and not linked.missing:
+            without_fp8 = [case for case in _cases(linked.page_multiple) if "k_scale" not in case.keywords]
+            problems += [f"{linked.name}: {problem}" for problem in _check(linked, without_fp8, device)]
     return list(dict.fromkeys(problems))  # An operator has several cases.
 
 

@@ -30,9 +30,10 @@ def check_name(operator: str, implementation: object) -> None:
         )
 
 
-def check_call(call: Call) -> None:
+def check_call(implementation: str, call: Call) -> None:
     """What can be known before the platform is."""
-    if call.implementation and (reason := (provider := PROVIDERS[call.implementation]).refuses(call)):
+    provider = PROVIDERS[implementation]
+    if reason := provider.refuses(call):
         raise _cannot_run(
             provider, call, f"{reason}. Besides, {provider.missing}" if provider.missing else reason
         )

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,11 @@ import jax.numpy as jnp
 from infiniops_jax.providers.base import Call
 from infiniops_jax.providers.cuda import PACKET, gpus
 from infiniops_jax.providers.linked.errors import LinkError, StaleBuildError
-from infiniops_jax.providers.linked.metadata import read_metadata
-from infiniops_jax.providers.linked.resolver import Resolution, Target, resolve
 from infiniops_jax.providers.linked.symbols import demangle
 from infiniops_jax.providers.native import NativeProvider, import_extension, install_command, require_operator
+
+if TYPE_CHECKING:
+    from infiniops_jax.providers.linked.resolver import Resolution
 
 METADATA = Path(__file__).with_name("linked") / "flash_attn.yaml"
 _MODULE = "_flash_attn"
@@ -48,8 +49,12 @@ class FlashAttnProvider(NativeProvider):
         require_operator(operator)
 
     @cached_property
-    def _resolution(self) -> Resolution:
+    def _resolution(self) -> "Resolution":
         """Checks the library again: users upgrade it, and torch, after building us."""
+        # Here, so that `import infiniops_jax` does not pay for PyYAML.
+        from infiniops_jax.providers.linked.metadata import read_metadata
+        from infiniops_jax.providers.linked.resolver import Target, resolve
+
         spec = importlib.util.find_spec(f"infiniops_jax.{_MODULE}")
         if spec is None or spec.origin is None:
             raise LinkError(
