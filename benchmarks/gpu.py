@@ -27,13 +27,22 @@ def run_engine(script: str, patterns: Sequence[str]) -> list[Record]:
     return records
 
 
+def _timed(works: Sequence[Work], records: Sequence[Record]) -> list[tuple[Work, Record]]:
+    return [(work, r) for work in works for r in records if r["work"] == work.name and "seconds" in r]
+
+
+def limits(works: Sequence[Work], records: Sequence[Record]) -> tuple[float, float]:
+    """Bytes and operations a second: the best rates that any probe or kernel reached."""
+    timed = _timed(works, records)
+    bandwidth = max((work.bytes / r["seconds"] for work, r in timed), default=0)
+    peak = max((work.flops / r["seconds"] for work, r in timed), default=0)
+    return bandwidth or float("nan"), peak or float("nan")
+
+
 def table(works: Sequence[Work], records: Sequence[Record]) -> list[str]:
-    timed = [(work, r) for work in works for r in records if r["work"] == work.name and "seconds" in r]
-    if not timed:
+    if not (timed := _timed(works, records)):
         return []
-    # A limit is the best rate that any probe or kernel reached.
-    bandwidth = max(work.bytes / r["seconds"] for work, r in timed) or float("nan")
-    peak = max(work.flops / r["seconds"] for work, r in timed) or float("nan")
+    bandwidth, peak = limits(works, records)
     lines = [
         f"Limits: {bandwidth / 1e9:,.0f} GB/s read, {peak / 1e12:,.0f} TFLOP/s.\n",
         "| Work | Ours | Ratio to the fastest peer | Share of the limit | Peers |",
@@ -42,7 +51,7 @@ def table(works: Sequence[Work], records: Sequence[Record]) -> list[str]:
     notes = []
     for work in works:
         seconds = {r["who"]: r["seconds"] for other, r in timed if other is work}
-        if (ours := seconds.pop("ours", None)) is None or work.option:
+        if (ours := seconds.pop("ours", None)) is None or work.base:
             continue
         ratio = f"{min(seconds.values()) / ours:.2f}" if seconds else "no peer"
         share = max(work.bytes / bandwidth, work.flops / peak) / ours
@@ -71,6 +80,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", help="parts of workloads' names, such as decode or '8B step'")
     parser.add_argument("--no-peers", action="store_true", help="time only infiniops_jax")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="write the records as JSON, for plot.py")
     flags = parser.parse_args()
     peers = ["peers_jax.py", *(["peers_torch.py"] if importlib.util.find_spec("torch") else [])]
     scripts = ["ours.py", *([] if flags.no_peers else peers)]
@@ -81,8 +91,10 @@ def main() -> int:
         parser.exit(1, "nvidia-smi finds no GPU. For a CPU, run benchmarks/cpu.py.\n")
     records = [record for script in scripts for record in run_engine(script, flags.patterns)]
     failures = [f"FAILED {r['work']}, {r['who']}: {r['error']}" for r in records if "error" in r]
-    works = selected(flags.patterns)
-    print(card.splitlines()[0], *table(works, records), *options_table(works, records), *failures, sep="\n")
+    works, card = selected(flags.patterns), card.splitlines()[0]
+    print(card, *table(works, records), *options_table(works, records), *failures, sep="\n")
+    if flags.save:
+        flags.save.write_text(json.dumps({"card": card, "records": records}, indent=1) + "\n")
     return 1 if failures else 0
 
 

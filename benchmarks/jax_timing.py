@@ -1,14 +1,17 @@
 """Random arrays and timing for the engines that run under `jax.jit`."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import jax
-from workloads import HEAD_SIZE, HEADS, KV_HEADS, PREFILL_LAYERS, decode_layers, seconds
+from workloads import PREFILL_LAYERS, Work, decode_layers, seconds
 
 _seeds = itertools.count()
+# A draw is slow to compile, so arrays are cut from draws of these sizes where they fit.
+_DRAW_SIZES = (2**23, 2**27)
 
 
 @partial(jax.jit, static_argnums=(1, 2))
@@ -16,7 +19,15 @@ def _normal(seed: int, shape: tuple[int, ...], dtype: str) -> jax.Array:
     return jax.random.normal(jax.random.key(seed, impl="rbg"), shape).astype(dtype)
 
 
+@partial(jax.jit, static_argnums=(1, 2))
+def _cut(values: jax.Array, shape: tuple[int, ...], dtype: str) -> jax.Array:
+    return values[: math.prod(shape)].reshape(shape).astype(dtype)
+
+
 def normal(*shape: int, dtype: str = "bfloat16") -> jax.Array:
+    for size in _DRAW_SIZES:
+        if math.prod(shape) <= size:
+            return _cut(_normal(next(_seeds), (size,), "float32"), shape, dtype)
     return _normal(next(_seeds), shape, dtype)
 
 
@@ -26,17 +37,18 @@ def timed(function: Callable[..., Any], *arguments: Any) -> float:
 
 def time_decode(
     attend: Callable[..., jax.Array],
-    lengths: Sequence[int],
+    work: Work,
     cache_shape: tuple[int, ...],
     dtype: str = "bfloat16",
+    read: Sequence[int] = (),
 ) -> float:
     """Seconds a call of `attend(q, k_cache, v_cache)`, each call's output being the next one's query.
 
-    `lengths` are the keys that each row reads.
+    `q` is packed. `read` is how many keys each row reads, if not all.
     """
     cache = partial(normal, *cache_shape, dtype=dtype)
     caches = [(cache(), cache())]
-    layers = min(decode_layers(lengths), int(10e9 // caches[0][0].nbytes))
+    layers = min(decode_layers(read or work.lengths, work.heads), int(10e9 // caches[0][0].nbytes))
     caches += [(cache(), cache()) for _ in range(layers - 1)]
 
     def chain(q: jax.Array, caches: list[tuple[jax.Array, jax.Array]]) -> jax.Array:
@@ -44,15 +56,21 @@ def time_decode(
             q = attend(q, *cache)
         return q
 
-    return timed(chain, normal(len(lengths), HEADS, HEAD_SIZE), caches) / layers
+    return timed(chain, normal(sum(work.queries), *work.heads.q_shape), caches) / layers
 
 
-def time_prefill(attend: Callable[..., jax.Array], *token_axes: int, dtype: str = "bfloat16") -> float:
-    """Seconds a call of `attend(q, k, v)`."""
+def time_prefill(
+    attend: Callable[..., jax.Array],
+    work: Work,
+    q_axes: Sequence[int],
+    kv_axes: Sequence[int],
+    dtype: str = "bfloat16",
+) -> float:
+    """Seconds a call of `attend(q, k, v)`. The axes are those before the heads."""
     layers = [
         [
-            normal(*token_axes, HEADS, HEAD_SIZE),
-            *(normal(*token_axes, KV_HEADS, HEAD_SIZE, dtype=dtype) for _ in "kv"),
+            normal(*q_axes, *work.heads.q_shape),
+            *(normal(*kv_axes, *work.heads.kv_shape, dtype=dtype) for _ in "kv"),
         ]
         for _ in range(PREFILL_LAYERS)
     ]

@@ -16,7 +16,7 @@ import workloads
 
 _ROUNDS = 3
 # So little work that the device waits for the host.
-_TINY = workloads.Work("decode", "decode 1x1", 0, "", lengths=[1])
+_TINY = workloads.decode_work("1x1", [1])
 
 
 def _launched(step: Callable[[], Any]) -> float:
@@ -34,7 +34,8 @@ def main() -> None:
     print("| Work | Under `jax.jit` | PyTorch | PyTorch, as a CUDA graph | Ratio to the faster |")
     print("|---|---|---|---|---|")
     works = workloads.selected(sys.argv[1:] or ["decode 16x4k", "prefill 1x8k"])
-    for work in [*(work for work in works if work.kind in ("decode", "prefill") and not work.option), _TINY]:
+    plain = [work for work in works if work.heads == workloads.USUAL_HEADS and not work.base]
+    for work in [*(work for work in plain if work.kind in ("decode", "prefill")), _TINY]:
         theirs = partial(getattr(peers_torch, work.kind), "flash-attn", work)
         own, *others = _in_turn(
             partial(getattr(ours, work.kind), work, "flash_attn"), partial(theirs, _launched), theirs

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax_timing import time_decode, time_prefill
-from workloads import HEAD_SIZE, HEADS, KV_HEADS, PAGE_SIZE, VOCABULARY, Model, Work, block_table, serve
+from workloads import HEADS, KV_HEADS, VOCABULARY, Model, Work, block_table, bounds, serve
 
 import infiniops_jax as ops
 from infiniops_jax import providers
@@ -30,36 +30,58 @@ OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
+def _layout(work: Work, implementation: str) -> tuple[np.ndarray | None, tuple[int, ...]]:
+    """The block table, if the keys are paged; and their axes before the heads."""
+    if not work.page_size:
+        return None, (sum(work.lengths),)
+    page_size = max(work.page_size, providers.page_multiple(implementation))
+    table, counts = block_table(work, page_size)
+    return table, (sum(counts), page_size)
+
+
 def decode(work: Work, implementation: str = "cuda") -> float:
-    page_size = max(PAGE_SIZE, providers.page_multiple(implementation))
-    table, counts = block_table(work.lengths, page_size)
+    table, kv_axes = _layout(work, implementation)
     lengths, (dtype, options) = np.array(work.lengths), OPTIONS[work.option]
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return ops.flash_attn_with_kvcache(
-            q[:, None],
+            q.reshape(len(lengths), -1, *work.heads.q_shape),
             k,
             v,
             cache_seqlens=lengths,
             block_table=table,
+            causal=work.queries[0] > 1,
             implementation=implementation,
             **options,
-        )[:, 0]
+        ).reshape(q.shape)
 
     read = [min(length, _WINDOW) for length in work.lengths] if "window_size" in options else work.lengths
-    return time_decode(attend, read, (sum(counts), page_size, KV_HEADS, HEAD_SIZE), dtype)
+    return time_decode(attend, work, (*kv_axes, *work.heads.kv_shape), dtype, read)
+
+
+def _varlen(work: Work, table: np.ndarray | None, implementation: str) -> Callable[..., jax.Array]:
+    """Returns causal attend(q, k, v) over packed queries."""
+    return functools.partial(
+        ops.flash_attn_varlen_func,
+        cu_seqlens_q=bounds(work.queries),
+        cu_seqlens_k=bounds(work.lengths),
+        max_seqlen_q=max(work.queries),
+        max_seqlen_k=max(work.lengths),
+        causal=True,
+        block_table=table,
+        implementation=implementation,
+        **OPTIONS[work.option][1],
+    )
 
 
 def prefill(work: Work, implementation: str = "cuda") -> float:
-    bounds, longest = np.cumsum([0, *work.lengths]), max(work.lengths)
-    dtype, options = OPTIONS[work.option]
+    (table, kv_axes), (dtype, _) = _layout(work, implementation), OPTIONS[work.option]
+    return time_prefill(_varlen(work, table, implementation), work, [sum(work.queries)], kv_axes, dtype)
 
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        return ops.flash_attn_varlen_func(
-            q, k, v, bounds, bounds, longest, longest, causal=True, implementation=implementation, **options
-        )
 
-    return time_prefill(attend, sum(work.lengths), dtype=dtype)
+def chunked(work: Work, implementation: str = "cuda") -> float:
+    (table, kv_axes), (dtype, _) = _layout(work, implementation), OPTIONS[work.option]
+    return time_decode(_varlen(work, table, implementation), work, (*kv_axes, *work.heads.kv_shape), dtype)
 
 
 @functools.lru_cache(maxsize=1)
@@ -106,6 +128,7 @@ def prompt(work: Work) -> float:
 _BY_KIND: dict[str, Callable[..., Any]] = {
     "decode": decode,
     "prefill": prefill,
+    "chunked": chunked,
     "step": step,
     "prompt": prompt,
 }
@@ -117,4 +140,4 @@ def contenders(work: Work) -> Iterator[tuple[str, Callable[[], Any]]]:
 
 
 if __name__ == "__main__":
-    serve(contenders, options=True)
+    serve(contenders, variants=True)

@@ -8,24 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax_timing import normal, time_decode, time_prefill, timed
-from workloads import (
-    HEAD_SIZE,
-    HEADS,
-    KV_HEADS,
-    PAGE_SIZE,
-    VOCABULARY,
-    Model,
-    Work,
-    block_table,
-    seconds,
-    serve,
-)
+from workloads import HEADS, KV_HEADS, VOCABULARY, Model, Work, block_table, seconds, serve
 
 
 def decode_cudnn(work: Work) -> float:
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, paged_attention  # It has no public name.
 
-    table, _ = block_table(work.lengths, PAGE_SIZE)
+    table, _ = block_table(work, work.page_size)
     lengths, pages = jnp.array(work.lengths), jnp.asarray(table[:, None, :, None])
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
@@ -33,26 +22,26 @@ def decode_cudnn(work: Work) -> float:
             q[:, None], k, v, lengths * 0 + 1, lengths, pages, pages, mask_type=MaskType.PADDING
         )[:, 0]
 
-    return time_decode(
-        attend, work.lengths, (table.size, PAGE_SIZE, KV_HEADS, HEAD_SIZE)
-    )  # It wants a page an entry.
+    # It wants a page for each entry of the table.
+    return time_decode(attend, work, (table.size, work.page_size, *work.heads.kv_shape))
 
 
 def decode_pallas(work: Work) -> float:
     from jax.experimental.pallas.ops.gpu.paged_attention import paged_attention
 
-    table, counts = block_table(work.lengths, PAGE_SIZE)
+    table, counts = block_table(work, work.page_size)
     lengths, splits = jnp.array(work.lengths), 16 if len(table) == 1 or table.shape[1] > 256 else 4
 
     def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         return paged_attention(q, k, v, table, lengths, k_splits=splits, pages_per_compute_block=4)
 
-    return time_decode(attend, work.lengths, (KV_HEADS, sum(counts), PAGE_SIZE, HEAD_SIZE))
+    return time_decode(attend, work, (work.heads.kv, sum(counts), work.page_size, work.heads.size))
 
 
 def prefill_cudnn(work: Work) -> float:
     attend = partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
-    return time_prefill(attend, len(work.lengths), work.lengths[0])
+    axes = len(work.lengths), work.lengths[0]
+    return time_prefill(attend, work, axes, axes)
 
 
 @functools.lru_cache(maxsize=1)
@@ -140,7 +129,8 @@ _PEERS = {
 
 def contenders(work: Work) -> Iterator[tuple[str, Callable[[], Any]]]:
     for who, function in _PEERS.get(work.kind, {}).items():
-        yield who, partial(function, work)
+        if work.uniform:  # Each of them takes the queries as a dense batch.
+            yield who, partial(function, work)
 
 
 if __name__ == "__main__":

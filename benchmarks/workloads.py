@@ -16,6 +16,28 @@ PAGE_SIZE = 16
 
 
 @dataclass(frozen=True)
+class Heads:
+    query: int = HEADS
+    kv: int = KV_HEADS
+    size: int = HEAD_SIZE
+
+    @property
+    def group(self) -> int:
+        return self.query // self.kv
+
+    @property
+    def q_shape(self) -> tuple[int, int]:
+        return self.query, self.size
+
+    @property
+    def kv_shape(self) -> tuple[int, int]:
+        return self.kv, self.size
+
+
+USUAL_HEADS = Heads()
+
+
+@dataclass(frozen=True)
 class Model:
     """The shape of Llama 3.1 8B, or of Llama 3.2 1B."""
 
@@ -24,6 +46,10 @@ class Model:
     hidden: int
     mlp: int
     head_size: int
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(size=self.head_size)
 
     @property
     def layer_weights(self) -> int:
@@ -44,70 +70,112 @@ class Work:
     unit: str
     bytes: float = 0
     flops: float = 0
-    lengths: Sequence[int] = ()  # Of each sequence.
+    lengths: Sequence[int] = ()  # The keys of each sequence.
+    queries: Sequence[int] = ()  # How many of each sequence's last tokens are queries.
+    heads: Heads = USUAL_HEADS
+    page_size: int = 0  # 0 for packed keys.
+    table_keys: int = 0  # The block table is padded to hold this many keys a row.
     model: Any = None
-    option: str = ""  # One of ours.py's OPTIONS. Such work is compared with our own `base`, and no peer.
-    base: str = ""
+    option: str = ""  # One of ours.py's OPTIONS.
+    base: str = ""  # If set, the work is compared with our own time on that one, and with no peer.
+
+    @property
+    def uniform(self) -> bool:
+        """Whether every sequence has as many queries as the others."""
+        return len(set(self.queries)) == 1
 
 
-def kv_bytes(lengths: Sequence[int], head_size: int = HEAD_SIZE) -> int:
-    return sum(lengths) * KV_HEADS * head_size * 4
+def kv_bytes(lengths: Sequence[int], heads: Heads) -> int:
+    return sum(lengths) * heads.kv * heads.size * 4
 
 
-def _causal_flops(lengths: Sequence[int], head_size: int = HEAD_SIZE) -> int:
-    return sum(2 * length**2 * HEADS * head_size for length in lengths)
+def _causal_flops(lengths: Sequence[int], queries: Sequence[int], heads: Heads) -> int:
+    pairs = zip(lengths, queries, strict=True)
+    return sum(2 * count * (2 * length - count) * heads.query * heads.size for length, count in pairs)
 
 
-def _decode(name: str, lengths: list[int]) -> Work:
-    return Work("decode", f"decode {name}", kv_bytes(lengths) / 1e9, "GB/s", kv_bytes(lengths), 0, lengths)
+def decode_work(name: str, lengths: list[int], heads: Heads = USUAL_HEADS) -> Work:
+    read, queries = kv_bytes(lengths, heads), [1] * len(lengths)
+    return Work("decode", f"decode {name}", read / 1e9, "GB/s", read, 0, lengths, queries, heads, PAGE_SIZE)
 
 
-def _prefill(name: str, lengths: list[int]) -> Work:
-    flops = _causal_flops(lengths)
-    return Work("prefill", f"prefill {name}", flops / 1e12, "TFLOP/s", 0, flops, lengths)
+def _prefill(name: str, lengths: list[int], heads: Heads = USUAL_HEADS) -> Work:
+    flops = _causal_flops(lengths, lengths, heads)
+    return Work("prefill", f"prefill {name}", flops / 1e12, "TFLOP/s", 0, flops, lengths, lengths, heads)
+
+
+def _chunked(name: str, lengths: list[int], queries: list[int]) -> Work:
+    """Causal attention of packed queries to a paged cache, as in chunked prefill."""
+    read, flops = kv_bytes(lengths, USUAL_HEADS), _causal_flops(lengths, queries, USUAL_HEADS)
+    return Work("chunked", name, read / 1e9, "GB/s", read, flops, lengths, queries, page_size=PAGE_SIZE)
+
+
+def _variant(label: str, work: Work, base: Work | None = None, **changes: Any) -> Work:
+    return replace(work, name=f"{work.name} {label}", base=(base or work).name, **changes)
 
 
 def _with(option: str, work: Work, base: Work | None = None, share: float = 1) -> Work:
     """`share` is how much of the work's bytes or operations the option leaves."""
-    name, base_name = f"{work.name} {option}", (base or work).name
     left = {field: share * getattr(work, field) for field in ("size", "bytes", "flops")}
-    return replace(work, name=name, option=option, base=base_name, **left)
+    return _variant(option, work, base, option=option, **left)
 
 
 def _step(model: Model, batch: int, mean_context: int) -> Work:
     lengths, weights = [mean_context] * batch, model.layer_weights + model.head_weights
-    read = 2 * weights + model.layers * kv_bytes(lengths, model.head_size)
-    name = f"{model.name} step {batch}x{mean_context}"
-    return Work("step", name, batch, "tokens/s", read, 2 * batch * weights, lengths, model)
+    read, flops = 2 * weights + model.layers * kv_bytes(lengths, model.heads), 2 * batch * weights
+    name, queries = f"{model.name} step {batch}x{mean_context}", [1] * batch
+    return Work(
+        "step", name, batch, "tokens/s", read, flops, lengths, queries, model.heads, PAGE_SIZE, model=model
+    )
 
 
 def _prompt(model: Model, length: int) -> Work:
-    flops = 2 * length * model.layer_weights + model.layers * _causal_flops([length], model.head_size)
-    return Work("prompt", f"{model.name} prompt {length}", length, "tokens/s", 0, flops, [length], model)
+    name, lengths = f"{model.name} prompt {length}", [length]
+    flops = 2 * length * model.layer_weights + model.layers * _causal_flops(lengths, lengths, model.heads)
+    return Work("prompt", name, length, "tokens/s", 0, flops, lengths, lengths, model.heads, model=model)
 
 
 _LARGE, _SMALL = Model("8B", 32, 4096, 14336, 128), Model("1B", 16, 2048, 8192, 64)
 _PROBE_BYTES, _PROBE_FLOPS = 2**32, 2 * 8192**3
-_SHORT, _LONG, _BATCH = _decode("1x4k", [4096]), _decode("1x32k", [32768]), _decode("16x4k", [4096] * 16)
-_PROMPT = _prefill("1x8k", [8192])
-WORKLOADS = [
-    Work("read", "limit read", _PROBE_BYTES / 1e9, "GB/s", bytes=_PROBE_BYTES),
-    Work("matmul", "limit matmul", _PROBE_FLOPS / 1e12, "TFLOP/s", flops=_PROBE_FLOPS),
+_RAGGED = [32768] + [256 + 24 * i for i in range(63)]
+_SHORT, _LONG = decode_work("1x4k", [4096]), decode_work("1x32k", [32768])
+_BATCH, _PROMPT = decode_work("16x4k", [4096] * 16), _prefill("1x8k", [8192])
+MAIN_DECODES = [
     _SHORT,
     _LONG,
     _BATCH,
-    _decode("64x1k", [1024] * 64),
-    _decode("256x512", [512] * 256),
-    _decode("ragged", [32768] + [256 + 24 * i for i in range(63)]),
-    _prefill("1x2k", [2048]),
-    _prefill("8x1k", [1024] * 8),
-    _PROMPT,
-    _prefill("1x32k", [32768]),
+    decode_work("64x1k", [1024] * 64),
+    decode_work("256x512", [512] * 256),
+    decode_work("ragged", _RAGGED),
+]
+MAIN_PREFILLS = [_prefill("1x2k", [2048]), _prefill("8x1k", [1024] * 8), _PROMPT, _prefill("1x32k", [32768])]
+WORKLOADS = [
+    Work("read", "limit read", _PROBE_BYTES / 1e9, "GB/s", bytes=_PROBE_BYTES),
+    Work("matmul", "limit matmul", _PROBE_FLOPS / 1e12, "TFLOP/s", flops=_PROBE_FLOPS),
+    *MAIN_DECODES,
+    decode_work("16x4k head size 64", [4096] * 16, Heads(size=64)),
+    *(
+        decode_work(f"16x4k group {heads.group}", [4096] * 16, heads)
+        for heads in (Heads(8, 8), Heads(56, 8), Heads(64, 8))
+    ),
+    *MAIN_PREFILLS,
+    *(_prefill(f"1x8k head size {size}", [8192], Heads(size=size)) for size in (64, 256)),
+    *(
+        _prefill(f"1x4k group {heads.group}", [4096], heads)
+        for heads in (Heads(32, 32), Heads(28, 4), Heads(32, 4))
+    ),
+    _prefill("mixed", [411, 37, 1530, 203, 3001, 77, 905, 129, 2222, 650, 318, 1111]),
+    _chunked("mixed step", [*_RAGGED[:63], 4096], [1] * 63 + [512]),
+    _chunked("chunk 64 on 32k", [32768], [64]),
     *(_with(option, work) for option in ("softcap", "ALiBi") for work in (_SHORT, _LONG, _BATCH, _PROMPT)),
     *(_with(option, _BATCH, share=1 / 2) for option in ("fp8 e4m3", "fp8 e5m2")),
     _with("fp8 e4m3", _PROMPT),
     _with("1k window", _LONG, _SHORT, share=1 / 32),
     _with("1k window", _PROMPT, share=1 - (7 / 8) ** 2),
+    *(_variant(f"{count} queries", _BATCH, queries=[count] * 16) for count in (2, 4, 8, 16)),
+    *(_variant("in a table for 128k keys", work, table_keys=131072) for work in (_SHORT, _BATCH)),
+    *(_variant("paged", work, page_size=PAGE_SIZE) for work in MAIN_PREFILLS),
+    _variant("pages of 1", _PROMPT, page_size=1),
     *(_step(_LARGE, *shape) for shape in [(1, 160), (16, 160), (64, 160), (16, 4096)]),
     _prompt(_LARGE, 2048),
     *(_step(_SMALL, *shape) for shape in [(1, 160), (64, 160)]),
@@ -117,20 +185,27 @@ PREFILL_LAYERS = 4
 
 
 def selected(patterns: Sequence[str]) -> list[Work]:
-    """The probes, and the workloads whose name holds any of the patterns."""
-    return [work for work in WORKLOADS if any(text in work.name for text in ["limit", *(patterns or [""])])]
+    """The probes, the workloads whose name holds any of the patterns, and their bases."""
+    named = [work for work in WORKLOADS if any(text in work.name for text in ["limit", *(patterns or [""])])]
+    names = {name for work in named for name in (work.name, work.base)}
+    return [work for work in WORKLOADS if work.name in names]
 
 
-def decode_layers(lengths: Sequence[int]) -> int:
+def decode_layers(lengths: Sequence[int], heads: Heads) -> int:
     """Decode is timed as a chain of calls on separate caches, together far larger than the L2."""
-    return int(np.clip(2e9 // kv_bytes(lengths), 8, 32))
+    return int(np.clip(2e9 // kv_bytes(lengths, heads), 8, 32))
 
 
-def block_table(lengths: Sequence[int], page_size: int) -> tuple[np.ndarray, list[int]]:
+def bounds(lengths: Sequence[int]) -> np.ndarray:
+    return np.cumsum([0, *lengths])
+
+
+def block_table(work: Work, page_size: int) -> tuple[np.ndarray, list[int]]:
     """Shuffled pages, padded with page 0; and each row's page count."""
-    counts = [-(-length // page_size) for length in lengths]
+    counts = [-(-length // page_size) for length in work.lengths]
+    columns = max(*counts, work.table_keys // page_size)
     rows = np.split(np.random.default_rng(0).permutation(sum(counts)), np.cumsum(counts)[:-1])
-    return np.stack([np.pad(row, (0, max(counts) - len(row))) for row in rows]).astype(np.int32), counts
+    return np.stack([np.pad(row, (0, columns - len(row))) for row in rows]).astype(np.int32), counts
 
 
 def seconds(launch: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
@@ -149,15 +224,15 @@ def seconds(launch: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
 
 
 def serve(
-    contenders: Callable[[Work], Iterator[tuple[str, Callable[[], Any]]]], options: bool = False
+    contenders: Callable[[Work], Iterator[tuple[str, Callable[[], Any]]]], variants: bool = False
 ) -> None:
     """An engine's main: time who it has for each workload, and print one JSON line for each.
 
     A measurement gives seconds, or seconds and a note. One that fails is reported as such.
-    Work with an option is only for an engine that has `options`.
+    Work with a base is only for an engine that runs `variants`.
     """
     for work in selected(sys.argv[1:]):
-        for who, measure in contenders(work) if options or not work.option else ():
+        for who, measure in contenders(work) if variants or not work.base else ():
             record: dict[str, Any] = {"work": work.name, "who": who}
             try:
                 outcome = measure()

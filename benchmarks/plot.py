@@ -1,0 +1,83 @@
+"""Draw the main attention workloads from a file that `gpu.py --save` wrote. Needs matplotlib."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import matplotlib
+from gpu import Record, limits
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from workloads import MAIN_DECODES, MAIN_PREFILLS, WORKLOADS, Work
+
+# For each library, what the names of its contenders hold, and its colour.
+_LIBRARIES = {
+    "infiniops_jax": ("ours", "#0b5cad"),
+    "FlashInfer": ("flashinfer", "#e9a23b"),
+    "cuDNN": ("cudnn", "#6dbb9a"),
+    "flash-attn": ("flash-attn", "#cf8fb5"),
+    "Pallas": ("pallas", "#b3b3b3"),
+}
+_STYLE = {
+    "font.family": "sans-serif",
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
+    "font.size": 9,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "infiniops_jax",  # The ids are random without it.
+}
+
+
+def _best_rate(work: Work, library: str, records: Sequence[Record]) -> float:
+    """That of the library's fastest kernel, or 0 if it has none."""
+    own = [r for r in records if r["work"] == work.name and _LIBRARIES[library][0] in r["who"]]
+    return max((work.size / r["seconds"] for r in own if "seconds" in r), default=0)
+
+
+def _panel(axes: Axes, title: str, works: Sequence[Work], records: Sequence[Record], limit: float) -> None:
+    rates = {library: [_best_rate(work, library, records) for work in works] for library in _LIBRARIES}
+    shown = [library for library in rates if any(rates[library])]
+    for index, library in enumerate(shown):
+        width = 0.8 / len(shown)
+        places = [group - 0.4 + (index + 0.5) * width for group in range(len(works))]
+        axes.bar(places, rates[library], width, color=_LIBRARIES[library][1], label=library)
+    axes.axhline(limit, color="#444444", linestyle="--", linewidth=1)
+    axes.text(-0.45, 1.015 * limit, f"limit: {limit:,.0f}", color="#444444", va="bottom")
+    axes.set_xticks(range(len(works)), [work.name.removeprefix(f"{work.kind} ") for work in works])
+    axes.set(xlim=(-0.5, len(works) - 0.5), ylim=(0, 1.1 * limit), axisbelow=True)
+    axes.set_title(f"{title}, {works[0].unit}", fontsize=10)
+    axes.yaxis.set_major_formatter("{x:,.0f}")
+    axes.grid(axis="y", color="#e6e6e6")
+    axes.tick_params(length=0)
+    axes.spines[["left", "right", "top"]].set_visible(False)
+
+
+def draw(card: str, records: Sequence[Record]) -> Figure:
+    figure = Figure(figsize=(9, 3.3), layout="constrained", facecolor="white")
+    left, right = figure.subplots(1, 2, width_ratios=[len(MAIN_DECODES), len(MAIN_PREFILLS)])
+    bandwidth, peak = limits(WORKLOADS, records)
+    _panel(left, "Paged decode", MAIN_DECODES, records, bandwidth / 1e9)
+    _panel(right, "Causal prefill", MAIN_PREFILLS, records, peak / 1e12)
+    left.set_xlabel("batch x keys")
+    right.set_xlabel("batch x length")
+    bars = {bar.get_label(): bar for axes in (left, right) for bar in axes.containers}
+    figure.legend(handles=list(bars.values()), loc="outside lower center", ncols=len(bars), frameon=False)
+    figure.suptitle(f"Attention in bfloat16 on the {card}, with each library's fastest kernel", fontsize=11)
+    return figure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", type=Path, help="from `gpu.py decode prefill --save FILE`")
+    parser.add_argument("out", type=Path, help="the SVG file to write")
+    flags = parser.parse_args()
+    saved = json.loads(flags.file.read_text())
+    works = [*MAIN_DECODES, *MAIN_PREFILLS]
+    if missing := [work.name for work in works if not _best_rate(work, "infiniops_jax", saved["records"])]:
+        parser.error(f"{flags.file} has no time of ours for {', '.join(missing)}")
+    with matplotlib.rc_context(_STYLE):
+        draw(saved["card"], saved["records"]).savefig(flags.out, metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    main()
