@@ -27,5 +27,10 @@ NB_MODULE(_cuda, module) {
   module.attr("architectures") = INFINIOPS_CUDA_ARCHITECTURES;
   module.attr("gemm_max_rows") = cuda::kGemmMaxRows;
   module.def("argmax_workspace_bytes", cuda::ArgmaxWorkspaceBytes);
-  module.def("decode_workspace_bytes", cuda::DecodeWorkspaceBytes);
+  module.def("varlen_workspace_bytes", [](int64_t batch, int64_t tokens, int64_t max_queries, int64_t max_keys, int64_t heads, int64_t kv_heads, int64_t head_size) {
+    return cuda::TaskBounds::OfPacked(batch, tokens, max_queries, max_keys, heads, kv_heads, head_size).WorkspaceBytes();
+  });
+  module.def("kvcache_workspace_bytes", [](int64_t batch, int64_t queries, int64_t heads, int64_t kv_heads, int64_t head_size, int64_t capacity, bool rotary) {
+    return cuda::KvcachePlan(batch, queries, heads, kv_heads, head_size, capacity, rotary).WorkspaceBytes();
+  });
 }

@@ -104,10 +104,20 @@ class CudaProvider(NativeProvider):
         if call.operator == "argmax":
             *rows, length = call.operands["input"].shape
             return self.module.argmax_workspace_bytes(math.prod(rows), length)
+        if call.operator == "flash_attn_varlen_func":
+            q, k, bounds = (call.operands[name] for name in ("q", "k", "cu_seqlens_q"))
+            tokens, heads, head_size = q.shape
+            longest = call.options["max_seqlen_q"], call.options["max_seqlen_k"]
+            return self.module.varlen_workspace_bytes(
+                len(bounds) - 1, tokens, *longest, heads, k.shape[-2], head_size
+            )
         if call.operator == "flash_attn_with_kvcache":
-            _, queries, heads, head_size = call.operands["q"].shape
-            return self.module.decode_workspace_bytes(
-                queries, heads, call.operands["k_cache"].shape[-2], head_size
+            q, cache, table = (call.operands[name] for name in ("q", "k_cache", "block_table"))
+            batch, queries, heads, head_size = q.shape
+            capacity = cache.shape[-3] * (1 if table is None else table.shape[1])
+            rotary = call.operands["rotary_cos"] is not None
+            return self.module.kvcache_workspace_bytes(
+                batch, queries, heads, cache.shape[-2], head_size, capacity, rotary
             )
         return 0
 

@@ -15,21 +15,6 @@ pytestmark = pytest.mark.attention
 EVERY_BIAS = {"window_size": (150, 3), "softcap": 5.0, "alibi": "per sequence"}
 
 
-@pytest.fixture
-def run_and_check(run, limits):
-    def call(case, **changes):
-        operator, check = {
-            KvcacheCase: (flash_attn_with_kvcache, limits.check_kvcache),
-            VarlenCase: (flash_attn_varlen_func, limits.check_varlen),
-        }[type(case)]
-        arguments = limits.fit(case).arguments() | changes
-        results = run(operator, **arguments)
-        check(results, **arguments)
-        return results
-
-    return call
-
-
 SMOKE = {
     "kvcache-biases": KvcacheCase(lengths=(700, 0, 33), queries=3, page_size=16, **EVERY_BIAS),
     "kvcache-rotary": KvcacheCase(

@@ -6,8 +6,11 @@
 namespace infiniops::cuda {
 namespace {
 
-// Stands for every kernel: all are built for the same architectures.
-__global__ void ProbeKernel() {}
+constexpr int kThreadsIfWgmma = 128;
+
+// Stands for every kernel: all are built for the same architectures. No attribute tells sm_90a from
+// sm_90, so its bound on threads does.
+__global__ void __launch_bounds__(kCompilingWgmma ? kThreadsIfWgmma : kWarpSize) ProbeKernel() {}
 
 Status Describe(Device& device) {
   const auto read = [&](int& value, cudaDeviceAttr attribute) {
@@ -22,6 +25,7 @@ Status Describe(Device& device) {
   INFINIOPS_TRY(Check(cudaFuncGetAttributes(&probe, ProbeKernel),
                       "loading this build's kernels (`infiniops-jax info` says how to rebuild)"));
   device.dependent_launch = probe.ptxVersion >= 90;
+  device.wgmma = probe.maxThreadsPerBlock == kThreadsIfWgmma;
   return {};
 }
 

@@ -1,10 +1,45 @@
+#include "providers/cuda/attention/append.cuh"
 #include "providers/cuda/attention/decode.cuh"
+#include "providers/cuda/attention/hopper/attend.cuh"
 
 namespace infiniops::cuda {
+namespace {
+
+Status RunOnHopper(const FlashAttnWithKvcache& op, const KvcachePlan& plan,
+                   const Context& context) {
+  INFINIOPS_TRY(ExpectWorkspace(context, plan.WorkspaceBytes()));
+  Tensor turned_queries;
+  if (op.rotary_cos.present) {
+    turned_queries = Tensor::Dense(context.workspace.as<char>() + plan.tasks.WorkspaceBytes(),
+                                   op.q.dtype, op.q.shape);
+  }
+  const bool appends = op.k.present && (!op.k.empty() || turned_queries.present);
+  if (appends) {
+    INFINIOPS_TRY(IsFloat8(op.k_cache.dtype)
+                      ? attention::Append<true>(op, turned_queries, context)
+                      : attention::Append<false>(op, turned_queries, context));
+  }
+  const attention::hopper::Call call{
+      op,         turned_queries.present ? turned_queries : op.q,
+      op.k_cache, op.v_cache,
+      plan.tasks, op.num_splits ? static_cast<int>(op.num_splits) : op.kMaxSplits,
+      appends};
+  const Divisor sequence_tiles = Divisor::Of(plan.tasks.tiles / op.q.shape[0]);
+  return Attend(call, attention::hopper::CachedSource{op.sequences(), sequence_tiles}, context);
+}
+
+}  // namespace
 
 Status Run(const FlashAttnWithKvcache& op, const Context& context) {
+  const Shape& q = op.q.shape;
+  const KvcachePlan plan(q[0], q[1], q[2], op.k_cache.shape[-2], q[3], op.sequences().capacity,
+                         op.rotary_cos.present);
+  if (context.device.wgmma && plan.has_many_rows) return RunOnHopper(op, plan, context);
   return IsFloat8(op.k_cache.dtype) ? attention::Decode<true>(op, context)
                                     : attention::Decode<false>(op, context);
 }
 
 }  // namespace infiniops::cuda
+#ifdef X_TICKS
+extern "C" void PrintTicks() { unsigned long long t[16]; cudaMemcpyFromSymbol(t, ticks, sizeof t); for (int i = 1; i < 13; ++i) printf(" %d:%.1f", i, t[i] > t[0] ? (t[i] - t[0]) / 1e3 : 0.); }
+#endif

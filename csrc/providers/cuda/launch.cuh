@@ -8,6 +8,12 @@
 
 #include "providers/cuda/provider.h"
 
+#ifdef X_TICKS
+static __device__ unsigned long long ticks[16];
+#define TICK(i, c) if (c) { unsigned long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); ticks[i] = t; }
+#else
+#define TICK(i, c)
+#endif
 namespace infiniops::cuda {
 
 constexpr int kWarpSize = 32;
@@ -15,9 +21,26 @@ constexpr unsigned kFullWarp = 0xFFFFFFFF;
 // What a block can have on sm_86 and sm_89, the least of any supported GPU.
 constexpr int kPortableSharedBytes = 99 * 1024;
 
-// The shuffle shows the compiler that all lanes agree, so it can use uniform registers.
-__device__ __forceinline__ int WarpIndex() {
-  return __shfl_sync(kFullWarp, threadIdx.x / kWarpSize, 0);
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr bool kCompilingWgmma = true;
+#else
+constexpr bool kCompilingWgmma = false;
+#endif
+
+// Shows the compiler that all lanes agree on a value, so that it can use uniform registers.
+__device__ __forceinline__ int Uniform(int value) { return __shfl_sync(kFullWarp, value, 0); }
+
+__device__ __forceinline__ int WarpIndex() { return Uniform(threadIdx.x / kWarpSize); }
+
+// The sum over this lane and those below it.
+template <class Int>
+__device__ __forceinline__ Int WarpPrefixSum(Int value) {
+#pragma unroll
+  for (int gap = 1; gap < kWarpSize; gap *= 2) {
+    const Int below = __shfl_up_sync(kFullWarp, value, gap);
+    if (threadIdx.x % kWarpSize >= gap) value += below;
+  }
+  return value;
 }
 
 inline Status Check(cudaError_t error, const char* doing) {

@@ -9,6 +9,12 @@
 
 namespace infiniops::cuda {
 
+#ifndef INFINIOPS_ROWS64
+#define INFINIOPS_ROWS64 192
+#endif
+#ifndef INFINIOPS_ROWS128
+#define INFINIOPS_ROWS128 128
+#endif
 // gemm's streaming kernel takes this many rows, one tensor-core tile.
 constexpr int kGemmMaxRows = 16;
 
@@ -36,13 +42,13 @@ struct DecodePlan {
   static constexpr int kMaxBlocks = 512;
 
   int rows = 0;       // Query rows of one KV head in one sequence: tokens times the group.
-  int tile_rows = 0;  // Rows of the fullest row tile.
+  Divisor tile_rows;  // Rows of the fullest row tile.
   Divisor row_tiles;  // Of one KV head.
   Divisor lanes;      // Row tiles of all KV heads.
 
   DecodePlan(int64_t queries, int64_t heads, int64_t kv_heads)
       : rows(queries * (heads / kv_heads)),
-        tile_rows(std::min(rows, kTileRows)),
+        tile_rows(Divisor::Of(std::min(rows, kTileRows))),
         row_tiles(Divisor::Of(CeilDiv(rows, kTileRows))),
         lanes(Divisor::Of(kv_heads * row_tiles.value)) {}
 
@@ -52,17 +58,89 @@ struct DecodePlan {
     return limit == 0 ? wave : std::min<int64_t>(wave, limit);
   }
 
+  INFINIOPS_HOST_DEVICE int ShareRows() const { return lanes.value * tile_rows.value; }
+
   // A share's first and last sequence may be partial.
-  int64_t PartialRows(int shares) const { return int64_t{2} * shares * lanes.value * tile_rows; }
+  int64_t PartialRows(int shares) const {
+    return int64_t{2} * shares * ShareRows();
+  }
+
+  // Partial outputs, then their log-sum-exps.
+  int64_t WorkspaceBytes(int64_t head_size) const {
+    const int shares = Shares(kMaxBlocks);
+    return shares == 1 ? 0 : 4 * PartialRows(shares) * (head_size + 1);
+  }
 };
 
-// Partial outputs, their log-sum-exps, then two integers a share.
-inline int64_t DecodeWorkspaceBytes(int64_t queries, int64_t heads, int64_t kv_heads,
-                                    int64_t head_size) {
-  if (kv_heads <= 0) return 0;
-  const DecodePlan plan(queries, heads, kv_heads);
-  const int shares = plan.Shares(DecodePlan::kMaxBlocks);
-  return shares == 1 ? 0 : 4 * (plan.PartialRows(shares) * (head_size + 1) + 2 * shares);
-}
+// What bounds the tasks of Hopper's attention kernel. attention/hopper/kernel.cuh explains the terms.
+struct TaskBounds {
+  static constexpr int kTaskBytes = 48, kHeaderBytes = 16;
+  // Partial results of all heads: about four for each multiprocessor.
+  static constexpr int kMaxPartials = 512;
+  // Fewer keys take less time than a merge does.
+  static constexpr int kLeastKeysToSplit = 1024, kLeastPieceKeys = 256;
+
+  static constexpr int TileRows(int64_t head_size) { return head_size <= 64 ? INFINIOPS_ROWS64 : head_size <= 128 ? INFINIOPS_ROWS128 : 128; }
+
+  int64_t tiles = 0;     // Of one KV head.
+  int partials = 0;      // Of one KV head. 0 if no tile is ever split.
+  int partial_rows = 0;  // Rows of the fullest tile.
+  int64_t kv_heads, head_size;
+
+  // `rows` are those of the sequence that has most.
+  TaskBounds(int64_t tiles, int64_t rows, int64_t keys, int64_t kv_heads, int64_t head_size)
+      : tiles(tiles), kv_heads(kv_heads), head_size(head_size) {
+    if (keys < kLeastKeysToSplit || kv_heads <= 0) return;
+    partials = std::min(kMaxPartials / kv_heads, 2 * tiles * CeilDiv(keys, kLeastPieceKeys));
+    partial_rows = std::min<int64_t>(rows, TileRows(head_size));
+  }
+
+  // Every sequence has a spare tile, and so have the rows after the last.
+  static TaskBounds OfPacked(int64_t batch, int64_t tokens, int64_t max_queries, int64_t max_keys,
+                             int64_t heads, int64_t kv_heads, int64_t head_size) {
+    const int64_t group = heads / std::max<int64_t>(kv_heads, 1);
+    const int64_t tiles = tokens * group / TileRows(head_size) + batch + 1;
+    const int64_t rows = std::clamp<int64_t>(max_queries, 0, tokens) * group;
+    // One sequence with this many tiles keeps every multiprocessor busy.
+    const bool fills = batch == 1 && rows / TileRows(head_size) * kv_heads >= kMaxPartials / 2;
+    return {tiles, rows, fills ? 0 : std::min<int64_t>(max_keys, INT32_MAX), kv_heads, head_size};
+  }
+
+  static TaskBounds OfCached(int64_t batch, int64_t queries, int64_t max_keys, int64_t heads,
+                             int64_t kv_heads, int64_t head_size) {
+    const int64_t rows = queries * (heads / std::max<int64_t>(kv_heads, 1));
+    return {batch * CeilDiv(rows, TileRows(head_size)), rows, max_keys, kv_heads, head_size};
+  }
+
+  int64_t PartialRows() const { return partials * kv_heads * partial_rows; }
+
+  // A header, the tasks, the split tiles, partial outputs, then their log-sum-exps.
+  int64_t WorkspaceBytes() const {
+    return RoundUp(kHeaderBytes + kTaskBytes * (tiles + 2 * partials) +
+                       4 * PartialRows() * (head_size + 1),
+                   16);
+  }
+};
+
+// Which kernel takes a call of flash_attn_with_kvcache, and a workspace that does for either.
+struct KvcachePlan {
+  DecodePlan decode;
+  TaskBounds tasks;
+  // With more rows than one decode block takes, each row tile would read the cache again.
+  bool has_many_rows;
+  int64_t turned_query_bytes;  // They follow the tasks' part of the workspace.
+
+  KvcachePlan(int64_t batch, int64_t queries, int64_t heads, int64_t kv_heads, int64_t head_size,
+              int64_t capacity, bool rotary)
+      : decode(queries, heads, kv_heads),
+        tasks(TaskBounds::OfCached(batch, queries, capacity, heads, kv_heads, head_size)),
+        has_many_rows(decode.rows > DecodePlan::kTileRows),
+        turned_query_bytes(rotary ? 2 * batch * queries * heads * head_size : 0) {}
+
+  int64_t WorkspaceBytes() const {
+    return std::max(decode.WorkspaceBytes(tasks.head_size),
+                    has_many_rows ? tasks.WorkspaceBytes() + turned_query_bytes : 0);
+  }
+};
 
 }  // namespace infiniops::cuda

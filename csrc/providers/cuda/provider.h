@@ -13,8 +13,9 @@ struct Device {
   int multiprocessors = 0;
   int shared_bytes_per_multiprocessor = 0;
   int l2_bytes = 0;
-  // Follows the code that was built, not the card: PTX for sm_80 on an H100 has none.
+  // These follow the code that was built, not the card: PTX for sm_80 on an H100 has neither.
   bool dependent_launch = false;
+  bool wgmma = false;
 };
 
 // Fails if this build has no code for the device.

@@ -52,6 +52,12 @@ struct SharedTile {
     return *reinterpret_cast<Unit*>(shared + (address - ptx::SharedAddress(shared)));
   }
 
+  // Where a row has its channels from `first` on, up to the end of their chunk.
+  __device__ __forceinline__ Element* Channels(int row, int first) const {
+    const int chunk = first / kChunkChannels;
+    return &At<Element>(Address(row, chunk % 8, 0, chunk / 8 * 8)) + first % kChunkChannels;
+  }
+
   // This lane's pair of `block` in the eight rows from `row` on, for a tile of Q or the output.
   template <class Cache>
   __device__ __forceinline__ uint32_t& Pair(int row, int block) const {
@@ -114,22 +120,28 @@ struct SharedTile {
     return __shfl_sync(kFullWarp, value, row + FilledRow());
   }
 
+  template <class Pointee>
+  static __device__ __forceinline__ Pointee* OfFilledRow(Pointee* pointer, int row) {
+    return reinterpret_cast<Pointee*>(
+        __shfl_sync(kFullWarp, reinterpret_cast<uintptr_t>(pointer), row + FilledRow()));
+  }
+
   // Starts to copy `kFillRows` rows from `row` on. `source` is the lane's row. Rows that are not
   // `wanted`, and channels from `channels` on, become zeros. `kByHalves` is for sources that are
-  // aligned to 8 bytes only.
+  // aligned to 8 bytes only. Unless the lane `writes`, its row stays as it is.
   template <bool kByHalves = false>
   __device__ __forceinline__ void Fill(int row, const Element* source, bool wanted,
-                                       int channels) const {
+                                       int channels, bool writes = true) const {
     const int lane_chunk = threadIdx.x % kPermuted;
 #pragma unroll
     for (int chunk = 0; chunk < kRowChunks; chunk += kPermuted) {
       const int channel = (chunk + lane_chunk) * kChunkChannels;
       const uint32_t target = Address(FilledRow(), lane_chunk, row, chunk);
       if constexpr (kByHalves) {
-        ptx::CopyHalfAsync(target, source + channel, wanted && channel < channels);
-        ptx::CopyHalfAsync(target + 8, source + channel + 8, wanted && channel + 8 < channels);
+        ptx::CopyHalfAsync(target, source + channel, wanted && channel < channels, writes);
+        ptx::CopyHalfAsync(target + 8, source + channel + 8, wanted && channel + 8 < channels, writes);
       } else {
-        ptx::CopyAsync(target, source + channel, wanted && channel < channels);
+        ptx::CopyAsync(target, source + channel, wanted && channel < channels, writes);
       }
     }
   }

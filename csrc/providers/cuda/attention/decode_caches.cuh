@@ -46,6 +46,11 @@ struct RotaryTables {
     }
     return values;
   }
+
+  __device__ __forceinline__ Values TurnedQuery(const T* head, int packet, int length,
+                                                int token) const {
+    return Turned(head, packet, length + token * query_step);
+  }
 };
 
 template <class T, class Cache>
@@ -60,9 +65,23 @@ struct DecodeCaches {
             SlotArray<T>::Of(op.v, true), RotaryTables<T>::Of(op)};
   }
 
-  // Whether a new token is stored as anything but the bits that came in.
-  __device__ __forceinline__ bool ChangesTokens() const {
-    return kIsFloat8<Cache> || rotary.pairs > 0;
+  struct Stored {
+    Packet<Cache, kPacketChannels> k, v;
+  };
+
+  // One packet of a sequence's new token, as the caches hold it. `length` is before the append.
+  __device__ __forceinline__ Stored NewToken(int sequence, int length, int token, int head,
+                                             int packet, const Scoring& scoring) const {
+    const auto value = Packet<T, kPacketChannels>::Load(new_v.At(sequence, token, head), packet);
+    const auto key = rotary.Turned(new_k.At(sequence, token, head), packet, length + token);
+    return {AsStored<Cache>(key, scoring.k_scale[head]),
+            AsStored<Cache>(value, scoring.v_scale[head])};
+  }
+
+  __device__ __forceinline__ void Store(const Stored& stored, int layer, int slot, int head,
+                                        int packet) const {
+    stored.k.Store(k.At(layer, slot, head), packet);
+    stored.v.Store(v.At(layer, slot, head), packet);
   }
 };
 

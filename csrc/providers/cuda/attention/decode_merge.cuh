@@ -1,71 +1,30 @@
-// Joins attention results over disjoint sets of keys: those of a block's warps, and those of the
-// blocks that shared a sequence. The order is fixed, so the bits are the same each time.
+// Joins the pieces of the sequences that several decode blocks shared.
 #pragma once
 
-#include "providers/cuda/attention/operands.cuh"
-#include "providers/cuda/attention/warp_attention.cuh"
+#include "providers/cuda/attention/decode_share.cuh"
+#include "providers/cuda/attention/partial.cuh"
 #include "providers/cuda/plans.h"
-#include "providers/cuda/ptx/dependent_launch.cuh"
 
 namespace infiniops::cuda::attention {
 
-// Four channels of one query row's normalised output, with its base-2 log-sum-exp.
-struct Partial {
-  float4 out = {0, 0, 0, 0};
-  float lse = -INFINITY;
-
-  template <class T>
-  __device__ __forceinline__ void Store(const Outputs<T>& outputs, int sequence, int kv_head,
-                                        int row, int channel) const {
-    *reinterpret_cast<uint2*>(outputs.out.At(sequence, kv_head, row) + channel) = {
-        PackPair<T>(out.x, out.y), PackPair<T>(out.z, out.w)};
-    if (channel == 0) outputs.StoreLse(sequence, kv_head, row, lse);
-  }
-};
-
-template <int kCount>
-__device__ __forceinline__ Partial Join(const Partial (&parts)[kCount]) {
-  float largest = -INFINITY;
-#pragma unroll
-  for (const Partial& part : parts) largest = fmaxf(largest, part.lse);
-  float4 sum = {0, 0, 0, 0};
-  float total = 0;
-#pragma unroll
-  for (const Partial& part : parts) {
-    const float weight = ptx::Exp2(part.lse - Shift(largest));
-    total += weight;
-    sum = {fmaf(weight, part.out.x, sum.x), fmaf(weight, part.out.y, sum.y),
-           fmaf(weight, part.out.z, sum.z), fmaf(weight, part.out.w, sum.w)};
-  }
-  const float factor = total == 0 ? 0.0f : __fdividef(1.0f, total);
-  return {{sum.x * factor, sum.y * factor, sum.z * factor, sum.w * factor},
-          largest + __log2f(total)};
-}
-
-// The sequence that begins in a share and goes on past it. At most one does.
-struct SplitSequence {
-  int sequence;
-  int pieces;  // 0 if there is none.
-};
-
 // Where blocks leave partial results for the merge kernel. All null if no sequence can be split.
 struct DecodeWorkspace {
-  float* outputs;         // [shares, 2, lanes, tile_rows, head_size]
-  float* lses;            // [shares, 2, lanes, tile_rows]
-  SplitSequence* splits;  // [shares]
-  int share_rows;         // lanes * tile_rows
+  float* outputs;  // [shares, lanes, 2, tile_rows, head_size]
+  float* lses;     // [shares, lanes, 2, tile_rows]
+  int tile_rows, head_size;
 
   static DecodeWorkspace Of(const Tensor& bytes, const DecodePlan& plan, int shares,
                             int head_size) {
     float* const outputs = bytes.as<float>();
-    float* const lses = outputs + plan.PartialRows(shares) * head_size;
-    return {outputs, lses, reinterpret_cast<SplitSequence*>(lses + plan.PartialRows(shares)),
-            plan.lanes.value * plan.tile_rows};
+    return {outputs, outputs + plan.PartialRows(shares) * head_size, plan.tile_rows.value,
+            head_size};
   }
 
-  // A share may hold the first piece of one sequence, and a later piece of another.
-  __device__ __forceinline__ int Row(int share, bool first_piece, int share_row) const {
-    return (2 * share + first_piece) * share_rows + share_row;
+  // A block may hold the first piece of one sequence, and a later piece of another.
+  __device__ __forceinline__ PartialPlace At(int block, bool first_piece, int row,
+                                             int channel) const {
+    const unsigned index = (2 * block + first_piece) * tile_rows + row;
+    return {outputs + (index * head_size + channel), lses + index};
   }
 };
 
@@ -82,44 +41,50 @@ struct LaneRows {
 
 template <class T>
 struct MergeParams {
+  Sharing sharing;
+  DecodePlan plan;
   Outputs<T> outputs;
   DecodeWorkspace workspace;
-  DecodePlan plan;
-  int head_size;
+  Divisor row_columns;  // A column is four channels.
 };
 
 constexpr int kMergeThreads = 128;
 
-// blockIdx.y is the share. A thread takes four channels of one row.
-template <class T>
+// blockIdx.y is a border between shares. A sequence in many pieces crosses many, and their blocks
+// divide its columns, so that several lanes can divide each column's pieces. All that is worked out
+// while the decode kernel still runs.
+template <class T, int kTileKeys>
 __global__ void __launch_bounds__(kMergeThreads)
     MergeKernel(const __grid_constant__ MergeParams<T> params) {
-  constexpr int kPiecesInFlight = 16;
-  const DecodeWorkspace& workspace = params.workspace;
-  const int index = 4 * (blockIdx.x * kMergeThreads + threadIdx.x);
-  const int share_row = index / params.head_size, channel = index % params.head_size;
-  const LaneRows rows(params.plan, share_row / params.plan.tile_rows);
-  const int row = share_row % params.plan.tile_rows;
-
-  ptx::WaitForPreviousKernel();
-  const SplitSequence split = workspace.splits[blockIdx.y];
-  if (split.pieces == 0 || share_row >= workspace.share_rows || row >= rows.count) return;
-
-  Partial joined;
-  for (int start = 0; start < split.pieces; start += kPiecesInFlight) {
-    Partial parts[kPiecesInFlight + 1];
-#pragma unroll
-    for (int i = 0; i < kPiecesInFlight; ++i) {
-      if (start + i >= split.pieces) continue;
-      const int source = workspace.Row(blockIdx.y + start + i, start + i == 0, share_row);
-      parts[i] = {
-          *reinterpret_cast<const float4*>(workspace.outputs + source * params.head_size + channel),
-          workspace.lses[source]};
-    }
-    parts[kPiecesInFlight] = joined;
-    joined = Join(parts);
+  using Share = DecodeShare<kTileKeys>;
+  constexpr int kMostLanes = 8;
+  const DecodePlan& plan = params.plan;
+  const Share share(params.sharing, blockIdx.y + 1);
+  int border = 0, pieces = 0, lanes = 0;
+  if (share.tiles > 0 && share.first_tile > 0) {
+    const int tiles_after =
+        Share::TilesOf(params.sharing.sequences.Get(share.sequence)) - share.first_tile;
+    border = (share.first_tile - 1) / share.size;  // Among this sequence's.
+    pieces = border + 1 + CeilDiv(tiles_after, share.size);
+    lanes = min(1 << (31 - __clz(pieces - 1)), kMostLanes);
   }
-  joined.Store(params.outputs, split.sequence, rows.kv_head, rows.first + row, channel);
+  if (border >= lanes) return ptx::WaitForPreviousKernel();  // Or the call could end before it.
+
+  const int columns = plan.ShareRows() * params.row_columns.value;
+  const int wanted = ((border * gridDim.x + blockIdx.x) * kMergeThreads + threadIdx.x) / lanes;
+  const int column = min(wanted, columns - 1), share_row = params.row_columns.Quotient(column);
+  const int channel = 4 * params.row_columns.Remainder(column);
+  const int decode_lane = plan.tile_rows.Quotient(share_row);
+  const int row = plan.tile_rows.Remainder(share_row), first_share = blockIdx.y - border;
+  const LaneRows rows(plan, decode_lane);
+  const bool stores = wanted < columns && row < rows.count && threadIdx.x % lanes == 0;
+  const auto target = params.outputs.At(share.sequence, rows.kv_head, rows.first + row, channel);
+  const Partial joined = JoinPieces</*in flight=*/5, kMostLanes>(pieces, lanes, [&](int piece) {
+    const int block = (first_share + piece) * plan.lanes.value + decode_lane;
+    return params.workspace.At(block, piece == 0, row, channel);
+  });
+  if (stores) joined.Store(target);
+  TICK(12, threadIdx.x == 0 && blockIdx.x + blockIdx.y == 0)
 }
 
 }  // namespace infiniops::cuda::attention

@@ -1,79 +1,104 @@
-// Cuts a batch's real keys into even shares, on the device.
+// Cuts a batch's real keys into even shares, on the device. decode.cuh explains the terms.
 #pragma once
 
 #include "providers/cuda/launch.cuh"
 
 namespace infiniops::cuda::attention {
 
+struct Sharing {
+  CachedSequences sequences;
+  Divisor shares;
+  bool may_split;  // If not, each sequence is a share. If so, all tiles together fit an int.
+};
+
+struct DecodePiece {
+  int index;  // Of its sequence.
+  CachedSequences::Sequence sequence;
+  int first_key, tiles;
+  bool is_first, is_whole;
+};
+
 // The tiles of all sequences are laid end to end, and each share takes `size` of them.
 template <int kTileKeys>
 struct DecodeShare {
   // A smaller share would not pay for its part in the merge.
   static constexpr int kLeastTiles = 2;
-  // Starting a piece takes about as long as reading this many tiles.
+  // Starting and merging a piece take about as long as reading this many tiles.
   static constexpr int kPieceTiles = 2;
 
-  int64_t size;
-  int64_t tiles;   // In this share. Not positive if the work ran out before it.
-  int sequence;    // Where it starts,
+  int size;
+  int tiles;       // Left in this share. Not positive if the work ran out before it.
+  int sequence;    // Where they start,
   int first_tile;  // and how far into that sequence.
 
   // Even an empty sequence has a tile, so that someone writes its output.
   static __device__ __forceinline__ int TilesOf(const CachedSequences::Sequence& sequence) {
-    return max(1, CeilDiv(sequence.keys - sequence.first_key, kTileKeys));
+    return (max(sequence.keys - sequence.first_key, 1) - 1u) / kTileKeys + 1;
   }
 
   // Every warp does the same search, so that none waits for another.
-  __device__ __forceinline__ DecodeShare(const CachedSequences& sequences, int share, int shares,
-                                         bool may_split) {
-    if (!may_split) {
-      TakeWhole(sequences, share);
-      return;
-    }
-    const int lane = threadIdx.x % kWarpSize;
+  __device__ __forceinline__ DecodeShare(const Sharing& sharing, int share) {
+    const CachedSequences& sequences = sharing.sequences;
+    // A whole sequence, unless the search finds better.
+    size = INT_MAX, tiles = share < sequences.batch ? kWholeSequence : 0;
+    sequence = share, first_tile = 0;
+    if (!sharing.may_split) return;
+
     // A lane takes a run of sequences, so one scan of the warp serves a batch of any size.
-    const int run = CeilDiv(sequences.batch, kWarpSize);
-    const int run_end = min((lane + 1) * run, sequences.batch);
-    int64_t own = 0;
-    int longest = 0;
-#pragma unroll 4
-    for (int i = lane * run; i < run_end; ++i) {
-      const int count = TilesOf(sequences.Get(i));
+    const int lane = threadIdx.x % kWarpSize;
+    const int run = (sequences.batch - 1u) / kWarpSize + 1;
+    const auto tiles_of = [&](int index) {
+      return (index < sequences.batch) * TilesOf(sequences.Get(min(index, sequences.batch - 1)));
+    };
+    int own = 0, longest = 0;
+#pragma unroll 1
+    for (int i = 0; i < run; ++i) {
+      const int count = tiles_of(lane * run + i);
       own += count;
       longest = max(longest, count);
     }
-    int64_t through = own;
-#pragma unroll
-    for (int step = 1; step < kWarpSize; step *= 2) {
-      const int64_t below = __shfl_up_sync(kFullWarp, through, step);
-      if (lane >= step) through += below;
-    }
-    const int64_t total = __shfl_sync(kFullWarp, through, kWarpSize - 1);
-    size = max(CeilDiv(total, shares), int64_t{kLeastTiles});
-    // Where cutting would save less than it costs, each share is one whole sequence.
-    if (sequences.batch <= shares && __reduce_max_sync(kFullWarp, longest) <= size + kPieceTiles) {
-      TakeWhole(sequences, share);
+    const int total = __reduce_add_sync(kFullWarp, own);
+    const int even = max(sharing.shares.Quotient(total - 1) + 1, kLeastTiles);
+    if (sequences.batch <= sharing.shares.value &&
+        __reduce_max_sync(kFullWarp, longest) <= even + kPieceTiles) {
       return;
     }
-    const int64_t start = share * size;
-    tiles = min(size, total - start);
-    sequence = first_tile = 0;
+    size = even;
+    first_tile = share * size;
+    tiles = min(size, total - first_tile);
     if (tiles <= 0) return;
 
-    const int owner = __popc(__ballot_sync(kFullWarp, through <= start));
-    int64_t skip = start - __shfl_sync(kFullWarp, through - own, owner);
-    for (sequence = owner * run; skip >= TilesOf(sequences.Get(sequence)); ++sequence) {
-      skip -= TilesOf(sequences.Get(sequence));
+    // Skips the leading lanes whose `count` of tiles lies wholly before the share.
+    const auto skip = [&](int count) {
+      const bool passed = WarpPrefixSum(count) <= first_tile;
+      first_tile -= __reduce_add_sync(kFullWarp, passed ? count : 0);
+      return __popc(__ballot_sync(kFullWarp, passed));
+    };
+    sequence = skip(own) * run;
+#pragma unroll 1
+    for (int skipped = kWarpSize; run > 1 && skipped == kWarpSize; sequence += skipped) {
+      skipped = skip(tiles_of(sequence + lane));
     }
-    first_tile = static_cast<int>(skip);
+  }
+
+  // Takes the next piece off the share, which must have tiles left.
+  __device__ __forceinline__ DecodePiece Take(const CachedSequences& sequences, int layer) {
+    DecodePiece piece{sequence, sequences.Get(sequence)};
+    const int all_tiles = TilesOf(piece.sequence);
+    piece.first_key = piece.sequence.first_key + first_tile * kTileKeys;
+    piece.tiles = min(all_tiles - first_tile, tiles);
+    piece.is_first = first_tile == 0;
+    piece.is_whole = piece.tiles == all_tiles;
+    if (layer == LayerIndex::kBad && piece.sequence.kind == SequenceKind::kNormal) {
+      piece.sequence = {SequenceKind::kBad};
+    }
+    tiles = tiles == kWholeSequence ? 0 : tiles - piece.tiles;
+    ++sequence, first_tile = 0;
+    return piece;
   }
 
  private:
-  __device__ __forceinline__ void TakeWhole(const CachedSequences& sequences, int share) {
-    size = tiles = share < sequences.batch ? TilesOf(sequences.Get(share)) : 0;
-    sequence = share;
-    first_tile = 0;
-  }
+  static constexpr int kWholeSequence = INT_MAX;
 };
 
 }  // namespace infiniops::cuda::attention

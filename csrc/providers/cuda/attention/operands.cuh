@@ -31,6 +31,18 @@ struct QueryRows {
   }
 };
 
+// The contract's LSE is natural, and +inf for a row that saw no key.
+__device__ __forceinline__ float NaturalLse(float base2) {
+  constexpr float kLn2 = 0.6931471805599453f;
+  return base2 == -INFINITY ? INFINITY : base2 * kLn2;
+}
+
+template <class T>
+struct OutputPlace {
+  T* channels;
+  float* lse;  // Null but for a row's first channels.
+};
+
 template <class T>
 struct Outputs {
   QueryRows<T> out;
@@ -40,10 +52,14 @@ struct Outputs {
     return {QueryRows<T>::Of(op.out, kv_heads), QueryRows<float>::Of(op.lse_by_token(), kv_heads)};
   }
 
-  // The contract's LSE is natural, and +inf for a row that saw no key.
+  __device__ __forceinline__ OutputPlace<T> At(int sequence, int kv_head, int row,
+                                               int channel) const {
+    return {out.At(sequence, kv_head, row) + channel,
+            lse.data && channel == 0 ? lse.At(sequence, kv_head, row) : nullptr};
+  }
+
   __device__ __forceinline__ void StoreLse(int sequence, int kv_head, int row, float base2) const {
-    constexpr float kLn2 = 0.6931471805599453f;
-    if (lse.data) *lse.At(sequence, kv_head, row) = base2 == -INFINITY ? INFINITY : base2 * kLn2;
+    if (lse.data) *lse.At(sequence, kv_head, row) = NaturalLse(base2);
   }
 };
 
@@ -82,9 +98,11 @@ struct SlotFinder {
   }
 };
 
-// Starts to copy a warp's `kRows` keys and their values. Lane l knows the slot of row l, which is
-// negative if that row is to be zeros.
-template <int kRows, class Element, int kDim>
+constexpr int kLeaveRow = SequenceSlots::kBad - 1;
+
+// Starts to copy a warp's `kRows` keys and their values. Lane l knows the slot of row l. That is
+// kBad if the row is to be zeros, and kLeaveRow if the caller fills it.
+template <int kRows, bool kMayLeave = false, class Element, int kDim>
 __device__ __forceinline__ void FillKeysAndValues(SharedTile<Element, kDim> keys,
                                                   SharedTile<Element, kDim> values,
                                                   const HeadSlots<Element>& k,
@@ -93,8 +111,10 @@ __device__ __forceinline__ void FillKeysAndValues(SharedTile<Element, kDim> keys
   using Shared = SharedTile<Element, kDim>;
   const auto fill = [&](int row, auto by_halves) {
     const int slot = Shared::OfFilledRow(lane_slot, row);
-    keys.template Fill<decltype(by_halves)::value>(row, k[slot], slot >= 0, head_size);
-    values.template Fill<decltype(by_halves)::value>(row, v[slot], slot >= 0, head_size);
+    constexpr bool kByHalves = decltype(by_halves)::value;
+    const bool writes = !kMayLeave || slot != kLeaveRow;
+    keys.template Fill<kByHalves>(row, k[slot], slot >= 0, head_size, writes);
+    values.template Fill<kByHalves>(row, v[slot], slot >= 0, head_size, writes);
   };
   if (kIsFloat8<Element> && head_size % Shared::kChunkChannels) {
 #pragma unroll 1

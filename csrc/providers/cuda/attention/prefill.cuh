@@ -90,7 +90,7 @@ __device__ __forceinline__ void StoreRows(const Attention& attention,
       staging.template Pair<typename Tile::Cache>(row, block) = PackPair<T>(pair[0], pair[1]);
     }
     if (lane % 4 == 0 && row + lane / 4 < rows) {
-      outputs.StoreLse(0, kv_head, first_row + row + lane / 4, attention.largest[tile][half]);
+      outputs.StoreLse(0, kv_head, first_row + row + lane / 4, attention.lse[tile][half]);
     }
   }
   __syncwarp();
@@ -160,7 +160,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor
     ptx::CommitCopies();
   };
   const auto query_of = [&](int row_tile, int half) {
-    const int row = warp_row + Attention::Row(row_tile, half);
+    const int row = warp_row + Attention::Softmax::Row(row_tile, half);
     return QueryScoring{position_of(row),
                         params.scoring.Slope(sequence.index, params.q.Head(kv_head, row))};
   };

@@ -46,9 +46,9 @@ struct HeadScoring {
   }
 
   // `products` are mma results for the keys from `first_key` on. `query_of(tile, half)` describes
-  // each of this lane's rows.
+  // each of this lane's rows. Returns the positive factor that is still to come.
   template <int kRowTiles, int kBlocks, class QueryOf>
-  __device__ __forceinline__ void Apply(float (&products)[kRowTiles][kBlocks][4], int first_key,
+  __device__ __forceinline__ float Apply(float (&products)[kRowTiles][kBlocks][4], int first_key,
                                         QueryOf query_of) const {
     const int lane_key = first_key + threadIdx.x % 4 * 2;
     const auto for_each_row = [&](auto make_update) {
@@ -76,13 +76,21 @@ struct HeadScoring {
       });
       factor = 1;
     }
+    if (!(factor > 0)) {
+      for_each_row([&](QueryScoring) { return [=](float x, int) { return x * factor; }; });
+      factor = 1;
+    }
+    if (kOptions && scoring.mask.left != AttentionMask::kNoLimit) {
+      for_each_row([&](QueryScoring query) {
+        const int first = FirstKey(query.position) - lane_key;
+        return [=](float x, int key) { return key >= first ? x : -INFINITY; };
+      });
+    }
     for_each_row([&](QueryScoring query) {
-      const int first = FirstKey(query.position) - lane_key,
-                end = EndKey(query.position) - lane_key;
-      return [=](float x, int key) {
-        return (!kOptions || key >= first) && key < end ? x * factor : -INFINITY;
-      };
+      const int end = EndKey(query.position) - lane_key;
+      return [=](float x, int key) { return key < end ? x : -INFINITY; };
     });
+    return factor;
   }
 };
 

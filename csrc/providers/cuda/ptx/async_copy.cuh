@@ -15,18 +15,32 @@ __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts a copy of 16 bytes. If not `wanted`, it writes zeros and never touches `source`.
-__device__ __forceinline__ void CopyAsync(uint32_t target, const void* source, bool wanted) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-               "r"(wanted ? 16 : 0)
-               : "memory");
+#define INFINIOPS_COPY_ASYNC(instruction)                                \
+  asm volatile("{\n.reg .pred zeros, writes;\n"                          \
+               "setp.ne.b32 zeros, %2, 0;\nsetp.ne.b32 writes, %3, 0;\n" \
+               "@writes " instruction ", zeros;\n}" ::"r"(target),       \
+               "l"(source), "r"(int{!wanted}), "r"(int{writes})          \
+               : "memory")
+
+// Starts a copy of 16 bytes, if it `writes` at all. If they are not `wanted`, it writes zeros and
+// never touches `source`. Give it no eviction policy: ptxas 13.0 can make that an illegal instruction.
+__device__ __forceinline__ void CopyAsync(uint32_t target, const void* source, bool wanted,
+                                          bool writes = true) {
+  INFINIOPS_COPY_ASYNC("cp.async.cg.shared.global.L2::128B [%0], [%1], 16");
 }
 
 // The same for 8 bytes, which cannot bypass the L1.
-__device__ __forceinline__ void CopyHalfAsync(uint32_t target, const void* source, bool wanted) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(target), "l"(source),
-               "r"(wanted ? 8 : 0)
-               : "memory");
+__device__ __forceinline__ void CopyHalfAsync(uint32_t target, const void* source, bool wanted,
+                                              bool writes = true) {
+  INFINIOPS_COPY_ASYNC("cp.async.ca.shared.global [%0], [%1], 8");
+}
+
+#undef INFINIOPS_COPY_ASYNC
+
+// Brings the 32 bytes round `source` into the L1, by copying four of them to where nobody looks.
+// The instruction `prefetch` measured slower.
+__device__ __forceinline__ void PrefetchToL1(const void* source, uint32_t scrap) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(scrap), "l"(source));
 }
 
 // Closes this thread's copies since the last commit into a group. A group may be empty.

@@ -1,0 +1,93 @@
+#include "providers/cuda/attention/hopper/attend.cuh"
+#include "providers/cuda/attention/hopper/kernel.cuh"
+#include "providers/cuda/attention/hopper/merge.cuh"
+#include "providers/cuda/attention/hopper/planner.cuh"
+#include "providers/cuda/attention/hopper/tensor_map.cuh"
+
+#ifndef X_L2
+#define X_L2 2
+#endif
+namespace infiniops::cuda::attention::hopper {
+namespace {
+
+Transport ChooseTransport(const Tensor& k, const Tensor& v, const BlockTable& table) {
+  if (k.dtype == DType::kFloat8E4M3) return Transport::kGatherE4M3;
+  if (k.dtype == DType::kFloat8E5M2) return Transport::kGatherE5M2;
+  if (!CanMap(k) || !CanMap(v)) return Transport::kGather;
+  if (!table.present) return Transport::kTileBoxes;
+  return table.page_size.value % kRunKeys ? Transport::kGather : Transport::kRunBoxes;
+}
+
+template <class T, class Shape, class Source>
+Status LaunchAll(const Call& call, const Source& source, const Context& context) {
+  const AttentionOperator& op = call.op;
+  const TaskBounds& bounds = call.bounds;
+  const int kv_heads = bounds.kv_heads, head_size = bounds.head_size;
+  const int partials = call.max_pieces > 1 ? bounds.partials : 0;
+  const int64_t turns = (bounds.tiles + partials) * kv_heads;
+  INFINIOPS_TRY(ExpectCountFits("the tiles of all heads", turns));
+  const int blocks = std::min<int64_t>(context.device.multiprocessors, turns);
+
+  Params<T> params{{},
+                   Outputs<T>::Of(op, kv_heads),
+                   QueryRows<T>::Of(call.q, kv_heads),
+                   source.sequences.table,
+                   LayerOf(op.layer, call.k),
+                   InBase2(op.scoring()),
+                   Workspace::Of(context.workspace, bounds),
+                   head_size,
+                   ChooseTransport(call.k, call.v, source.sequences.table)};
+  for (int side = 0; side < 2; ++side) {
+    const Tensor& tensor = side ? call.v : call.k;
+    params.kv[side].bytes = SlotArray<char>::Of(tensor, op.layer.present);
+    if (params.transport >= Transport::kGather) continue;
+    const int box_keys = params.transport == Transport::kTileBoxes ? Shape::kKeys : kRunKeys;
+    INFINIOPS_TRY(MapSlots(tensor, op.layer.present, box_keys, params.kv[side].map));
+  }
+
+  // Each half of the L2 keeps its own copy of what its multiprocessors read.
+  const float step_bytes = 2.0f * Shape::kKeys * head_size * SizeOf(call.k.dtype);
+  const SourcedPlannerParams<Source> planner{
+      {params.workspace, params.layer, op.mask(), params.q.group, Divisor::Of(Shape::kKeys),
+       Shape::kRows, static_cast<int>(bounds.tiles), partials, call.max_pieces, blocks,
+       context.device.l2_bytes / X_L2 / step_bytes},
+      source};
+  LaunchShape planning{1, dim3(kPlannerThreads)};
+  planning.dependent = call.follows_append;
+  INFINIOPS_TRY(Launch<PlannerKernel<Source>>(context, planning, planner));
+
+  LaunchShape attending{blocks, dim3(Shape::kThreads), SharedMemory<Shape>::kBytes};
+  attending.dependent = true;
+  INFINIOPS_TRY((Launch<AttentionKernel<T, Shape>>(context, attending, params)));
+  if (partials == 0) return {};
+
+  LaunchShape merging{blocks, dim3(kMergeWarps * kWarpSize)};
+  merging.dependent = true;
+  return Launch<MergeKernel<T>>(context, merging,
+                                MergeParams<T>{params.outputs, params.workspace, head_size});
+}
+
+}  // namespace
+
+template <class Source>
+Status Attend(const Call& call, const Source& source, const Context& context) {
+  INFINIOPS_TRY(ExpectWorkspace(context, call.bounds.WorkspaceBytes()));
+  const auto launch = [&](auto type, auto, auto dim) {
+#ifdef X_ONLY
+    if constexpr (decltype(dim)::value != X_ONLY || std::is_same_v<typename decltype(type)::type, __half>) return Internal("not built"); else
+#endif
+    return LaunchAll<typename decltype(type)::type, BlockShape<decltype(dim)::value>>(call, source,
+                                                                                      context);
+  };
+  return IsFloat8(call.k.dtype)
+             ? DispatchAttention<true>(launch, call.q, call.k, call.v, call.op.out)
+             : DispatchAttention<false>(launch, call.q, call.k, call.v, call.op.out);
+}
+
+template Status Attend(const Call&, const PackedSource&, const Context&);
+template Status Attend(const Call&, const CachedSource&, const Context&);
+
+}  // namespace infiniops::cuda::attention::hopper
+#ifdef X_TICKS
+extern "C" void PrintTicks() { unsigned long long t[16]; cudaMemcpyFromSymbol(t, ticks, sizeof t); for (int i = 1; i < 13; ++i) printf(" %d:%.1f", i, t[i] > t[0] ? (t[i] - t[0]) / 1e3 : 0.); }
+#endif

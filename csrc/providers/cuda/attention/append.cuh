@@ -1,0 +1,65 @@
+// Stores new tokens and turns queries ahead of a kernel that only reads.
+#pragma once
+
+#include "providers/cuda/attention/decode_caches.cuh"
+#include "providers/cuda/attention/operands.cuh"
+#include "providers/cuda/for_each.cuh"
+#include "providers/cuda/ptx/dependent_launch.cuh"
+
+namespace infiniops::cuda::attention {
+
+// A row is a sequence's new token, or after those, its query token. A column is a packet.
+template <class T, class Cache>
+struct AppendBody {
+  CachedSequences sequences;
+  DecodeCaches<T, Cache> caches;
+  SlotArray<T> queries, turned_queries;
+  Scoring scoring;
+  LayerIndex layer_index;
+  int tokens, kv_heads, packets;
+
+  __device__ __forceinline__ void operator()(int64_t row, int64_t column) const {
+    ptx::AllowNextKernel();
+    const int index = row / tokens, token = row % tokens;
+    const int head = column / packets, packet = column % packets;
+    const auto sequence = sequences.Get(index);
+    const int layer = layer_index.Read();
+    if (sequence.kind != SequenceKind::kNormal || layer == LayerIndex::kBad) return;
+    if (const int query = token - sequences.new_keys; query >= 0) {
+      caches.rotary.TurnedQuery(queries.At(index, query, head), packet, sequence.length, query)
+          .Store(turned_queries.At(index, query, head), packet);
+    } else if (head < kv_heads) {
+      const int slot = sequences.Slots(index, sequence).Find(sequence.cached_keys + token);
+      if (slot == SequenceSlots::kBad) return;
+      caches.Store(caches.NewToken(index, sequence.length, token, head, packet, scoring), layer,
+                   slot, head, packet);
+    }
+  }
+};
+
+// `turned_queries` is absent if there is no rotary.
+template <bool kFloat8>
+Status Append(const FlashAttnWithKvcache& op, const Tensor& turned_queries,
+              const Context& context) {
+  const auto launch = [&](auto type, auto cache, auto) {
+    using T = typename decltype(type)::type;
+    using Cache = typename decltype(cache)::type;
+    const int kv_heads = op.k.shape[2], packets = op.q.shape[3] / kPacketChannels;
+    const int64_t tokens = op.k.shape[1] + (turned_queries.present ? op.q.shape[1] : 0);
+    INFINIOPS_TRY(ExpectCountFits("the new tokens and queries of a sequence", tokens));
+    const AppendBody<T, Cache> body{op.sequences(),
+                                    DecodeCaches<T, Cache>::Of(op),
+                                    SlotArray<T>::Of(op.q, true),
+                                    SlotArray<T>::Of(turned_queries, true),
+                                    op.scoring(),
+                                    LayerOf(op.layer, op.k_cache),
+                                    static_cast<int>(tokens),
+                                    kv_heads,
+                                    packets};
+    const int64_t heads = turned_queries.present ? op.q.shape[2] : kv_heads;
+    return ForEach(context, op.q.shape[0] * tokens, heads * packets, body);
+  };
+  return DispatchAttention<kFloat8>(launch, op.q, op.k_cache, op.v_cache, op.out, op.k, op.v);
+}
+
+}  // namespace infiniops::cuda::attention

@@ -1,0 +1,160 @@
+// One block's work on its share. decode.cuh explains the terms.
+//
+// Each warp takes its part of every tile through its own ring of shared memory, and meets the
+// others only between pieces. A short call's time is mostly that of the instructions before the
+// first read and after the last, so both stretches are kept short.
+#pragma once
+
+#include "providers/cuda/attention/decode_feeder.cuh"
+#include "providers/cuda/attention/warp_attention.cuh"
+
+namespace infiniops::cuda::attention {
+
+template <class T, class Tile>
+struct DecodeBlock {
+  using Cache = typename Tile::Cache;
+  using Shared = typename Tile::Shared;
+  using SharedQueries = SharedTile<T, Tile::kDim>;
+  using Attention = WarpAttention<T, Cache, Tile::kDim, 1, Tile::kWarpKeys>;
+  using Softmax = typename Attention::Softmax;
+  using WarpResult = typename Tile::WarpResult;
+
+  const DecodeParams<T, Cache>& params;
+    const LaneRows rows;
+
+  __device__ __forceinline__ void Run() const {
+    TICK(0, threadIdx.x == 0 && blockIdx.x == 0)
+    const int warp = WarpIndex(), layer = params.layer.Read();
+    typename Tile::Share share(params.sharing, params.plan.lanes.Quotient(blockIdx.x));
+    TICK(1, threadIdx.x == 0 && blockIdx.x == 0)
+    const Shared ring =
+        Shared{ptx::SharedAddress(ptx::DynamicShared())}.Skip(warp * Tile::kRingRows);
+    DecodeFeeder<T, Tile> feeder(params, share, rows, layer);
+    unsigned poisoned_stages = 0;  // A bit for each, the next to be read lowest.
+#pragma unroll 1
+    for (int stage = 0; stage < Tile::kStages; ++stage) {
+      poisoned_stages |= feeder.Fill(ring.Skip(2 * Tile::kWarpKeys * stage)) << stage;
+      TICK(2, threadIdx.x == 0 && blockIdx.x == 0 && stage == 0)
+    }
+
+    TICK(3, threadIdx.x == 0 && blockIdx.x == 0)
+    for (int stage = 0; share.tiles > 0;) {
+      const DecodePiece piece = share.Take(params.sharing.sequences, layer);
+      const SharedQueries queries = LoadQueries(piece);
+      TICK(4, threadIdx.x == 0 && blockIdx.x == 0)
+      const int keys = piece.sequence.keys, tokens = params.sharing.sequences.queries;
+      const HeadScoring</*options=*/true> scoring(params.scoring, rows.kv_head, keys);
+      const auto query_of = [&](int, int half) {
+        const int row = rows.first + min(Softmax::Row(0, half), rows.count - 1);
+        return QueryScoring{AttentionMask::Position(params.q.Token(row), tokens, keys),
+                            params.scoring.Slope(piece.index, params.q.Head(rows.kv_head, row))};
+      };
+      // Every row sees all the keys of a part that starts between these.
+      const int first_plain = scoring.FirstKey(keys - 1),
+                last_plain = scoring.EndKey(keys - tokens) - Tile::kWarpKeys;
+
+      Attention attention;
+      bool poisoned = piece.sequence.kind == SequenceKind::kBad;
+      int key = piece.first_key + warp * Tile::kWarpKeys;
+#pragma unroll 1
+      for (int left = piece.tiles; left > 0; --left, key += Tile::kKeys) {
+        const Shared part = ring.Skip(2 * Tile::kWarpKeys * stage);
+        ptx::WaitForCopies<Tile::kStages - 1>();
+        __syncwarp();
+        TICK(5, threadIdx.x == 0 && blockIdx.x == 0 && left == piece.tiles)
+        if (key < keys) {
+          attention.Attend([&](int, int step) { return queries.template LoadA<T>(0, step); }, part,
+                           part.Skip(Tile::kWarpKeys), key, scoring,
+                           key < first_plain || key > last_plain, query_of);
+        }
+        __syncwarp();
+        poisoned |= poisoned_stages & 1;
+        poisoned_stages = poisoned_stages >> 1 | feeder.Fill(part) << (Tile::kStages - 1);
+        stage = stage + 1 == Tile::kStages ? 0 : stage + 1;
+      }
+      TICK(6, threadIdx.x == 0 && blockIdx.x == 0)
+      attention.Finish(__any_sync(kFullWarp, poisoned), params.scoring.v_scale[rows.kv_head]);
+      __syncthreads();  // Every warp is done with the queries.
+      Publish(attention, ResultOf(warp));
+      __syncthreads();
+      Collect(piece);
+      TICK(7, threadIdx.x == 0 && blockIdx.x == 0)
+      TICK(8, threadIdx.x == 0)
+      __syncthreads();
+    }
+  }
+
+ private:
+  static __device__ __forceinline__ WarpResult& ResultOf(int warp) {
+    return reinterpret_cast<WarpResult*>(ptx::DynamicShared() + Tile::kRingsBytes)[warp];
+  }
+
+  __device__ __forceinline__ SharedQueries LoadQueries(const DecodePiece& piece) const {
+    using Values = Packet<T, kPacketChannels>;
+    constexpr int kPackets = Tile::kDim / kPacketChannels;
+    const SharedQueries shared{ptx::SharedAddress(&ResultOf(0))};
+    const int packet = threadIdx.x % kPackets;
+    const bool is_read = packet * kPacketChannels < params.head_size &&
+                         piece.sequence.kind == SequenceKind::kNormal;
+#pragma unroll 1
+    for (int row = threadIdx.x / kPackets; row < DecodePlan::kTileRows;
+         row += Tile::kThreads / kPackets) {
+      Values values = {};
+      if (is_read && row < rows.count) {
+        values = params.caches.rotary.TurnedQuery(
+            params.q.At(piece.index, rows.kv_head, rows.first + row), packet, piece.sequence.length,
+            params.q.Token(rows.first + row));
+      }
+      if constexpr (kIsFloat8<Cache>) {
+        // In ChannelOrder, the even pairs of each 16 channels come before the odd ones.
+        const auto pairs = BitCast<uint4>(values);
+        const int channel = packet / 2 * 16 + packet % 2 * 4;
+        *reinterpret_cast<uint2*>(shared.Channels(row, channel)) = {pairs.x, pairs.z};
+        *reinterpret_cast<uint2*>(shared.Channels(row, channel + 8)) = {pairs.y, pairs.w};
+      } else {
+        values.Store(shared.Channels(row, packet * kPacketChannels));
+      }
+    }
+    __syncthreads();
+    return shared;
+  }
+
+  __device__ __forceinline__ void Publish(const Attention& attention, WarpResult& result) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = Softmax::Row(0, half);
+      if (row >= rows.count) continue;
+      if (threadIdx.x % 4 == 0) result.lse[row] = attention.lse[0][half];
+#pragma unroll
+      for (int block = 0; block < Tile::kDim / 8; ++block) {
+        *reinterpret_cast<float2*>(&result.out[row][ChannelOrder<Cache>::Of(block)]) = {
+            attention.out[0][block][2 * half], attention.out[0][block][2 * half + 1]};
+      }
+    }
+  }
+
+  // Joins the warps' results, four channels a thread.
+  __device__ __forceinline__ void Collect(const DecodePiece& piece) const {
+    constexpr int kColumns = Tile::kDim / 4;
+    const int channel = threadIdx.x % kColumns * 4;
+    const int end_row = channel < params.head_size ? rows.count : 0;
+#pragma unroll 1
+    for (int row = threadIdx.x / kColumns; row < end_row; row += Tile::kThreads / kColumns) {
+      Partial parts[Tile::kWarps];
+#pragma unroll
+      for (int warp = 0; warp < Tile::kWarps; ++warp) {
+        parts[warp] = PartialPlace{&ResultOf(warp).out[row][channel], &ResultOf(warp).lse[row]}.Load();
+      }
+      const Partial joined = Join(parts);
+      if (piece.is_whole) {
+        joined.Store(params.outputs.At(piece.index, rows.kv_head, rows.first + row, channel));
+      } else {
+        const PartialPlace place = params.workspace.At(blockIdx.x, piece.is_first, row, channel);
+        *reinterpret_cast<float4*>(place.out) = joined.out;
+        if (channel == 0) *place.lse = joined.lse;
+      }
+    }
+  }
+};
+
+}  // namespace infiniops::cuda::attention

@@ -1,0 +1,128 @@
+// Brings one warp's part of each tile of a share to shared memory. It runs ahead of the warp's
+// arithmetic, and on into the next sequence, so that the reads never pause.
+#pragma once
+
+#include "providers/cuda/attention/decode_params.cuh"
+
+namespace infiniops::cuda::attention {
+
+template <class T, class Tile>
+class DecodeFeeder {
+  using Cache = typename Tile::Cache;
+  using Shared = typename Tile::Shared;
+  using Params = DecodeParams<T, Cache>;
+  static constexpr int kWarpKeys = Tile::kWarpKeys;
+
+ public:
+  __device__ __forceinline__ DecodeFeeder(const Params& params, const typename Tile::Share& share,
+                                          const LaneRows& rows, int layer)
+      : params_(params),
+        rows_(rows),
+        layer_(layer),
+        k_(params.caches.k, layer, rows.kv_head),
+        v_(params.caches.v, layer, rows.kv_head),
+        share_(share) {
+    Advance();
+  }
+
+  // Starts to copy the next keys, then their values, as one group of copies. Returns whether this
+  // lane met a page out of range.
+  __device__ __forceinline__ bool Fill(Shared keys) {
+    const Cursor at = cursor_;
+    const int lane_key = at.LaneKey(), slot = Slots().Slot(lane_key, page_);
+    // What these copies would keep waiting goes out ahead of them.
+    Advance();
+    const bool is_read = lane_key < at.keys && slot != SequenceSlots::kBad;
+    if (at.key < at.keys) {
+      const bool is_new = is_read && lane_key >= at.cached_keys;
+      FillKeysAndValues<kWarpKeys, /*may leave=*/true>(
+          keys, keys.Skip(kWarpKeys), k_, v_,
+          is_new ? kLeaveRow : is_read ? slot : SequenceSlots::kBad, params_.head_size);
+      if (__any_sync(kFullWarp, is_new)) Append(at, is_new ? slot : SequenceSlots::kBad, keys);
+    }
+    ptx::CommitCopies();
+    return lane_key < at.keys && !is_read;
+  }
+
+ private:
+  // This warp's part of a tile.
+  struct Cursor {
+    int key, sequence, keys, cached_keys;
+
+    __device__ __forceinline__ int LaneKey() const { return key + threadIdx.x % kWarpKeys; }
+  };
+
+  __device__ __forceinline__ SequenceSlots Slots() const {
+    return params_.sharing.sequences.table.Row(cursor_.sequence, first_slot_);
+  }
+
+  // Looks up the next tile's pages, a whole tile before they are needed.
+  __device__ __forceinline__ void Advance() {
+    cursor_.key += Tile::kKeys;
+    const bool begins_piece = --tiles_ <= 0 && share_.tiles > 0;
+    if (tiles_ <= 0) cursor_ = {};
+    if (begins_piece) {
+      const DecodePiece piece = share_.Take(params_.sharing.sequences, layer_);
+      cursor_ = {Uniform(piece.first_key + threadIdx.x / kWarpSize * kWarpKeys), piece.index,
+                 piece.sequence.keys, piece.sequence.cached_keys};
+      tiles_ = piece.tiles, first_slot_ = piece.sequence.first_slot;
+    }
+    page_ = Slots().Page(cursor_.LaneKey(), cursor_.LaneKey() < cursor_.keys);
+    if (begins_piece) PrefetchQueries();
+  }
+
+  // Later, they would queue behind all the keys that are under way.
+  __device__ __forceinline__ void PrefetchQueries() const {
+    constexpr int kRowThreads = Tile::kThreads / DecodePlan::kTileRows;
+    constexpr int kSectorChannels = 32 / sizeof(T);
+    const uint32_t scrap = ptx::SharedAddress(ptx::DynamicShared()) + Tile::kScrapAt + 4 * threadIdx.x;
+    const int row = threadIdx.x / kRowThreads;
+    const T* const query = params_.q.At(cursor_.sequence, rows_.kv_head, rows_.first + row);
+#pragma unroll
+    for (int first = 0; first < Tile::kDim; first += kRowThreads * kSectorChannels) {
+      const int channel = first + threadIdx.x % kRowThreads * kSectorChannels;
+      if (row < rows_.count && channel < params_.head_size) {
+        ptx::PrefetchToL1(query + channel, scrap);
+      }
+    }
+  }
+
+  // Puts the new tokens among these keys in shared memory, as they are stored, so that nobody waits
+  // for the cache. A KV head's first lane stores them there too. Lane l has key l's slot if it is new.
+  __device__ __forceinline__ void Append(const Cursor& at, int lane_slot, Shared keys) const {
+    using Stored = typename DecodeCaches<T, Cache>::Stored;
+    constexpr int kPackets = Tile::kDim / kPacketChannels, kRowsAtOnce = kWarpSize / kPackets;
+    const int length = params_.sharing.sequences.lengths[at.sequence];
+    const int lane = threadIdx.x % kWarpSize, packet = lane % kPackets;
+    const int end_row = min(at.keys - at.key, kWarpKeys);
+#pragma unroll 1
+    for (int first = max(at.cached_keys - at.key, 0); first < end_row; first += kRowsAtOnce) {
+      const int row = first + lane / kPackets, slot = __shfl_sync(kFullWarp, lane_slot, row);
+      const bool is_new = row < end_row && slot >= 0;
+      Stored stored = {};
+      if (is_new && packet * kPacketChannels < params_.head_size) {
+        stored = params_.caches.NewToken(at.sequence, length, at.key + row - at.cached_keys,
+                                        rows_.kv_head, packet, params_.scoring);
+        if (rows_.first == 0) params_.caches.Store(stored, layer_, slot, rows_.kv_head, packet);
+      }
+      if (is_new) {
+        stored.k.Store(keys.Channels(row, packet * kPacketChannels));
+        stored.v.Store(keys.Skip(kWarpKeys).Channels(row, packet * kPacketChannels));
+      }
+      __syncwarp();
+    }
+  }
+
+  const Params& params_;
+  const LaneRows rows_;
+  const int layer_;
+  const HeadSlots<Cache> k_, v_;
+  typename Tile::Share share_;
+
+  // The next tile, and its piece.
+  Cursor cursor_ = {};
+  int tiles_ = 0, first_slot_ = 0;
+  unsigned page_;
+};
+
+}  // namespace infiniops::cuda::attention

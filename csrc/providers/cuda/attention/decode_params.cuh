@@ -1,0 +1,47 @@
+// The decode kernel's shape and parameters. decode.cuh explains the terms.
+#pragma once
+
+#include "providers/cuda/attention/decode_caches.cuh"
+#include "providers/cuda/attention/decode_merge.cuh"
+
+namespace infiniops::cuda::attention {
+
+// At most 98 KB: two blocks on a Hopper multiprocessor, one on any other.
+template <class CacheType, int kDimValue>
+struct DecodeTile {
+  using Cache = CacheType;
+  using Shared = SharedTile<Cache, kDimValue>;
+  static constexpr int kDim = kDimValue, kWarps = kDim <= 128 ? 4 : 2;
+  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kWarpKeys = kDim == 64 ? 32 : 32 / sizeof(Cache), kKeys = kWarps * kWarpKeys;
+  static constexpr int kStages = 64 * 1024 / (2 * kKeys * Shared::kRowBytes);
+  using Share = DecodeShare<kKeys>;
+
+  // What a warp has at the end of a piece. The padding spreads the rows over the banks.
+  struct WarpResult {
+    float out[DecodePlan::kTileRows][kDim + 4];
+    float lse[DecodePlan::kTileRows];
+  };
+
+  static constexpr int kRingRows = kStages * 2 * kWarpKeys;  // K, then V, in each stage.
+  // After the warps' rings come their results, and in the same place, before those, the queries.
+  static constexpr int kRingsBytes = kWarps * kRingRows * Shared::kRowBytes;
+  static constexpr int kScrapAt = kRingsBytes + kWarps * sizeof(WarpResult);
+  static constexpr int kSharedBytes = kScrapAt + 4 * kThreads;
+  static_assert(kSharedBytes <= kPortableSharedBytes);
+};
+
+template <class T, class Cache>
+struct DecodeParams {
+  Sharing sharing;
+  DecodePlan plan;
+  LayerIndex layer;
+  int head_size;
+  DecodeCaches<T, Cache> caches;
+  QueryRows<T> q;
+  Scoring scoring;
+  Outputs<T> outputs;
+  DecodeWorkspace workspace;
+};
+
+}  // namespace infiniops::cuda::attention

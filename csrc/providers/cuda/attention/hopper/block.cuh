@@ -1,0 +1,170 @@
+// What the warps of a block share: its shape, its parameters, and its shared memory.
+#pragma once
+
+#include "providers/cuda/attention/hopper/task.cuh"
+#include "providers/cuda/attention/operands.cuh"
+#include "providers/cuda/ptx/tensor_copy.cuh"
+
+#ifndef X_QREG
+#define X_QREG (kDim == 128)
+#endif
+#ifndef X_STAGES
+#define X_STAGES (kDim == 64 ? 4 : 2)
+#endif
+#ifndef X_VSTAGES
+#define X_VSTAGES X_STAGES
+#endif
+#ifndef X_NOTICE
+#define X_NOTICE 2
+#endif
+#ifndef X_KEYS
+#define X_KEYS (kDim <= 128 ? 128 : 64)
+#endif
+#ifndef X_LREG
+#define X_LREG (kConsumers == 3 ? 32 : 40)
+#endif
+namespace infiniops::cuda::attention::hopper {
+
+// Q, K and V lie in shared memory as panels of this many channels, whose rows the swizzle spans.
+constexpr int kPanelChannels = 64, kPanelRowBytes = 128;
+constexpr int kPanelSteps = kPanelChannels / 16;  // A product sums over 16 at a time.
+constexpr int kWarpgroupSize = 4 * kWarpSize, kLoaders = 3;
+
+template <int kDimValue>
+struct BlockShape {
+  static constexpr int kDim = kDimValue, kPanels = kDim / kPanelChannels;
+  static constexpr int kRows = TaskBounds::TileRows(kDim), kKeys = X_KEYS;
+  static constexpr int kConsumers = kRows / 64, kConsumerWarps = 4 * kConsumers;
+  static constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
+  static constexpr int kKeyStages = X_STAGES, kValueStages = X_VSTAGES;
+  static constexpr bool kQueriesInRegisters = X_QREG;
+  static constexpr int kQueryStages = kDim == 256 || kQueriesInRegisters || (kDim == 128 && kConsumers == 3) ? 1 : 2;
+  static constexpr int kProducerRegisters = X_LREG;
+  static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kConsumers / 8 * 8;
+};
+
+// How K and V get to shared memory. Steps that TMA cannot take are gathered in any case.
+enum class Transport { kTileBoxes, kRunBoxes, kGather, kGatherE4M3, kGatherE5M2 };
+
+struct KeysOrValues {
+  CUtensorMap map;  // [layers, slots, heads, head_size]
+  SlotArray<char> bytes;
+};
+
+template <class T>
+struct Params {
+  KeysOrValues kv[2];
+  Outputs<T> outputs;
+  QueryRows<T> q;
+  BlockTable table;
+  LayerIndex layer;
+  Scoring scoring;  // In base 2.
+  Workspace workspace;
+  int head_size;
+  Transport transport;
+};
+
+// A task for one KV head.
+struct Turn : Task {
+  int kv_head, layer;
+};
+
+// Buffers that one side fills and the other empties, in turn. `use` counts from 0.
+template <int kStages, int kStageBytes>
+struct Ring {
+  static constexpr int kBytes = kStages * kStageBytes;
+  static constexpr int kBarrierBytes = 2 * kStages * ptx::Barrier::kBytes;
+
+  uint32_t buffers, barriers;
+
+  __device__ __forceinline__ void Init(int fillers, int emptiers) const {
+    for (int stage = 0; stage < kStages; ++stage) {
+      Filled(stage).Init(fillers);
+      Emptied(stage).Init(emptiers);
+    }
+  }
+
+  __device__ __forceinline__ uint32_t Buffer(unsigned use) const {
+    return buffers + use % kStages * kStageBytes;
+  }
+  __device__ __forceinline__ ptx::Barrier Filled(unsigned use) const {
+    return {barriers + use % kStages * ptx::Barrier::kBytes};
+  }
+  __device__ __forceinline__ ptx::Barrier Emptied(unsigned use) const {
+    return {Filled(use).address + kStages * ptx::Barrier::kBytes};
+  }
+  __device__ __forceinline__ void WaitUntilFilled(unsigned use) const {
+    Filled(use).Wait(use / kStages);
+  }
+  __device__ __forceinline__ void WaitUntilEmpty(unsigned use) const {
+    Emptied(use).Wait(use / kStages - 1);
+  }
+};
+
+// Addresses that the compiler works out once would take registers for as long as the kernel runs.
+template <class Tile>
+__device__ __forceinline__ Tile Unhoisted(Tile tile) {
+  return {static_cast<uint32_t>(Uniform(tile.base))};
+}
+
+// One lane arrives for its warp.
+__device__ __forceinline__ void ArriveAsWarp(ptx::Barrier barrier) {
+  __syncwarp();
+  if (ptx::ElectOne()) barrier.Arrive();
+}
+
+template <class Shape>
+struct SharedMemory {
+  using QueryRing = Ring<Shape::kQueryStages, Shape::kPanels * Shape::kRows * kPanelRowBytes>;
+  using KeyRing = Ring<Shape::kKeyStages, Shape::kPanels * Shape::kKeys * kPanelRowBytes>;
+  using ValueRing = Ring<Shape::kValueStages, Shape::kPanels * Shape::kKeys * kPanelRowBytes>;
+
+  // The scheduler is at most kQueryStages + 2 turns ahead of the one that a consumer is storing.
+  static constexpr int kTurns = 8;
+  static constexpr int kWarpStagingBytes = 16 * std::min(Shape::kPanels, 2) * kPanelRowBytes;
+  static constexpr int kKeysAt = QueryRing::kBytes, kValuesAt = kKeysAt + KeyRing::kBytes;
+  static constexpr int kStagingAt = kValuesAt + ValueRing::kBytes;
+  static constexpr int kTurnsAt = kStagingAt + Shape::kConsumerWarps * kWarpStagingBytes;
+  static constexpr int kBarriersAt = kTurnsAt + kTurns * sizeof(Turn);
+  static constexpr int kKeyBarriersAt = kBarriersAt + QueryRing::kBarrierBytes;
+  static constexpr int kValueBarriersAt = kKeyBarriersAt + KeyRing::kBarrierBytes;
+  static constexpr int kTurnBarriersAt = kValueBarriersAt + ValueRing::kBarrierBytes;
+  static constexpr int kBytes = kTurnBarriersAt + 2 * ptx::Barrier::kBytes;
+
+  // The swizzle needs this alignment.
+  static __device__ __forceinline__ char* Base() {
+    extern __shared__ __align__(1024) char swizzled_shared[];
+    return swizzled_shared;
+  }
+  static __device__ __forceinline__ uint32_t Address(int offset) {
+    return ptx::SharedAddress(Base()) + offset;
+  }
+
+  static __device__ __forceinline__ QueryRing Queries() {
+    return {Address(0), Address(kBarriersAt)};
+  }
+  static __device__ __forceinline__ KeyRing Keys() {
+    return {Address(kKeysAt), Address(kKeyBarriersAt)};
+  }
+  static __device__ __forceinline__ ValueRing Values() {
+    return {Address(kValuesAt), Address(kValueBarriersAt)};
+  }
+  static __device__ __forceinline__ uint32_t Staging(int consumer_warp) {
+    return Address(kStagingAt + consumer_warp * kWarpStagingBytes);
+  }
+  static __device__ __forceinline__ Turn& TurnAt(unsigned index) {
+    return reinterpret_cast<Turn*>(Base() + kTurnsAt)[index % kTurns];
+  }
+  // The loaders get their turns through these. Consumers get theirs with the queries.
+  static __device__ __forceinline__ Ring<1, 0> Turns() { return {0, Address(kTurnBarriersAt)}; }
+
+  static __device__ __forceinline__ void InitBarriers() {
+    Queries().Init(1, Shape::kConsumerWarps);
+    Keys().Init(kLoaders, Shape::kConsumerWarps);
+    Values().Init(kLoaders, Shape::kConsumerWarps);
+    Turns().Init(1, kLoaders);
+    ptx::FenceAsyncProxy();
+  }
+};
+
+}  // namespace infiniops::cuda::attention::hopper

@@ -1,0 +1,229 @@
+// One block that turns the real lengths into a list of tasks. It splits the tiles that would hold
+// the GPU up, and sorts the rest so that the longest start first and the L2 holds what they read.
+#pragma once
+
+#include "providers/cuda/attention/hopper/sources.cuh"
+#include "providers/cuda/attention/hopper/task.cuh"
+#include "providers/cuda/ptx/dependent_launch.cuh"
+
+namespace infiniops::cuda::attention::hopper {
+
+struct PlannerParams {
+  Workspace workspace;
+  LayerIndex layer;
+  AttentionMask mask;
+  Divisor group, step_keys;
+  int tile_rows, tiles;
+  int partials, max_pieces;  // Of all tiles, and of one.
+  int blocks;                // Of the kernel that takes the tasks.
+  float cached_steps;        // How many steps' K and V the L2 holds.
+};
+
+// A thread for each bin of the sort: sections of the batch, and in each, classes of length.
+constexpr int kSections = 16, kLengthClasses = 32, kPlannerThreads = kSections * kLengthClasses;
+constexpr int kPlannerWarps = kPlannerThreads / kWarpSize;
+
+// Sums over the tiles of one KV head.
+struct Census {
+  float steps = 0;
+  float fourth_powers = 0;   // Over the longest's, it counts the tiles that are about that long.
+  float distinct_steps = 0;  // Of each sequence's last tile: what there is to read.
+  int longest = 0;
+
+  __device__ __forceinline__ Census OfWarp() const {
+    Census sum = *this;
+#pragma unroll
+    for (int gap = kWarpSize / 2; gap > 0; gap /= 2) {
+      sum.steps += __shfl_xor_sync(kFullWarp, sum.steps, gap);
+      sum.fourth_powers += __shfl_xor_sync(kFullWarp, sum.fourth_powers, gap);
+      sum.distinct_steps += __shfl_xor_sync(kFullWarp, sum.distinct_steps, gap);
+    }
+    sum.longest = __reduce_max_sync(kFullWarp, longest);
+    return sum;
+  }
+};
+
+__device__ __forceinline__ float FourthPower(float x) { return x * x * (x * x); }
+
+// What follows from a census. Every warp works it out alike.
+struct Strategy {
+  int piece_steps;  // The most that a task has.
+  int section_heads, sections;
+
+  __device__ __forceinline__ Strategy(const PlannerParams& params, const Census& census) {
+    const int kv_heads = params.workspace.kv_heads;
+    const float fair = __fdividef(census.steps * kv_heads, params.blocks);
+    piece_steps = params.partials ? ChoosePieceSteps(params, census, fair) : census.longest;
+    // Each section starts again with its longest tasks, so it needs enough others to hide them.
+    const float wanted = fminf(__fdividef(census.distinct_steps * kv_heads, params.cached_steps),
+                               __fdividef(fair, 2.0f * piece_steps));
+    section_heads = kv_heads;
+    if (wanted > 1) {
+      section_heads = max(1, static_cast<int>(__fdividef(kv_heads, wanted)));
+      while (kv_heads % section_heads) --section_heads;
+    }
+    sections = min(max(__float2int_ru(__fdividef(wanted * section_heads, kv_heads)), 1), kSections);
+  }
+
+ private:
+  // Estimates the time, in steps, for each number of pieces of the longest tile.
+  static __device__ __forceinline__ int ChoosePieceSteps(const PlannerParams& params,
+                                                         const Census& census, float fair) {
+    constexpr int kStepsToStart = 2, kStepsToMerge = 2, kPiecesBits = 8;
+    const float longest = census.longest;
+    const float long_tiles = rintf(__fdividef(census.fourth_powers, FourthPower(longest)));
+    // A tile of more than n steps has fewer than twice its steps over n pieces. One more step
+    // covers the rounding of the sum.
+    const float least = fmaxf(2.001f * __fdividef(census.steps, params.partials),
+                              params.step_keys.Quotient(TaskBounds::kLeastPieceKeys));
+    unsigned best = UINT_MAX;
+    for (int pieces = 1 + threadIdx.x % kWarpSize; pieces <= params.max_pieces;
+         pieces += kWarpSize) {
+      const int steps = CeilDiv(census.longest, pieces);
+      if (pieces > 1 && steps < least) break;
+      const float rounds =
+          ceilf(__fdividef(long_tiles * pieces * params.workspace.kv_heads - 0.5f, params.blocks));
+      const float time = fmaxf(fair + steps / 8.0f, rounds * (steps + kStepsToStart)) +
+                         (pieces > 1) * kStepsToMerge;
+      best = min(best, __float_as_uint(time) >> kPiecesBits << kPiecesBits | pieces);
+    }
+    return CeilDiv(census.longest, __reduce_min_sync(kFullWarp, best) % (1 << kPiecesBits));
+  }
+};
+
+struct PlannedTile {
+  Task task;       // With all its keys. It has no steps if the tile has no rows.
+  int first_tile;  // Of its sequence.
+  bool is_last;
+};
+
+__device__ __forceinline__ PlannedTile PlanTile(const PlannerParams& params, int tile,
+                                                const TileOwner& owner, bool has_layer) {
+  const int64_t rows_left =
+      int64_t{owner.queries} * params.group.value - int64_t{owner.tile} * params.tile_rows;
+  if (rows_left <= 0) return {};
+  const int row = owner.tile * params.tile_rows, rows = min(rows_left, int64_t{params.tile_rows});
+  const bool poisoned =
+      owner.kind == SequenceKind::kBad || (owner.kind == SequenceKind::kNormal && !has_layer);
+  const int keys = poisoned ? 0 : owner.keys;
+  const int position = AttentionMask::Position(0, owner.queries, keys);
+  const int first_key = params.mask.FirstKey(position + params.group.Quotient(row)) & -kRunKeys;
+  const int end_key = params.mask.EndKey(position + params.group.Quotient(row + rows - 1), keys);
+  // A tile that sees no key takes one step all the same, so that it is no special case.
+  const int steps = params.step_keys.Quotient(max(end_key - first_key - 1, 0)) + 1;
+  return {{owner.sequence, owner.first_query * params.group.value + row, rows,
+           position - owner.first_query, first_key, steps, params.mask.FirstKey(position), keys,
+           owner.first_slot, /*partial=*/0, /*pieces=*/1, poisoned},
+          tile - owner.tile,
+          rows_left <= params.tile_rows};
+}
+
+template <class Source>
+struct SourcedPlannerParams : PlannerParams {
+  Source source;
+};
+
+// Atomics hand out the places within a bin, and in the workspace. No result depends on those.
+template <class Source>
+__global__ void __launch_bounds__(kPlannerThreads)
+    PlannerKernel(const __grid_constant__ SourcedPlannerParams<Source> params) {
+  __shared__ int bins[kPlannerThreads], tails[kPlannerWarps], section_sizes[kSections];
+  __shared__ int partials, split_tiles;
+  __shared__ Census censuses[kPlannerWarps];
+  TICK(0, threadIdx.x == 0)
+  ptx::AllowNextKernel();
+  const int warp = WarpIndex(), lane = threadIdx.x % kWarpSize;
+  const bool has_layer = params.layer.Read() != LayerIndex::kBad;
+
+  int tail = params.source.sequences.batch;
+  for (int sequence = threadIdx.x; sequence < tail; sequence += kPlannerThreads) {
+    if (params.source.EndsSoundOnes(sequence)) tail = sequence;
+  }
+  tail = __reduce_min_sync(kFullWarp, tail);
+  if (lane == 0) tails[warp] = tail;
+  bins[threadIdx.x] = 0;
+  if (threadIdx.x == 0) partials = split_tiles = 0;
+  __syncthreads();
+  tail = __reduce_min_sync(kFullWarp, tails[lane % kPlannerWarps]);
+
+  TICK(1, threadIdx.x == 0)
+  const auto plan = [&](int tile) {
+    return tile < params.tiles ? PlanTile(params, tile, params.source.Find(tile, tail), has_layer)
+                               : PlannedTile{};
+  };
+  const PlannedTile first = plan(threadIdx.x);  // In most calls, this thread's only one.
+  const auto for_each_tile = [&](auto visit) {
+    PlannedTile planned = first;
+    for (int tile = threadIdx.x;;) {
+      if (planned.task.steps > 0) visit(planned);
+      if (params.tiles - tile <= kPlannerThreads) break;
+      planned = plan(tile += kPlannerThreads);
+    }
+  };
+
+  Census census;
+  for_each_tile([&](const PlannedTile& planned) {
+    census.steps += planned.task.steps;
+    census.fourth_powers += FourthPower(planned.task.steps);
+    census.distinct_steps += planned.is_last * planned.task.steps;
+    census.longest = max(census.longest, planned.task.steps);
+  });
+  census = census.OfWarp();
+  if (lane == 0) censuses[warp] = census;
+  __syncthreads();
+  const Strategy strategy(params, (lane < kPlannerWarps ? censuses[lane] : Census{}).OfWarp());
+
+  TICK(2, threadIdx.x == 0)
+  const auto pieces_of = [&](const Task& task) {
+    return task.steps <= strategy.piece_steps ? 1 : CeilDiv(task.steps, strategy.piece_steps);
+  };
+  const auto bin_of = [&](const PlannedTile& planned, int pieces) {
+    const int section = __fdividef(planned.first_tile, params.tiles) * strategy.sections;
+    const int length =
+        __fdividef(planned.task.steps, 1.0f * pieces * strategy.piece_steps) * kLengthClasses;
+    return min(section, kSections - 1) * kLengthClasses + max(kLengthClasses - 1 - length, 0);
+  };
+  for_each_tile([&](const PlannedTile& planned) {
+    const int pieces = pieces_of(planned.task);
+    atomicAdd(&bins[bin_of(planned, pieces)], pieces);
+  });
+  __syncthreads();
+
+  // A warp has a section's bins. Each becomes its first place within the section.
+  static_assert(kLengthClasses == kWarpSize);
+  const int own = bins[threadIdx.x], through = WarpPrefixSum(own);
+  bins[threadIdx.x] = through - own;
+  if (lane == kWarpSize - 1) section_sizes[warp] = through;
+  __syncthreads();
+
+  for_each_tile([&](const PlannedTile& planned) {
+    Task task = planned.task;
+    task.pieces = pieces_of(task);
+    const int bin = bin_of(planned, task.pieces);
+    int place = atomicAdd(&bins[bin], task.pieces);
+#pragma unroll 1
+    for (int section = 0; section < bin / kLengthClasses; ++section) place += section_sizes[section];
+    if (task.pieces == 1) {
+      params.workspace.tasks[place] = task;
+      return;
+    }
+    task.partial = atomicAdd(&partials, task.pieces);
+    params.workspace.split_tiles[atomicAdd(&split_tiles, 1)] = task;
+    const int shorter = task.steps / task.pieces, longer_ones = task.steps % task.pieces;
+#pragma unroll 1
+    for (int piece = 0; piece < task.pieces; ++piece, ++task.partial) {
+      task.steps = shorter + (piece < longer_ones);
+      params.workspace.tasks[place + piece] = task;
+      task.first_key += task.steps * params.step_keys.value;
+    }
+  });
+  const int tasks = __reduce_add_sync(kFullWarp, lane < kSections ? section_sizes[lane] : 0);
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    *params.workspace.header = {params.blocks, tasks, strategy.section_heads, split_tiles};
+  }
+  TICK(3, threadIdx.x == 0)
+  ptx::WaitForPreviousKernel();  // So that the next kernel, by waiting for this one, has too.
+}
+
+}  // namespace infiniops::cuda::attention::hopper

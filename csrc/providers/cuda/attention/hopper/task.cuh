@@ -1,0 +1,63 @@
+// What the planner leaves in the workspace for the other two kernels.
+#pragma once
+
+#include "providers/cuda/launch.cuh"
+#include "providers/cuda/plans.h"
+
+namespace infiniops::cuda::attention::hopper {
+
+// Keys are copied, and a task's first key is aligned, in runs of this many.
+constexpr int kRunKeys = 16;
+
+// A tile of query rows and a range of its keys, for any KV head.
+struct alignas(16) Task {
+  int sequence;
+  int first_row, rows;  // As QueryRows counts them.
+  int position;         // Plus a row's token.
+  int first_key;
+  int steps;  // 0 ends a block's work.
+  // The sequence's keys that may be read. Junk lies on both sides.
+  int first_readable, keys;
+  int first_slot;  // If there is no block table.
+  int partial;     // Where the result goes if the tile is split,
+  int pieces;      // and into how many tasks. 1 if it is not.
+  int poisoned;    // Whether the result is NaN.
+};
+static_assert(sizeof(Task) == TaskBounds::kTaskBytes);
+
+struct alignas(16) Header {
+  int next_turn;      // The first that no block has taken.
+  int tasks;          // Each is a turn for every KV head.
+  int section_heads;  // KV heads that run side by side.
+  int split_tiles;
+};
+static_assert(sizeof(Header) == TaskBounds::kHeaderBytes);
+
+struct Workspace {
+  Header* header;
+  Task* tasks;        // In the order in which blocks take them.
+  Task* split_tiles;  // The first task of each.
+  float* outputs;     // [partials, kv_heads, partial_rows, head_size]
+  float* lses;        // [partials, kv_heads, partial_rows]
+  int kv_heads, partial_rows;
+
+  static Workspace Of(const Tensor& bytes, const TaskBounds& bounds) {
+    Header* const header = bytes.as<Header>();
+    Task* const tasks = reinterpret_cast<Task*>(header + 1);
+    Task* const split_tiles = tasks + bounds.tiles + bounds.partials;
+    float* const outputs = reinterpret_cast<float*>(split_tiles + bounds.partials);
+    return {header,
+            tasks,
+            split_tiles,
+            outputs,
+            outputs + bounds.PartialRows() * bounds.head_size,
+            static_cast<int>(bounds.kv_heads),
+            bounds.partial_rows};
+  }
+
+  __device__ __forceinline__ int PartialRow(int partial, int kv_head, int row) const {
+    return (partial * kv_heads + kv_head) * partial_rows + row;
+  }
+};
+
+}  // namespace infiniops::cuda::attention::hopper

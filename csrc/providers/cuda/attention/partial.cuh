@@ -1,0 +1,107 @@
+// Attention results over disjoint sets of keys, and how they join. The order is fixed, so the bits
+// are the same each time.
+#pragma once
+
+#include "providers/cuda/attention/operands.cuh"
+#include "providers/cuda/attention/softmax.cuh"
+#include "providers/cuda/ptx/dependent_launch.cuh"
+
+namespace infiniops::cuda::attention {
+
+// Four channels of one query row's normalised output, with its base-2 log-sum-exp.
+struct Partial {
+  float4 out;
+  float lse;
+
+  template <class T>
+  __device__ __forceinline__ void Store(const OutputPlace<T>& place) const {
+    *reinterpret_cast<uint2*>(place.channels) = {PackPair<T>(out.x, out.y),
+                                                 PackPair<T>(out.z, out.w)};
+    if (place.lse) *place.lse = NaturalLse(lse);
+  }
+};
+
+struct PartialPlace {
+  float *out, *lse;
+
+  __device__ __forceinline__ Partial Load() const {
+    return {*reinterpret_cast<const float4*>(out), *lse};
+  }
+};
+
+// Partial results, each weighted by 2^(its lse - largest).
+struct PartialSum {
+  float largest = -INFINITY;
+  float sums[5] = {};  // The channels', then the weights'.
+
+  // `widen` may raise the largest lse, to one that several lanes agree on.
+  template <int kCount, class Widen>
+  __device__ __forceinline__ void Add(const Partial (&parts)[kCount], Widen widen) {
+    float next = largest;
+#pragma unroll
+    for (const Partial& part : parts) next = fmaxf(next, part.lse);
+    next = widen(next);
+    const float factor = ptx::Exp2(largest - Shift(next));
+    largest = next;
+#pragma unroll
+    for (float& sum : sums) sum *= factor;
+#pragma unroll
+    for (const Partial& part : parts) {
+      const float weight = ptx::Exp2(part.lse - Shift(largest));
+      const float terms[] = {part.out.x, part.out.y, part.out.z, part.out.w, 1};
+#pragma unroll
+      for (int i = 0; i < 5; ++i) sums[i] = fmaf(weight, terms[i], sums[i]);
+    }
+  }
+
+  __device__ __forceinline__ Partial Normalised() const {
+    const float total = sums[4], factor = total == 0 ? 0.0f : __fdividef(1.0f, total);
+    return {{sums[0] * factor, sums[1] * factor, sums[2] * factor, sums[3] * factor},
+            largest + __log2f(total)};
+  }
+};
+
+template <int kCount>
+__device__ __forceinline__ Partial Join(const Partial (&parts)[kCount]) {
+  PartialSum sum;
+  sum.Add(parts, [](float largest) { return largest; });
+  return sum.Normalised();
+}
+
+// Joins what the kernel before left at `place_of(0)` to `place_of(pieces - 1)`, and waits for that
+// kernel only once it has the addresses. Each aligned group of `lanes`, a power of two, divides the
+// pieces, and all its lanes get the whole.
+template <int kInFlight, int kMostLanes, class PlaceOf>
+__device__ __forceinline__ Partial JoinPieces(int pieces, int lanes, PlaceOf place_of) {
+  const auto across_lanes = [&](float value, auto combine) {
+#pragma unroll
+    for (int gap = 1; gap < kMostLanes; gap *= 2) {
+      const float other = __shfl_xor_sync(kFullWarp, value, gap);
+      value = gap < lanes ? combine(value, other) : value;
+    }
+    return value;
+  };
+  PartialSum sum;
+#pragma unroll 1
+  for (int start = 0; start < pieces; start += kInFlight * lanes) {
+    const int first = start + (threadIdx.x & (lanes - 1));
+    PartialPlace places[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) places[i] = place_of(min(first + i * lanes, pieces - 1));
+    ptx::WaitForPreviousKernel();
+    Partial parts[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      parts[i] = places[i].Load();
+      if (first + i * lanes >= pieces) parts[i].lse = -INFINITY;
+    }
+    sum.Add(parts, [&](float own) {
+      return across_lanes(own, [](float a, float b) { return fmaxf(a, b); });
+    });
+  }
+#pragma unroll
+  for (float& own : sum.sums) own = across_lanes(own, [](float a, float b) { return a + b; });
+  return sum.Normalised();
+}
+
+}  // namespace infiniops::cuda::attention

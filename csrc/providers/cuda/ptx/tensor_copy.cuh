@@ -1,0 +1,29 @@
+// TMA, from sm_90 on: one thread has a whole box of a tensor copied to shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include "providers/cuda/ptx/barrier.cuh"
+
+namespace infiniops::cuda::ptx {
+
+__device__ __forceinline__ void PrefetchTensorMap(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+// `corner` is innermost first. The box's bytes count towards `landed`.
+__device__ __forceinline__ void CopyBox(uint32_t target, const CUtensorMap& map, int4 corner,
+                                        Barrier landed) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(target),
+      "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(landed.address)
+      : "memory");
+}
+
+// TMA and wgmma see this thread's earlier writes to shared memory only after this.
+__device__ __forceinline__ void FenceAsyncProxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+}  // namespace infiniops::cuda::ptx

@@ -1,0 +1,140 @@
+// Tensor-core instructions of a warpgroup, which is four warps. They need sm_90a.
+//
+// A product has 64 rows, 16 for each warp, and runs in the background. Its sums, and an A operand
+// in registers, are laid out as mma.cuh's.
+#pragma once
+
+#include "providers/cuda/launch.cuh"
+#include "providers/cuda/ptx/mma.cuh"
+
+namespace infiniops::cuda::ptx {
+
+// An operand in shared memory: panels of 128-byte rows under the 128-byte swizzle.
+struct SharedOperand {
+  uint32_t low;  // Of the descriptor. The rest is the same for all.
+
+  // `address` is a multiple of 1,024. `panel_bytes` counts only where a product spans panels.
+  static __device__ __forceinline__ SharedOperand At(uint32_t address, int panel_bytes) {
+    return {static_cast<uint32_t>(Uniform(address / 16 + (panel_bytes / 16 << 16)))};
+  }
+
+  __device__ __forceinline__ SharedOperand Skip(int bytes) const { return {low + bytes / 16}; }
+
+  __device__ __forceinline__ uint64_t Descriptor() const {
+    constexpr uint64_t kEightRows = uint64_t{1024 / 16} << 32, kSwizzle128 = uint64_t{1} << 62;
+    return kSwizzle128 | kEightRows | low;
+  }
+};
+
+#define INFINIOPS_SUMS_4(b) \
+  "+f"(sums[b][0]), "+f"(sums[b][1]), "+f"(sums[b][2]), "+f"(sums[b][3])
+#define INFINIOPS_SUMS_16(b) \
+  INFINIOPS_SUMS_4(b), INFINIOPS_SUMS_4(b + 1), INFINIOPS_SUMS_4(b + 2), INFINIOPS_SUMS_4(b + 3)
+#define INFINIOPS_SUMS_32(b) INFINIOPS_SUMS_16(b), INFINIOPS_SUMS_16(b + 4)
+#define INFINIOPS_NAMES_32                                                                \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
+  "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define INFINIOPS_NAMES_64                                                                  \
+  INFINIOPS_NAMES_32                                                                        \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
+  "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define INFINIOPS_WGMMA_OF(type, columns, adds, operands, ...)                                   \
+  asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, " adds ", 0;\n"                           \
+               "wgmma.mma_async.sync.aligned.m64n" columns "k16.f32." type "." type " " operands \
+               ";\n}"                                                                            \
+               : __VA_ARGS__)
+#define INFINIOPS_WGMMA(...)                       \
+  if constexpr (std::is_same_v<T, __half>) {       \
+    INFINIOPS_WGMMA_OF("f16", __VA_ARGS__);        \
+  } else {                                         \
+    INFINIOPS_WGMMA_OF("bf16", __VA_ARGS__);       \
+  }
+
+// Starts sums[64 x kColumns] = a[64 x 16] * b, plus `sums` if it `adds`. The rows of `b` in shared
+// memory are its columns, or its 16 rows if it is `kTransposed`.
+template <class T, int kColumns, bool kTransposed>
+__device__ __forceinline__ void StartProduct(float (*sums)[4], const Fragment& a, SharedOperand b,
+                                             bool adds) {
+#define INFINIOPS_INPUTS                                                               \
+  "r"(a.part[0]), "r"(a.part[1]), "r"(a.part[2]), "r"(a.part[3]), "l"(b.Descriptor()), \
+      "r"(int{adds}), "n"(int{kTransposed})
+  if constexpr (kColumns == 64) {
+    INFINIOPS_WGMMA("64", "%37",
+                    "{" INFINIOPS_NAMES_32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, %38",
+                    INFINIOPS_SUMS_32(0) : INFINIOPS_INPUTS)
+  } else {
+    static_assert(kColumns == 128);
+    INFINIOPS_WGMMA("128", "%69",
+                    "{" INFINIOPS_NAMES_64 "}, {%64, %65, %66, %67}, %68, adds, 1, 1, %70",
+                    INFINIOPS_SUMS_32(0), INFINIOPS_SUMS_32(8) : INFINIOPS_INPUTS)
+  }
+#undef INFINIOPS_INPUTS
+}
+
+template <class T, int kColumns, bool kTransposed>
+__device__ __forceinline__ void StartProduct(float (*sums)[4], SharedOperand a, SharedOperand b,
+                                             bool adds) {
+#define INFINIOPS_INPUTS \
+  "l"(a.Descriptor()), "l"(b.Descriptor()), "r"(int{adds}), "n"(int{kTransposed})
+  if constexpr (kColumns == 64) {
+    INFINIOPS_WGMMA("64", "%34", "{" INFINIOPS_NAMES_32 "}, %32, %33, adds, 1, 1, 0, %35",
+                    INFINIOPS_SUMS_32(0) : INFINIOPS_INPUTS)
+  } else {
+    static_assert(kColumns == 128);
+    INFINIOPS_WGMMA("128", "%66", "{" INFINIOPS_NAMES_64 "}, %64, %65, adds, 1, 1, 0, %67",
+                    INFINIOPS_SUMS_32(0), INFINIOPS_SUMS_32(8) : INFINIOPS_INPUTS)
+  }
+#undef INFINIOPS_INPUTS
+}
+
+#undef INFINIOPS_WGMMA
+#undef INFINIOPS_WGMMA_OF
+#undef INFINIOPS_NAMES_64
+#undef INFINIOPS_NAMES_32
+#undef INFINIOPS_SUMS_32
+#undef INFINIOPS_SUMS_16
+#undef INFINIOPS_SUMS_4
+
+// Comes between other instructions on a product's registers and the product.
+__device__ __forceinline__ void BeginProducts() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+// Closes the products since the last commit into a group.
+__device__ __forceinline__ void CommitProducts() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for all but the newest `kPending` groups.
+template <int kPending>
+__device__ __forceinline__ void WaitForProducts() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving work on these registers across a wait or a fence.
+template <int kBlocks>
+__device__ __forceinline__ void Pin(float (&sums)[kBlocks][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kBlocks; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
+}
+
+template <int kCount>
+__device__ __forceinline__ void Pin(Fragment (&fragments)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kCount; ++i) {
+    asm volatile("" : "+r"(fragments[i / 4].part[i % 4])::"memory");
+  }
+}
+
+// A warpgroup hands registers back to its block, or waits until it can take more.
+template <int kRegisters>
+__device__ __forceinline__ void ShrinkRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void GrowRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace infiniops::cuda::ptx
