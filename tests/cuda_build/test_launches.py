@@ -63,7 +63,9 @@ def test_attention_fits_99_kb_where_there_is_no_more(launches, head_size):
 
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 def test_hopper_s_attention_takes_more_and_fits_too(launches, head_size):
-    most = max(max(launches(H100, operator, **case.arguments())) for operator, case in attention_calls(head_size))
+    most = max(
+        max(launches(H100, operator, **case.arguments())) for operator, case in attention_calls(head_size)
+    )
     assert 99 * KB < most <= 227 * KB
 
 

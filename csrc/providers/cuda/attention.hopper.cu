@@ -4,16 +4,13 @@
 #include "providers/cuda/attention/hopper/planner.cuh"
 #include "providers/cuda/attention/hopper/tensor_map.cuh"
 
-#ifndef X_L2
-#define X_L2 2
-#endif
 namespace infiniops::cuda::attention::hopper {
 namespace {
 
-Transport ChooseTransport(const Tensor& k, const Tensor& v, const BlockTable& table) {
+Transport ChooseTransport(const Tensor& k, const BlockTable& table) {
   if (k.dtype == DType::kFloat8E4M3) return Transport::kGatherE4M3;
   if (k.dtype == DType::kFloat8E5M2) return Transport::kGatherE5M2;
-  if (!CanMap(k) || !CanMap(v)) return Transport::kGather;
+  if (k.empty()) return Transport::kGather;  // TMA has no map for it.
   if (!table.present) return Transport::kTileBoxes;
   return table.page_size.value % kRunKeys ? Transport::kGather : Transport::kRunBoxes;
 }
@@ -36,7 +33,7 @@ Status LaunchAll(const Call& call, const Source& source, const Context& context)
                    InBase2(op.scoring()),
                    Workspace::Of(context.workspace, bounds),
                    head_size,
-                   ChooseTransport(call.k, call.v, source.sequences.table)};
+                   ChooseTransport(call.k, source.sequences.table)};
   for (int side = 0; side < 2; ++side) {
     const Tensor& tensor = side ? call.v : call.k;
     params.kv[side].bytes = SlotArray<char>::Of(tensor, op.layer.present);
@@ -50,7 +47,7 @@ Status LaunchAll(const Call& call, const Source& source, const Context& context)
   const SourcedPlannerParams<Source> planner{
       {params.workspace, params.layer, op.mask(), params.q.group, Divisor::Of(Shape::kKeys),
        Shape::kRows, static_cast<int>(bounds.tiles), partials, call.max_pieces, blocks,
-       context.device.l2_bytes / X_L2 / step_bytes},
+       context.device.l2_bytes / 2 / step_bytes},
       source};
   LaunchShape planning{1, dim3(kPlannerThreads)};
   planning.dependent = call.follows_append;
@@ -73,9 +70,6 @@ template <class Source>
 Status Attend(const Call& call, const Source& source, const Context& context) {
   INFINIOPS_TRY(ExpectWorkspace(context, call.bounds.WorkspaceBytes()));
   const auto launch = [&](auto type, auto, auto dim) {
-#ifdef X_ONLY
-    if constexpr (decltype(dim)::value != X_ONLY || std::is_same_v<typename decltype(type)::type, __half>) return Internal("not built"); else
-#endif
     return LaunchAll<typename decltype(type)::type, BlockShape<decltype(dim)::value>>(call, source,
                                                                                       context);
   };
@@ -88,6 +82,3 @@ template Status Attend(const Call&, const PackedSource&, const Context&);
 template Status Attend(const Call&, const CachedSource&, const Context&);
 
 }  // namespace infiniops::cuda::attention::hopper
-#ifdef X_TICKS
-extern "C" void PrintTicks() { unsigned long long t[16]; cudaMemcpyFromSymbol(t, ticks, sizeof t); for (int i = 1; i < 13; ++i) printf(" %d:%.1f", i, t[i] > t[0] ? (t[i] - t[0]) / 1e3 : 0.); }
-#endif

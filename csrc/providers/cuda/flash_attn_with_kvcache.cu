@@ -40,6 +40,3 @@ Status Run(const FlashAttnWithKvcache& op, const Context& context) {
 }
 
 }  // namespace infiniops::cuda
-#ifdef X_TICKS
-extern "C" void PrintTicks() { unsigned long long t[16]; cudaMemcpyFromSymbol(t, ticks, sizeof t); for (int i = 1; i < 13; ++i) printf(" %d:%.1f", i, t[i] > t[0] ? (t[i] - t[0]) / 1e3 : 0.); }
-#endif

@@ -15,8 +15,8 @@ struct ForEachParams {
   Body body;
 };
 
-template <class Body>
-__global__ void __launch_bounds__(kForEachThreads)
+template <class Body, int kBlocks>
+__global__ void __launch_bounds__(kForEachThreads, kBlocks)
     ForEachKernel(const __grid_constant__ ForEachParams<Body> params) {
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (row >= params.rows) return;
@@ -27,8 +27,9 @@ __global__ void __launch_bounds__(kForEachThreads)
   }
 }
 
-// Runs body(row, column) on the device, neighbouring columns on neighbouring threads.
-template <class Body>
+// Runs body(row, column) on the device, neighbouring columns on neighbouring threads. A large body
+// gets more registers if it says that `kBlocks` on a multiprocessor will do.
+template <int kBlocks = 0, class Body>
 Status ForEach(const Context& context, int64_t rows, int64_t columns, const Body& body) {
   constexpr int64_t kMaxBlocksY = 65535;
   unsigned across = 1;
@@ -36,7 +37,8 @@ Status ForEach(const Context& context, int64_t rows, int64_t columns, const Body
   const unsigned down = kForEachThreads / across;
   LaunchShape shape{CeilDiv(rows, down), dim3(across, down)};
   shape.blocks_y = std::min(CeilDiv(columns, across), kMaxBlocksY);
-  return Launch<ForEachKernel<Body>>(context, shape, ForEachParams<Body>{rows, columns, body});
+  return Launch<ForEachKernel<Body, kBlocks>>(context, shape,
+                                              ForEachParams<Body>{rows, columns, body});
 }
 
 }  // namespace infiniops::cuda

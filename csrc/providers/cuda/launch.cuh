@@ -8,12 +8,6 @@
 
 #include "providers/cuda/provider.h"
 
-#ifdef X_TICKS
-static __device__ unsigned long long ticks[16];
-#define TICK(i, c) if (c) { unsigned long long t; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(t) :: "memory"); ticks[i] = t; }
-#else
-#define TICK(i, c)
-#endif
 namespace infiniops::cuda {
 
 constexpr int kWarpSize = 32;
@@ -81,6 +75,10 @@ template <auto kKernel, class Params>
 Status Launch(const Context& context, const LaunchShape& shape, const Params& params) {
   if (shape.blocks > INT_MAX) {
     return InvalidArgument("the call needs ", shape.blocks, " blocks, and a grid has ", INT_MAX);
+  }
+  if (context.rehearsal) {
+    context.rehearsal->push_back(shape.shared_bytes);
+    return {};
   }
   if (shape.shared_bytes > 0)
     INFINIOPS_TRY(AllowSharedBytes<kKernel>(context.device, shape.shared_bytes));

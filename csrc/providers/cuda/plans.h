@@ -9,12 +9,6 @@
 
 namespace infiniops::cuda {
 
-#ifndef INFINIOPS_ROWS64
-#define INFINIOPS_ROWS64 192
-#endif
-#ifndef INFINIOPS_ROWS128
-#define INFINIOPS_ROWS128 128
-#endif
 // gemm's streaming kernel takes this many rows, one tensor-core tile.
 constexpr int kGemmMaxRows = 16;
 
@@ -35,6 +29,10 @@ inline int64_t ArgmaxWorkspaceBytes(int64_t rows, int64_t length) {
   return splits == 1 ? 0 : rows * splits * sizeof(ArgmaxCandidate);
 }
 
+inline int64_t GroupSize(int64_t heads, int64_t kv_heads) {
+  return kv_heads > 0 ? heads / kv_heads : 0;
+}
+
 // How decode attention cuts up a call. attention/decode.cuh explains the terms.
 struct DecodePlan {
   static constexpr int kTileRows = 16;
@@ -47,7 +45,7 @@ struct DecodePlan {
   Divisor lanes;      // Row tiles of all KV heads.
 
   DecodePlan(int64_t queries, int64_t heads, int64_t kv_heads)
-      : rows(queries * (heads / kv_heads)),
+      : rows(queries * GroupSize(heads, kv_heads)),
         tile_rows(Divisor::Of(std::min(rows, kTileRows))),
         row_tiles(Divisor::Of(CeilDiv(rows, kTileRows))),
         lanes(Divisor::Of(kv_heads * row_tiles.value)) {}
@@ -61,9 +59,7 @@ struct DecodePlan {
   INFINIOPS_HOST_DEVICE int ShareRows() const { return lanes.value * tile_rows.value; }
 
   // A share's first and last sequence may be partial.
-  int64_t PartialRows(int shares) const {
-    return int64_t{2} * shares * ShareRows();
-  }
+  int64_t PartialRows(int shares) const { return int64_t{2} * shares * ShareRows(); }
 
   // Partial outputs, then their log-sum-exps.
   int64_t WorkspaceBytes(int64_t head_size) const {
@@ -72,7 +68,8 @@ struct DecodePlan {
   }
 };
 
-// What bounds the tasks of Hopper's attention kernel. attention/hopper/kernel.cuh explains the terms.
+// What bounds the tasks of Hopper's attention kernel. attention/hopper/kernel.cuh explains the
+// terms.
 struct TaskBounds {
   static constexpr int kTaskBytes = 48, kHeaderBytes = 16;
   // Partial results of all heads: about four for each multiprocessor.
@@ -80,7 +77,7 @@ struct TaskBounds {
   // Fewer keys take less time than a merge does.
   static constexpr int kLeastKeysToSplit = 1024, kLeastPieceKeys = 256;
 
-  static constexpr int TileRows(int64_t head_size) { return head_size <= 64 ? INFINIOPS_ROWS64 : head_size <= 128 ? INFINIOPS_ROWS128 : 128; }
+  static constexpr int TileRows(int64_t head_size) { return head_size <= 64 ? 192 : 128; }
 
   int64_t tiles = 0;     // Of one KV head.
   int partials = 0;      // Of one KV head. 0 if no tile is ever split.
@@ -98,7 +95,7 @@ struct TaskBounds {
   // Every sequence has a spare tile, and so have the rows after the last.
   static TaskBounds OfPacked(int64_t batch, int64_t tokens, int64_t max_queries, int64_t max_keys,
                              int64_t heads, int64_t kv_heads, int64_t head_size) {
-    const int64_t group = heads / std::max<int64_t>(kv_heads, 1);
+    const int64_t group = GroupSize(heads, kv_heads);
     const int64_t tiles = tokens * group / TileRows(head_size) + batch + 1;
     const int64_t rows = std::clamp<int64_t>(max_queries, 0, tokens) * group;
     // One sequence with this many tiles keeps every multiprocessor busy.
@@ -108,7 +105,7 @@ struct TaskBounds {
 
   static TaskBounds OfCached(int64_t batch, int64_t queries, int64_t max_keys, int64_t heads,
                              int64_t kv_heads, int64_t head_size) {
-    const int64_t rows = queries * (heads / std::max<int64_t>(kv_heads, 1));
+    const int64_t rows = queries * GroupSize(heads, kv_heads);
     return {batch * CeilDiv(rows, TileRows(head_size)), rows, max_keys, kv_heads, head_size};
   }
 
@@ -116,9 +113,9 @@ struct TaskBounds {
 
   // A header, the tasks, the split tiles, partial outputs, then their log-sum-exps.
   int64_t WorkspaceBytes() const {
-    return RoundUp(kHeaderBytes + kTaskBytes * (tiles + 2 * partials) +
-                       4 * PartialRows() * (head_size + 1),
-                   16);
+    return RoundUp(
+        kHeaderBytes + kTaskBytes * (tiles + 2 * partials) + 4 * PartialRows() * (head_size + 1),
+        16);
   }
 };
 

@@ -4,6 +4,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <vector>
+
 #include "ops/all.h"
 
 namespace infiniops::cuda {
@@ -25,6 +27,8 @@ struct Context {
   cudaStream_t stream;
   Tensor workspace;  // Bytes that arrive full of junk. plans.h says who needs how many.
   Device device;
+  // If set, nothing is launched: this gets the dynamic shared bytes of each kernel instead.
+  std::vector<int>* rehearsal = nullptr;
 };
 
 Status Run(const Argmax& op, const Context& context);

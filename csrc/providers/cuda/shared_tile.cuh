@@ -130,8 +130,8 @@ struct SharedTile {
   // `wanted`, and channels from `channels` on, become zeros. `kByHalves` is for sources that are
   // aligned to 8 bytes only. Unless the lane `writes`, its row stays as it is.
   template <bool kByHalves = false>
-  __device__ __forceinline__ void Fill(int row, const Element* source, bool wanted,
-                                       int channels, bool writes = true) const {
+  __device__ __forceinline__ void Fill(int row, const Element* source, bool wanted, int channels,
+                                       bool writes = true) const {
     const int lane_chunk = threadIdx.x % kPermuted;
 #pragma unroll
     for (int chunk = 0; chunk < kRowChunks; chunk += kPermuted) {
@@ -139,7 +139,8 @@ struct SharedTile {
       const uint32_t target = Address(FilledRow(), lane_chunk, row, chunk);
       if constexpr (kByHalves) {
         ptx::CopyHalfAsync(target, source + channel, wanted && channel < channels, writes);
-        ptx::CopyHalfAsync(target + 8, source + channel + 8, wanted && channel + 8 < channels, writes);
+        ptx::CopyHalfAsync(target + 8, source + channel + 8, wanted && channel + 8 < channels,
+                           writes);
       } else {
         ptx::CopyAsync(target, source + channel, wanted && channel < channels, writes);
       }

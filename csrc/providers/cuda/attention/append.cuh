@@ -16,12 +16,13 @@ struct AppendBody {
   SlotArray<T> queries, turned_queries;
   Scoring scoring;
   LayerIndex layer_index;
-  int tokens, kv_heads, packets;
+  Divisor tokens, packets;
+  int kv_heads;
 
   __device__ __forceinline__ void operator()(int64_t row, int64_t column) const {
     ptx::AllowNextKernel();
-    const int index = row / tokens, token = row % tokens;
-    const int head = column / packets, packet = column % packets;
+    const int index = tokens.Quotient(row), token = tokens.Remainder(row);
+    const int head = packets.Quotient(column), packet = packets.Remainder(column);
     const auto sequence = sequences.Get(index);
     const int layer = layer_index.Read();
     if (sequence.kind != SequenceKind::kNormal || layer == LayerIndex::kBad) return;
@@ -46,18 +47,19 @@ Status Append(const FlashAttnWithKvcache& op, const Tensor& turned_queries,
     using Cache = typename decltype(cache)::type;
     const int kv_heads = op.k.shape[2], packets = op.q.shape[3] / kPacketChannels;
     const int64_t tokens = op.k.shape[1] + (turned_queries.present ? op.q.shape[1] : 0);
-    INFINIOPS_TRY(ExpectCountFits("the new tokens and queries of a sequence", tokens));
+    INFINIOPS_TRY(ExpectCountFits("the new tokens and the queries", op.q.shape[0] * tokens));
+    INFINIOPS_TRY(ExpectCountFits("the channels of a token", op.q.shape[2] * op.q.shape[3]));
     const AppendBody<T, Cache> body{op.sequences(),
                                     DecodeCaches<T, Cache>::Of(op),
                                     SlotArray<T>::Of(op.q, true),
                                     SlotArray<T>::Of(turned_queries, true),
                                     op.scoring(),
                                     LayerOf(op.layer, op.k_cache),
-                                    static_cast<int>(tokens),
-                                    kv_heads,
-                                    packets};
+                                    Divisor::Of(tokens),
+                                    Divisor::Of(packets),
+                                    kv_heads};
     const int64_t heads = turned_queries.present ? op.q.shape[2] : kv_heads;
-    return ForEach(context, op.q.shape[0] * tokens, heads * packets, body);
+    return ForEach</*blocks=*/2>(context, op.q.shape[0] * tokens, heads * packets, body);
   };
   return DispatchAttention<kFloat8>(launch, op.q, op.k_cache, op.v_cache, op.out, op.k, op.v);
 }

@@ -11,16 +11,14 @@
 
 #include "providers/cuda/attention/decode_block.cuh"
 
-#ifndef X_REG
-#define X_REG 200
-#endif
 namespace infiniops::cuda::attention {
 
 template <class T, class Tile>
-__global__ void __maxnreg__(Tile::kDim <= 128 ? X_REG : 255)
+__global__ void __maxnreg__(Tile::kRegisters)
     DecodeKernel(const __grid_constant__ DecodeParams<T, typename Tile::Cache> params) {
   ptx::AllowNextKernel();
-  DecodeBlock<T, Tile>{params, LaneRows(params.plan, params.plan.lanes.Remainder(blockIdx.x))}.Run();
+  DecodeBlock<T, Tile>{params, LaneRows(params.plan, params.plan.lanes.Remainder(blockIdx.x))}
+      .Run();
 }
 
 template <class T, class Tile>
@@ -43,7 +41,8 @@ Status LaunchDecode(const FlashAttnWithKvcache& op, const Context& context) {
   const bool may_split =
       op.num_splits != 1 && !always_whole && most_tiles * sequences.batch < INT_MAX / 2;
   const int shares = may_split ? wave : sequences.batch;
-  const Sharing sharing{sequences, Divisor::Of(shares), may_split};
+  const Sharing sharing{sequences, Divisor::Of(shares), CeilDiv(sequences.batch, shares),
+                        may_split};
   const bool merges = may_split && shares > 1;
   const auto workspace =
       merges ? DecodeWorkspace::Of(context.workspace, plan, shares, head_size) : DecodeWorkspace{};
@@ -66,16 +65,14 @@ Status LaunchDecode(const FlashAttnWithKvcache& op, const Context& context) {
   merge.blocks_y = shares - 1;
   merge.dependent = true;
   return Launch<MergeKernel<T, Tile::kKeys>>(
-      context, merge, MergeParams<T>{sharing, plan, outputs, workspace, Divisor::Of(head_size / 4)});
+      context, merge,
+      MergeParams<T>{sharing, plan, outputs, workspace, Divisor::Of(head_size / 4)});
 }
 
 template <bool kFloat8>
 Status Decode(const FlashAttnWithKvcache& op, const Context& context) {
   const auto launch = [&](auto type, auto cache, auto dim) {
     using Tile = DecodeTile<typename decltype(cache)::type, decltype(dim)::value>;
-#ifdef X_BF
-    if constexpr (std::is_same_v<typename decltype(type)::type, __half> || std::is_same_v<typename decltype(cache)::type, __nv_fp8_e5m2>) return Internal("not built"); else
-#endif
     return LaunchDecode<typename decltype(type)::type, Tile>(op, context);
   };
   return DispatchAttention<kFloat8>(launch, op.q, op.k_cache, op.v_cache, op.out, op.k, op.v);

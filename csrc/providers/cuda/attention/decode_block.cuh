@@ -20,13 +20,11 @@ struct DecodeBlock {
   using WarpResult = typename Tile::WarpResult;
 
   const DecodeParams<T, Cache>& params;
-    const LaneRows rows;
+  const LaneRows rows;
 
   __device__ __forceinline__ void Run() const {
-    TICK(0, threadIdx.x == 0 && blockIdx.x == 0)
     const int warp = WarpIndex(), layer = params.layer.Read();
     typename Tile::Share share(params.sharing, params.plan.lanes.Quotient(blockIdx.x));
-    TICK(1, threadIdx.x == 0 && blockIdx.x == 0)
     const Shared ring =
         Shared{ptx::SharedAddress(ptx::DynamicShared())}.Skip(warp * Tile::kRingRows);
     DecodeFeeder<T, Tile> feeder(params, share, rows, layer);
@@ -34,14 +32,11 @@ struct DecodeBlock {
 #pragma unroll 1
     for (int stage = 0; stage < Tile::kStages; ++stage) {
       poisoned_stages |= feeder.Fill(ring.Skip(2 * Tile::kWarpKeys * stage)) << stage;
-      TICK(2, threadIdx.x == 0 && blockIdx.x == 0 && stage == 0)
     }
 
-    TICK(3, threadIdx.x == 0 && blockIdx.x == 0)
-    for (int stage = 0; share.tiles > 0;) {
+    for (int stage = 0; share.left > 0;) {
       const DecodePiece piece = share.Take(params.sharing.sequences, layer);
       const SharedQueries queries = LoadQueries(piece);
-      TICK(4, threadIdx.x == 0 && blockIdx.x == 0)
       const int keys = piece.sequence.keys, tokens = params.sharing.sequences.queries;
       const HeadScoring</*options=*/true> scoring(params.scoring, rows.kv_head, keys);
       const auto query_of = [&](int, int half) {
@@ -61,7 +56,6 @@ struct DecodeBlock {
         const Shared part = ring.Skip(2 * Tile::kWarpKeys * stage);
         ptx::WaitForCopies<Tile::kStages - 1>();
         __syncwarp();
-        TICK(5, threadIdx.x == 0 && blockIdx.x == 0 && left == piece.tiles)
         if (key < keys) {
           attention.Attend([&](int, int step) { return queries.template LoadA<T>(0, step); }, part,
                            part.Skip(Tile::kWarpKeys), key, scoring,
@@ -72,14 +66,10 @@ struct DecodeBlock {
         poisoned_stages = poisoned_stages >> 1 | feeder.Fill(part) << (Tile::kStages - 1);
         stage = stage + 1 == Tile::kStages ? 0 : stage + 1;
       }
-      TICK(6, threadIdx.x == 0 && blockIdx.x == 0)
-      attention.Finish(__any_sync(kFullWarp, poisoned), params.scoring.v_scale[rows.kv_head]);
       __syncthreads();  // Every warp is done with the queries.
-      Publish(attention, ResultOf(warp));
+      Publish(attention, __any_sync(kFullWarp, poisoned), ResultOf(warp));
       __syncthreads();
       Collect(piece);
-      TICK(7, threadIdx.x == 0 && blockIdx.x == 0)
-      TICK(8, threadIdx.x == 0)
       __syncthreads();
     }
   }
@@ -94,8 +84,8 @@ struct DecodeBlock {
     constexpr int kPackets = Tile::kDim / kPacketChannels;
     const SharedQueries shared{ptx::SharedAddress(&ResultOf(0))};
     const int packet = threadIdx.x % kPackets;
-    const bool is_read = packet * kPacketChannels < params.head_size &&
-                         piece.sequence.kind == SequenceKind::kNormal;
+    const bool is_read =
+        packet * kPacketChannels < params.head_size && piece.sequence.kind == SequenceKind::kNormal;
 #pragma unroll 1
     for (int row = threadIdx.x / kPackets; row < DecodePlan::kTileRows;
          row += Tile::kThreads / kPackets) {
@@ -119,16 +109,20 @@ struct DecodeBlock {
     return shared;
   }
 
-  __device__ __forceinline__ void Publish(const Attention& attention, WarpResult& result) const {
+  __device__ __forceinline__ void Publish(const Attention& attention, bool poisoned,
+                                          WarpResult& result) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = Softmax::Row(0, half);
+      const float total = attention.softmax.RowTotal(0, half, poisoned);
       if (row >= rows.count) continue;
-      if (threadIdx.x % 4 == 0) result.lse[row] = attention.lse[0][half];
+      if (threadIdx.x % 4 == 0) {
+        result.largest_and_total[row] = {attention.softmax.largest[0][half], total};
+      }
 #pragma unroll
       for (int block = 0; block < Tile::kDim / 8; ++block) {
-        *reinterpret_cast<float2*>(&result.out[row][ChannelOrder<Cache>::Of(block)]) = {
-            attention.out[0][block][2 * half], attention.out[0][block][2 * half + 1]};
+        *reinterpret_cast<float2*>(&result.out[row][ChannelOrder<Cache>::Of(block)]) =
+            attention.Pair(0, half, block);
       }
     }
   }
@@ -138,14 +132,17 @@ struct DecodeBlock {
     constexpr int kColumns = Tile::kDim / 4;
     const int channel = threadIdx.x % kColumns * 4;
     const int end_row = channel < params.head_size ? rows.count : 0;
+    const float v_scale = kIsFloat8<Cache> ? params.scoring.v_scale[rows.kv_head] : 1;
 #pragma unroll 1
     for (int row = threadIdx.x / kColumns; row < end_row; row += Tile::kThreads / kColumns) {
       Partial parts[Tile::kWarps];
 #pragma unroll
       for (int warp = 0; warp < Tile::kWarps; ++warp) {
-        parts[warp] = PartialPlace{&ResultOf(warp).out[row][channel], &ResultOf(warp).lse[row]}.Load();
+        const WarpResult& result = ResultOf(warp);
+        const float2 sums = result.largest_and_total[row];
+        parts[warp] = {*reinterpret_cast<const float4*>(&result.out[row][channel]), sums.x, sums.y};
       }
-      const Partial joined = Join(parts);
+      const Partial joined = Join(parts, v_scale);
       if (piece.is_whole) {
         joined.Store(params.outputs.At(piece.index, rows.kv_head, rows.first + row, channel));
       } else {

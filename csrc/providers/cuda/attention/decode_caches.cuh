@@ -33,16 +33,24 @@ struct RotaryTables {
     Values values = Values::Load(head, packet);
     if (packet * kPacketChannels >= 2 * pairs) return values;
     const T *cosine = cosines + position * cosine_stride, *sine = sines + position * sine_stride;
+    // In two rounds: all those addresses at once would take registers from decode's main loop.
+    constexpr int kHalf = kPacketChannels / 2;
+#pragma unroll 1
+    for (int first = 0; first < kPacketChannels; first += kHalf) {
+      const Values given = values;
 #pragma unroll
-    for (int i = 0; i < kPacketChannels; ++i) {
-      const int own = packet * kPacketChannels + i, channel = min(own, 2 * pairs - 1);
-      const bool is_second = interleaved ? channel % 2 : channel >= pairs;
-      const int pair = interleaved ? channel / 2 : channel - is_second * pairs;
-      const int gap = interleaved ? 1 : pairs;
-      const float partner = static_cast<float>(head[is_second ? channel - gap : channel + gap]);
-      const float turned = values[i] * static_cast<float>(cosine[pair]) +
-                           (is_second ? partner : -partner) * static_cast<float>(sine[pair]);
-      if (own == channel) values.Set(i, turned);
+      for (int i = 0; i < kHalf; ++i) {
+        const int own = packet * kPacketChannels + first + i, channel = min(own, 2 * pairs - 1);
+        const bool is_second = interleaved ? channel % 2 : channel >= pairs;
+        const int pair = interleaved ? channel / 2 : channel - is_second * pairs;
+        const int gap = interleaved ? 1 : pairs;
+        const float partner = static_cast<float>(head[is_second ? channel - gap : channel + gap]);
+        const float turned = given[i] * static_cast<float>(cosine[pair]) +
+                             (is_second ? partner : -partner) * static_cast<float>(sine[pair]);
+        // The halves trade places in each round.
+        values.values[i] = given.values[kHalf + i];
+        values.values[kHalf + i] = own == channel ? static_cast<T>(turned) : given.values[i];
+      }
     }
     return values;
   }

@@ -28,6 +28,10 @@ class DecodeFeeder {
   // Starts to copy the next keys, then their values, as one group of copies. Returns whether this
   // lane met a page out of range.
   __device__ __forceinline__ bool Fill(Shared keys) {
+    if (tiles_ <= 0) {
+      ptx::CommitCopies();
+      return false;
+    }
     const Cursor at = cursor_;
     const int lane_key = at.LaneKey(), slot = Slots().Slot(lane_key, page_);
     // What these copies would keep waiting goes out ahead of them.
@@ -35,9 +39,11 @@ class DecodeFeeder {
     const bool is_read = lane_key < at.keys && slot != SequenceSlots::kBad;
     if (at.key < at.keys) {
       const bool is_new = is_read && lane_key >= at.cached_keys;
-      FillKeysAndValues<kWarpKeys, /*may leave=*/true>(
-          keys, keys.Skip(kWarpKeys), k_, v_,
-          is_new ? kLeaveRow : is_read ? slot : SequenceSlots::kBad, params_.head_size);
+      FillKeysAndValues<kWarpKeys, /*may leave=*/true>(keys, keys.Skip(kWarpKeys), k_, v_,
+                                                       is_new    ? kLeaveRow
+                                                       : is_read ? slot
+                                                                 : SequenceSlots::kBad,
+                                                       params_.head_size);
       if (__any_sync(kFullWarp, is_new)) Append(at, is_new ? slot : SequenceSlots::kBad, keys);
     }
     ptx::CommitCopies();
@@ -59,7 +65,7 @@ class DecodeFeeder {
   // Looks up the next tile's pages, a whole tile before they are needed.
   __device__ __forceinline__ void Advance() {
     cursor_.key += Tile::kKeys;
-    const bool begins_piece = --tiles_ <= 0 && share_.tiles > 0;
+    const bool begins_piece = --tiles_ <= 0 && share_.left > 0;
     if (tiles_ <= 0) cursor_ = {};
     if (begins_piece) {
       const DecodePiece piece = share_.Take(params_.sharing.sequences, layer_);
@@ -75,7 +81,8 @@ class DecodeFeeder {
   __device__ __forceinline__ void PrefetchQueries() const {
     constexpr int kRowThreads = Tile::kThreads / DecodePlan::kTileRows;
     constexpr int kSectorChannels = 32 / sizeof(T);
-    const uint32_t scrap = ptx::SharedAddress(ptx::DynamicShared()) + Tile::kScrapAt + 4 * threadIdx.x;
+    const uint32_t scrap =
+        ptx::SharedAddress(ptx::DynamicShared()) + Tile::kScrapAt + 4 * threadIdx.x;
     const int row = threadIdx.x / kRowThreads;
     const T* const query = params_.q.At(cursor_.sequence, rows_.kv_head, rows_.first + row);
 #pragma unroll
@@ -88,7 +95,8 @@ class DecodeFeeder {
   }
 
   // Puts the new tokens among these keys in shared memory, as they are stored, so that nobody waits
-  // for the cache. A KV head's first lane stores them there too. Lane l has key l's slot if it is new.
+  // for the cache. A KV head's first lane stores them there too. Lane l has key l's slot if it is
+  // new.
   __device__ __forceinline__ void Append(const Cursor& at, int lane_slot, Shared keys) const {
     using Stored = typename DecodeCaches<T, Cache>::Stored;
     constexpr int kPackets = Tile::kDim / kPacketChannels, kRowsAtOnce = kWarpSize / kPackets;
@@ -102,7 +110,7 @@ class DecodeFeeder {
       Stored stored = {};
       if (is_new && packet * kPacketChannels < params_.head_size) {
         stored = params_.caches.NewToken(at.sequence, length, at.key + row - at.cached_keys,
-                                        rows_.kv_head, packet, params_.scoring);
+                                         rows_.kv_head, packet, params_.scoring);
         if (rows_.first == 0) params_.caches.Store(stored, layer_, slot, rows_.kv_head, packet);
       }
       if (is_new) {

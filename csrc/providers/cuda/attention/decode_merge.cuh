@@ -61,17 +61,21 @@ __global__ void __launch_bounds__(kMergeThreads)
   const DecodePlan& plan = params.plan;
   const Share share(params.sharing, blockIdx.y + 1);
   int border = 0, pieces = 0, lanes = 0;
-  if (share.tiles > 0 && share.first_tile > 0) {
+  if (share.left > 0 && share.first_tile > 0) {
     const int tiles_after =
         Share::TilesOf(params.sharing.sequences.Get(share.sequence)) - share.first_tile;
     border = (share.first_tile - 1) / share.size;  // Among this sequence's.
     pieces = border + 1 + CeilDiv(tiles_after, share.size);
     lanes = min(1 << (31 - __clz(pieces - 1)), kMostLanes);
   }
-  if (border >= lanes) return ptx::WaitForPreviousKernel();  // Or the call could end before it.
-
   const int columns = plan.ShareRows() * params.row_columns.value;
-  const int wanted = ((border * gridDim.x + blockIdx.x) * kMergeThreads + threadIdx.x) / lanes;
+  // Dealt out a warp at a time, since many busy warps on one multiprocessor would queue.
+  const int warp = (WarpIndex() * gridDim.x + blockIdx.x) * (pieces - 1) + border;
+  if (warp * kWarpSize >= columns * lanes || pieces == 0) {
+    return ptx::WaitForPreviousKernel();  // Or the call could end before that kernel.
+  }
+
+  const int wanted = (warp * kWarpSize + threadIdx.x % kWarpSize) / lanes;
   const int column = min(wanted, columns - 1), share_row = params.row_columns.Quotient(column);
   const int channel = 4 * params.row_columns.Remainder(column);
   const int decode_lane = plan.tile_rows.Quotient(share_row);
@@ -84,7 +88,6 @@ __global__ void __launch_bounds__(kMergeThreads)
     return params.workspace.At(block, piece == 0, row, channel);
   });
   if (stores) joined.Store(target);
-  TICK(12, threadIdx.x == 0 && blockIdx.x + blockIdx.y == 0)
 }
 
 }  // namespace infiniops::cuda::attention

@@ -15,12 +15,14 @@ struct DecodeTile {
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kWarpKeys = kDim == 64 ? 32 : 32 / sizeof(Cache), kKeys = kWarps * kWarpKeys;
   static constexpr int kStages = 64 * 1024 / (2 * kKeys * Shared::kRowBytes);
+  // On Hopper, they leave room for MergeKernel to start beside two blocks.
+  static constexpr int kRegisters = kCompilingWgmma && kWarps == 4 ? 200 : 255;
   using Share = DecodeShare<kKeys>;
 
   // What a warp has at the end of a piece. The padding spreads the rows over the banks.
   struct WarpResult {
     float out[DecodePlan::kTileRows][kDim + 4];
-    float lse[DecodePlan::kTileRows];
+    float2 largest_and_total[DecodePlan::kTileRows];
   };
 
   static constexpr int kRingRows = kStages * 2 * kWarpKeys;  // K, then V, in each stage.

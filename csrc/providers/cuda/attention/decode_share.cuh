@@ -8,7 +8,8 @@ namespace infiniops::cuda::attention {
 struct Sharing {
   CachedSequences sequences;
   Divisor shares;
-  bool may_split;  // If not, each sequence is a share. If so, all tiles together fit an int.
+  int sequences_per_share;  // If none is split.
+  bool may_split;           // If so, all tiles together fit an int.
 };
 
 struct DecodePiece {
@@ -26,8 +27,10 @@ struct DecodeShare {
   // Starting and merging a piece take about as long as reading this many tiles.
   static constexpr int kPieceTiles = 2;
 
-  int size;
-  int tiles;       // Left in this share. Not positive if the work ran out before it.
+  static constexpr int kWhole = -1;
+
+  int size;        // kWhole if shares have whole sequences.
+  int left;        // Tiles, or whole sequences. Not positive if the work ran out before this share.
   int sequence;    // Where they start,
   int first_tile;  // and how far into that sequence.
 
@@ -39,9 +42,9 @@ struct DecodeShare {
   // Every warp does the same search, so that none waits for another.
   __device__ __forceinline__ DecodeShare(const Sharing& sharing, int share) {
     const CachedSequences& sequences = sharing.sequences;
-    // A whole sequence, unless the search finds better.
-    size = INT_MAX, tiles = share < sequences.batch ? kWholeSequence : 0;
-    sequence = share, first_tile = 0;
+    // Whole sequences, unless the search finds better.
+    sequence = share * sharing.sequences_per_share, first_tile = 0;
+    size = kWhole, left = min(sequences.batch - sequence, sharing.sequences_per_share);
     if (!sharing.may_split) return;
 
     // A lane takes a run of sequences, so one scan of the warp serves a batch of any size.
@@ -51,22 +54,27 @@ struct DecodeShare {
       return (index < sequences.batch) * TilesOf(sequences.Get(min(index, sequences.batch - 1)));
     };
     int own = 0, longest = 0;
+    const auto count = [&](int i) {
+      const int tiles = (i < run) * tiles_of(lane * run + i);
+      own += tiles;
+      longest = max(longest, tiles);
+    };
+    if (run == 1) {
+      count(0);
+    } else {
 #pragma unroll 1
-    for (int i = 0; i < run; ++i) {
-      const int count = tiles_of(lane * run + i);
-      own += count;
-      longest = max(longest, count);
+      for (int i = 0; i < run; i += 4) count(i), count(i + 1), count(i + 2), count(i + 3);
     }
     const int total = __reduce_add_sync(kFullWarp, own);
     const int even = max(sharing.shares.Quotient(total - 1) + 1, kLeastTiles);
-    if (sequences.batch <= sharing.shares.value &&
-        __reduce_max_sync(kFullWarp, longest) <= even + kPieceTiles) {
-      return;
-    }
+    // Where cutting would save less than it costs, shares have whole sequences.
+    longest = __reduce_max_sync(kFullWarp, longest);
+    const int each = sharing.sequences_per_share;
+    if (int64_t{longest} * each <= even + even / 16 + kPieceTiles) return;
     size = even;
     first_tile = share * size;
-    tiles = min(size, total - first_tile);
-    if (tiles <= 0) return;
+    left = min(size, total - first_tile);
+    if (left <= 0) return;
 
     // Skips the leading lanes whose `count` of tiles lies wholly before the share.
     const auto skip = [&](int count) {
@@ -86,19 +94,16 @@ struct DecodeShare {
     DecodePiece piece{sequence, sequences.Get(sequence)};
     const int all_tiles = TilesOf(piece.sequence);
     piece.first_key = piece.sequence.first_key + first_tile * kTileKeys;
-    piece.tiles = min(all_tiles - first_tile, tiles);
+    piece.tiles = size == kWhole ? all_tiles : min(all_tiles - first_tile, left);
     piece.is_first = first_tile == 0;
     piece.is_whole = piece.tiles == all_tiles;
     if (layer == LayerIndex::kBad && piece.sequence.kind == SequenceKind::kNormal) {
       piece.sequence = {SequenceKind::kBad};
     }
-    tiles = tiles == kWholeSequence ? 0 : tiles - piece.tiles;
+    left -= size == kWhole ? 1 : piece.tiles;
     ++sequence, first_tile = 0;
     return piece;
   }
-
- private:
-  static constexpr int kWholeSequence = INT_MAX;
 };
 
 }  // namespace infiniops::cuda::attention

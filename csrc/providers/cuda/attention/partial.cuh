@@ -8,10 +8,11 @@
 
 namespace infiniops::cuda::attention {
 
-// Four channels of one query row's normalised output, with its base-2 log-sum-exp.
+// Four channels of one query row's output. Normalised, `lse` is its base-2 log-sum-exp.
 struct Partial {
   float4 out;
   float lse;
+  float total = 1;  // Of the weights in `out`, which are relative to 2^lse.
 
   template <class T>
   __device__ __forceinline__ void Store(const OutputPlace<T>& place) const {
@@ -48,24 +49,24 @@ struct PartialSum {
 #pragma unroll
     for (const Partial& part : parts) {
       const float weight = ptx::Exp2(part.lse - Shift(largest));
-      const float terms[] = {part.out.x, part.out.y, part.out.z, part.out.w, 1};
+      const float terms[] = {part.out.x, part.out.y, part.out.z, part.out.w, part.total};
 #pragma unroll
       for (int i = 0; i < 5; ++i) sums[i] = fmaf(weight, terms[i], sums[i]);
     }
   }
 
-  __device__ __forceinline__ Partial Normalised() const {
-    const float total = sums[4], factor = total == 0 ? 0.0f : __fdividef(1.0f, total);
+  __device__ __forceinline__ Partial Normalised(float scale = 1) const {
+    const float total = sums[4], factor = total == 0 ? 0.0f : __fdividef(scale, total);
     return {{sums[0] * factor, sums[1] * factor, sums[2] * factor, sums[3] * factor},
             largest + __log2f(total)};
   }
 };
 
 template <int kCount>
-__device__ __forceinline__ Partial Join(const Partial (&parts)[kCount]) {
+__device__ __forceinline__ Partial Join(const Partial (&parts)[kCount], float scale) {
   PartialSum sum;
   sum.Add(parts, [](float largest) { return largest; });
-  return sum.Normalised();
+  return sum.Normalised(scale);
 }
 
 // Joins what the kernel before left at `place_of(0)` to `place_of(pieces - 1)`, and waits for that
@@ -81,23 +82,26 @@ __device__ __forceinline__ Partial JoinPieces(int pieces, int lanes, PlaceOf pla
     }
     return value;
   };
+  PartialPlace places[kInFlight];
+  int first = threadIdx.x & (lanes - 1);
+  const auto find_places = [&] {
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) places[i] = place_of(first + i * lanes);
+  };
+  find_places();
   PartialSum sum;
 #pragma unroll 1
-  for (int start = 0; start < pieces; start += kInFlight * lanes) {
-    const int first = start + (threadIdx.x & (lanes - 1));
-    PartialPlace places[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) places[i] = place_of(min(first + i * lanes, pieces - 1));
+  for (int left = pieces;; first += kInFlight * lanes, find_places()) {
     ptx::WaitForPreviousKernel();
     Partial parts[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      parts[i] = places[i].Load();
-      if (first + i * lanes >= pieces) parts[i].lse = -INFINITY;
+      parts[i] = first + i * lanes < pieces ? places[i].Load() : Partial{{}, -INFINITY};
     }
     sum.Add(parts, [&](float own) {
       return across_lanes(own, [](float a, float b) { return fmaxf(a, b); });
     });
+    if ((left -= kInFlight * lanes) <= 0) break;
   }
 #pragma unroll
   for (float& own : sum.sums) own = across_lanes(own, [](float a, float b) { return a + b; });

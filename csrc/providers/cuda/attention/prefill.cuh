@@ -86,8 +86,8 @@ __device__ __forceinline__ void StoreRows(const Attention& attention,
     const int tile = row / 16, half = row / 8 % 2;
 #pragma unroll
     for (int block = 0; block < Tile::kDim / 8; ++block) {
-      const float* pair = attention.out[tile][block] + 2 * half;
-      staging.template Pair<typename Tile::Cache>(row, block) = PackPair<T>(pair[0], pair[1]);
+      const float2 pair = attention.Pair(tile, half, block);
+      staging.template Pair<typename Tile::Cache>(row, block) = PackPair<T>(pair.x, pair.y);
     }
     if (lane % 4 == 0 && row + lane / 4 < rows) {
       outputs.StoreLse(0, kv_head, first_row + row + lane / 4, attention.lse[tile][half]);
@@ -110,6 +110,7 @@ __device__ __forceinline__ void StoreRows(const Attention& attention,
 template <class T, class Tile>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor)
     PrefillKernel(const __grid_constant__ PrefillParams<T, typename Tile::Cache> params) {
+#ifndef __CUDA_ARCH_FEAT_SM90_ALL  // There, hopper/ takes every call.
   using Cache = typename Tile::Cache;
   using SharedQueries = typename Tile::SharedQueries;
   using SharedKeys = typename Tile::SharedKeys;
@@ -134,7 +135,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor
   const int block_end = is_bad ? 0 : params.scoring.mask.EndKey(end_position, sequence.keys);
   const HeadScoring<Tile::kOptions> scoring(params.scoring, kv_head, block_end);
   const int warp_row = tile * Tile::kRows + warp * Tile::kWarpRows;
-  const int packed_row = sequence.first_query * params.q.group.value + warp_row;
+  const int packed_row = Uniform(sequence.first_query * params.q.group.value + warp_row);
+  const int rows_left = Uniform(rows - warp_row);
   const int block_first = scoring.FirstKey(position_of(tile * Tile::kRows));
   // Some row of the warp sees the keys in its range, and every row those in the unmasked one.
   const int top = position_of(warp_row), bottom = position_of(warp_row + Tile::kWarpRows - 1);
@@ -160,8 +162,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor
     ptx::CommitCopies();
   };
   const auto query_of = [&](int row_tile, int half) {
-    const int row = warp_row + Attention::Softmax::Row(row_tile, half);
-    return QueryScoring{position_of(row),
+    const int row = packed_row + Attention::Softmax::Row(row_tile, half);
+    return QueryScoring{first_position - sequence.first_query + params.q.Token(row),
                         params.scoring.Slope(sequence.index, params.q.Head(kv_head, row))};
   };
 
@@ -194,7 +196,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor
   attention.Finish(__syncthreads_or(finder.poisoned),
                    kIsFloat8<Cache> ? params.scoring.v_scale[kv_head] : 1.0f);
   StoreRows<T, Tile>(attention, queries, params.outputs, params.head_size, kv_head, packed_row,
-                     rows - warp_row);
+                     rows_left);
+#endif
 }
 
 // As many KV heads as keep their K and V in half of the L2, and a divisor of them all.

@@ -49,7 +49,7 @@ struct HeadScoring {
   // each of this lane's rows. Returns the positive factor that is still to come.
   template <int kRowTiles, int kBlocks, class QueryOf>
   __device__ __forceinline__ float Apply(float (&products)[kRowTiles][kBlocks][4], int first_key,
-                                        QueryOf query_of) const {
+                                         QueryOf query_of) const {
     const int lane_key = first_key + threadIdx.x % 4 * 2;
     const auto for_each_row = [&](auto make_update) {
 #pragma unroll

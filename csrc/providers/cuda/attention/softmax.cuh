@@ -72,16 +72,20 @@ struct OnlineSoftmax {
     }
   }
 
+  __device__ __forceinline__ float RowTotal(int tile, int half, bool poisoned) const {
+    float sum = total[tile][half];
+    sum += __shfl_xor_sync(kFullWarp, sum, 1);
+    sum += __shfl_xor_sync(kFullWarp, sum, 2);
+    return poisoned ? NAN : sum;
+  }
+
   struct Ending {
     float lse;     // In base 2, and -inf if the row saw no key.
     float factor;  // For the row's weighted sum of values.
   };
 
   __device__ __forceinline__ Ending End(int tile, int half, bool poisoned, float v_scale) const {
-    float sum = total[tile][half];
-    sum += __shfl_xor_sync(kFullWarp, sum, 1);
-    sum += __shfl_xor_sync(kFullWarp, sum, 2);
-    if (poisoned) sum = NAN;
+    const float sum = RowTotal(tile, half, poisoned);
     return {largest[tile][half] + __log2f(sum), sum == 0 ? 0.0f : __fdividef(v_scale, sum)};
   }
 

@@ -35,13 +35,23 @@ struct WarpAttention {
     MultiplyValues(scores, values);
   }
 
-  // Divides by the totals. `out` is then in ChannelOrder.
+  // A lane's pair of channels in ChannelOrder. From fp8 values, one block of `out` has the lane's
+  // two even channels, and the next its two odd ones.
+  __device__ __forceinline__ float2 Pair(int tile, int half, int block) const {
+    if constexpr (kIsFloat8<Cache>) {
+      const int first = block / 2 * 2, column = 2 * half + block % 2;
+      return {out[tile][first][column], out[tile][first + 1][column]};
+    } else {
+      return {out[tile][block][2 * half], out[tile][block][2 * half + 1]};
+    }
+  }
+
+  // Divides by the totals.
   __device__ __forceinline__ void Finish(bool poisoned, float v_scale) {
     Softmax::ForEachRow([&](int tile, int half) {
       const auto ending = softmax.End(tile, half, poisoned, v_scale);
       lse[tile][half] = ending.lse;
       ScaleRow(out[tile], half, ending.factor);
-      if constexpr (kIsFloat8<Cache>) PairNeighbours(tile, half);
     });
   }
 
@@ -81,16 +91,6 @@ struct WarpAttention {
           ptx::MultiplyAdd<T>(out[tile][2 * block + 1], p[tile], v.part[2], v.part[3]);
         }
       }
-    }
-  }
-
-  // From fp8 values, one block has a lane's two even channels, and the next its two odd ones.
-  __device__ __forceinline__ void PairNeighbours(int tile, int half) {
-#pragma unroll
-    for (int block = 0; block < kDim / 8; block += 2) {
-      const float even = out[tile][block][2 * half + 1];
-      out[tile][block][2 * half + 1] = out[tile][block + 1][2 * half];
-      out[tile][block + 1][2 * half] = even;
     }
   }
 };

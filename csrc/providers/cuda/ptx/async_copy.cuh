@@ -15,15 +15,17 @@ __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-#define INFINIOPS_COPY_ASYNC(instruction)                                \
-  asm volatile("{\n.reg .pred zeros, writes;\n"                          \
-               "setp.ne.b32 zeros, %2, 0;\nsetp.ne.b32 writes, %3, 0;\n" \
-               "@writes " instruction ", zeros;\n}" ::"r"(target),       \
-               "l"(source), "r"(int{!wanted}), "r"(int{writes})          \
-               : "memory")
+#define INFINIOPS_COPY_ASYNC(instruction)                       \
+  asm volatile(                                                 \
+      "{\n.reg .pred zeros, writes;\n"                          \
+      "setp.ne.b32 zeros, %2, 0;\nsetp.ne.b32 writes, %3, 0;\n" \
+      "@writes " instruction ", zeros;\n}" ::"r"(target),       \
+      "l"(source), "r"(int{!wanted}), "r"(int{writes})          \
+      : "memory")
 
 // Starts a copy of 16 bytes, if it `writes` at all. If they are not `wanted`, it writes zeros and
-// never touches `source`. Give it no eviction policy: ptxas 13.0 can make that an illegal instruction.
+// never touches `source`. Give it no eviction policy: ptxas 13.0 can make that an illegal
+// instruction.
 __device__ __forceinline__ void CopyAsync(uint32_t target, const void* source, bool wanted,
                                           bool writes = true) {
   INFINIOPS_COPY_ASYNC("cp.async.cg.shared.global.L2::128B [%0], [%1], 16");

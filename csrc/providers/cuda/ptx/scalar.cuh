@@ -14,8 +14,10 @@ __device__ __forceinline__ float Exp2(float x) {
 
 // A store to global memory with no branch, so that the loads before several of them overlap.
 __device__ __forceinline__ void StoreIf(bool wanted, void* target, uint4 v) {
-  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.global.v4.u32 [%0], {%1, %2, %3, %4};\n}" ::"l"(target),
-               "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(int{wanted}));
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.global.v4.u32 [%0], {%1, %2, %3, %4};\n}" ::
+          "l"(target),
+      "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(int{wanted}));
 }
 
 // Loads read-only data that is used once, leaving the L1 to what is used again.

@@ -26,8 +26,7 @@ struct SharedOperand {
   }
 };
 
-#define INFINIOPS_SUMS_4(b) \
-  "+f"(sums[b][0]), "+f"(sums[b][1]), "+f"(sums[b][2]), "+f"(sums[b][3])
+#define INFINIOPS_SUMS_4(b) "+f"(sums[b][0]), "+f"(sums[b][1]), "+f"(sums[b][2]), "+f"(sums[b][3])
 #define INFINIOPS_SUMS_16(b) \
   INFINIOPS_SUMS_4(b), INFINIOPS_SUMS_4(b + 1), INFINIOPS_SUMS_4(b + 2), INFINIOPS_SUMS_4(b + 3)
 #define INFINIOPS_SUMS_32(b) INFINIOPS_SUMS_16(b), INFINIOPS_SUMS_16(b + 4)
@@ -39,15 +38,16 @@ struct SharedOperand {
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
   "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define INFINIOPS_WGMMA_OF(type, columns, adds, operands, ...)                                   \
-  asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, " adds ", 0;\n"                           \
+  asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, " adds                                    \
+               ", 0;\n"                                                                          \
                "wgmma.mma_async.sync.aligned.m64n" columns "k16.f32." type "." type " " operands \
                ";\n}"                                                                            \
                : __VA_ARGS__)
-#define INFINIOPS_WGMMA(...)                       \
-  if constexpr (std::is_same_v<T, __half>) {       \
-    INFINIOPS_WGMMA_OF("f16", __VA_ARGS__);        \
-  } else {                                         \
-    INFINIOPS_WGMMA_OF("bf16", __VA_ARGS__);       \
+#define INFINIOPS_WGMMA(...)                 \
+  if constexpr (std::is_same_v<T, __half>) { \
+    INFINIOPS_WGMMA_OF("f16", __VA_ARGS__);  \
+  } else {                                   \
+    INFINIOPS_WGMMA_OF("bf16", __VA_ARGS__); \
   }
 
 // Starts sums[64 x kColumns] = a[64 x 16] * b, plus `sums` if it `adds`. The rows of `b` in shared

@@ -5,24 +5,6 @@
 #include "providers/cuda/attention/operands.cuh"
 #include "providers/cuda/ptx/tensor_copy.cuh"
 
-#ifndef X_QREG
-#define X_QREG (kDim == 128)
-#endif
-#ifndef X_STAGES
-#define X_STAGES (kDim == 64 ? 4 : 2)
-#endif
-#ifndef X_VSTAGES
-#define X_VSTAGES X_STAGES
-#endif
-#ifndef X_NOTICE
-#define X_NOTICE 2
-#endif
-#ifndef X_KEYS
-#define X_KEYS (kDim <= 128 ? 128 : 64)
-#endif
-#ifndef X_LREG
-#define X_LREG (kConsumers == 3 ? 32 : 40)
-#endif
 namespace infiniops::cuda::attention::hopper {
 
 // Q, K and V lie in shared memory as panels of this many channels, whose rows the swizzle spans.
@@ -33,13 +15,13 @@ constexpr int kWarpgroupSize = 4 * kWarpSize, kLoaders = 3;
 template <int kDimValue>
 struct BlockShape {
   static constexpr int kDim = kDimValue, kPanels = kDim / kPanelChannels;
-  static constexpr int kRows = TaskBounds::TileRows(kDim), kKeys = X_KEYS;
+  static constexpr int kRows = TaskBounds::TileRows(kDim), kKeys = kDim <= 128 ? 128 : 64;
   static constexpr int kConsumers = kRows / 64, kConsumerWarps = 4 * kConsumers;
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
-  static constexpr int kKeyStages = X_STAGES, kValueStages = X_VSTAGES;
-  static constexpr bool kQueriesInRegisters = X_QREG;
-  static constexpr int kQueryStages = kDim == 256 || kQueriesInRegisters || (kDim == 128 && kConsumers == 3) ? 1 : 2;
-  static constexpr int kProducerRegisters = X_LREG;
+  static constexpr int kKeyStages = kDim == 64 ? 4 : 2, kQueryStages = kDim == 64 ? 2 : 1;
+  // That saves reading them at every step. Only at this head size is there room.
+  static constexpr bool kQueriesInRegisters = kDim == 128;
+  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40;
   static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kConsumers / 8 * 8;
 };
 
@@ -117,18 +99,17 @@ template <class Shape>
 struct SharedMemory {
   using QueryRing = Ring<Shape::kQueryStages, Shape::kPanels * Shape::kRows * kPanelRowBytes>;
   using KeyRing = Ring<Shape::kKeyStages, Shape::kPanels * Shape::kKeys * kPanelRowBytes>;
-  using ValueRing = Ring<Shape::kValueStages, Shape::kPanels * Shape::kKeys * kPanelRowBytes>;
 
   // The scheduler is at most kQueryStages + 2 turns ahead of the one that a consumer is storing.
   static constexpr int kTurns = 8;
   static constexpr int kWarpStagingBytes = 16 * std::min(Shape::kPanels, 2) * kPanelRowBytes;
   static constexpr int kKeysAt = QueryRing::kBytes, kValuesAt = kKeysAt + KeyRing::kBytes;
-  static constexpr int kStagingAt = kValuesAt + ValueRing::kBytes;
+  static constexpr int kStagingAt = kValuesAt + KeyRing::kBytes;
   static constexpr int kTurnsAt = kStagingAt + Shape::kConsumerWarps * kWarpStagingBytes;
   static constexpr int kBarriersAt = kTurnsAt + kTurns * sizeof(Turn);
   static constexpr int kKeyBarriersAt = kBarriersAt + QueryRing::kBarrierBytes;
   static constexpr int kValueBarriersAt = kKeyBarriersAt + KeyRing::kBarrierBytes;
-  static constexpr int kTurnBarriersAt = kValueBarriersAt + ValueRing::kBarrierBytes;
+  static constexpr int kTurnBarriersAt = kValueBarriersAt + KeyRing::kBarrierBytes;
   static constexpr int kBytes = kTurnBarriersAt + 2 * ptx::Barrier::kBytes;
 
   // The swizzle needs this alignment.
@@ -146,7 +127,7 @@ struct SharedMemory {
   static __device__ __forceinline__ KeyRing Keys() {
     return {Address(kKeysAt), Address(kKeyBarriersAt)};
   }
-  static __device__ __forceinline__ ValueRing Values() {
+  static __device__ __forceinline__ KeyRing Values() {
     return {Address(kValuesAt), Address(kValueBarriersAt)};
   }
   static __device__ __forceinline__ uint32_t Staging(int consumer_warp) {

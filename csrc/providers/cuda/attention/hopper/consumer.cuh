@@ -26,18 +26,14 @@ class Consumer {
       } else {
         FirstRound<kKeys>();
       }
-      TICK(8, threadIdx.x == 128 && blockIdx.x == 0 && turns_ == 1)
       ClearOutput();
       while (key_ >= first_key_) LaterRound();
       StartValues();
       has_turn = BeginTurn();
       AwaitValues();
-      TICK(9, threadIdx.x == 128 && blockIdx.x == 0)
       output_.Take(Shared::TurnAt(turns_ - 2), softmax_, out_);
     }
     output_.Flush(Shared::TurnAt(turns_ - 2));
-    TICK(10, threadIdx.x == 128 && blockIdx.x == 0)
-    TICK(11, threadIdx.x == 256)
     if (Index() == 0) WaitToGo();  // Leaves the barrier as it was found.
   }
 
@@ -62,7 +58,8 @@ class Consumer {
   }
 
   __device__ __forceinline__ int Position(const Turn& turn, int warp_row) const {
-    return turn.position + params_.q.Token(turn.first_row + min(16 * warp_ + warp_row, turn.rows - 1));
+    return turn.position +
+           params_.q.Token(turn.first_row + min(16 * warp_ + warp_row, turn.rows - 1));
   }
 
   // False if there is no more work.
@@ -76,8 +73,8 @@ class Consumer {
       const Panel rows = Unhoisted(Panel{Shared::Queries().Buffer(index)}.Skip(16 * warp_));
 #pragma unroll
       for (int step = 0; step < kDim / 16; ++step) {
-        queries_[step] = rows.Skip(step / kPanelSteps * Shape::kRows)
-                             .template LoadA<T>(0, step % kPanelSteps);
+        queries_[step] =
+            rows.Skip(step / kPanelSteps * Shape::kRows).template LoadA<T>(0, step % kPanelSteps);
       }
       ArriveAsWarp(Shared::Queries().Emptied(index));
     }
@@ -85,7 +82,8 @@ class Consumer {
     scale_ = scoring.scale;
     first_key_ = Uniform(turn.first_key);
     key_ = first_key_ + (steps - 1) * kKeys;
-    first_plain_key_ = Uniform(scoring.OnlyScales() ? scoring.FirstKey(Position(turn, 15)) : INT_MAX);
+    first_plain_key_ =
+        Uniform(scoring.OnlyScales() ? scoring.FirstKey(Position(turn, 15)) : INT_MAX);
     last_plain_key_ = Uniform(scoring.EndKey(Position(turn, 0)) - kKeys);
     const int end_key = scoring.EndKey(Position(turn, 63 - 16 * (warp_ % 4)));
     is_short_ = kShortKeys < kKeys && Uniform(end_key) - key_ <= kShortKeys;
@@ -133,10 +131,10 @@ class Consumer {
       };
       if constexpr (Shape::kQueriesInRegisters) {
         ptx::StartProduct<T, kCount, false>(scores[0], queries_[step], keys.Skip(offset(kKeys)),
-                                           step > 0);
+                                            step > 0);
       } else {
         ptx::StartProduct<T, kCount, false>(scores[0], queries.Skip(offset(Shape::kRows)),
-                                           keys.Skip(offset(kKeys)), step > 0);
+                                            keys.Skip(offset(kKeys)), step > 0);
       }
     }
     ptx::CommitProducts();
@@ -174,12 +172,14 @@ class Consumer {
     float scale = scale_;
     if (__builtin_expect(key_ < first_plain_key_ || key_ > last_plain_key_, 0)) {
       const Turn& turn = Shared::TurnAt(turns_ - 1);
-      scale = HeadScoring<true>(params_.scoring, turn.kv_head, turn.keys).Apply(scores, key_, [&](int, int half) {
-        const int row = Softmax::Row(0, half);
-        const int head = params_.q.Head(turn.kv_head, turn.first_row + 16 * warp_ + row);
-        return QueryScoring{Position(turn, row),
-                            turn.keys > 0 ? params_.scoring.Slope(turn.sequence, head) : 0};
-      });
+      scale =
+          HeadScoring<true>(params_.scoring, turn.kv_head, turn.keys)
+              .Apply(scores, key_, [&](int, int half) {
+                const int row = Softmax::Row(0, half);
+                const int head = params_.q.Head(turn.kv_head, turn.first_row + 16 * warp_ + row);
+                return QueryScoring{Position(turn, row),
+                                    turn.keys > 0 ? params_.scoring.Slope(turn.sequence, head) : 0};
+              });
     }
     grew_ = false;
     softmax_.Weigh(scores, scale, [&](int, int half, float factor) {
@@ -222,7 +222,7 @@ class Consumer {
   }
 
   const Params<T>& params_;
-  const int warp_;      // Among the consumers'.
+  const int warp_;  // Among the consumers'.
   WarpOutput<T, Shape> output_;
   unsigned turns_ = 0;  // Begun so far.
   unsigned use_ = 0;    // Of K's ring, in this round. V's is one behind.
@@ -236,7 +236,7 @@ class Consumer {
 
   ptx::Fragment weights_[kKeys / 16];
   float out_[kDim / 8][4];
-  bool grew_;          // Whether `out_` must be scaled by `factors_`.
+  bool grew_;  // Whether `out_` must be scaled by `factors_`.
   float factors_[2];
 };
 

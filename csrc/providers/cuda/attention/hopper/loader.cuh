@@ -52,7 +52,7 @@ class Loader {
   static constexpr int kPanelBytes = Shape::kKeys * kPanelRowBytes;
   static constexpr int kRunBytes = kRunKeys * kPanelRowBytes;
   // Taking the next turn, and loading its queries, lasts about this many steps.
-  static constexpr int kStepsOfNotice = X_NOTICE;
+  static constexpr int kStepsOfNotice = 2;
 
   template <class Callback>
   static __device__ __forceinline__ void ForEachSide(Callback callback) {
@@ -189,7 +189,8 @@ class Loader {
 #pragma unroll 1
       for (int panel = 0; panel < Shape::kPanels; ++panel) {
         const auto address = [&](int chunk) {
-          return LaneChunk(buffer + run * kRunBytes + panel * kPanelBytes, chunk * Panel::kFillRows);
+          return LaneChunk(buffer + run * kRunBytes + panel * kPanelBytes,
+                           chunk * Panel::kFillRows);
         };
         uint2 bytes[kChunks];
 #pragma unroll

@@ -22,7 +22,6 @@ __global__ void __launch_bounds__(kMergeWarps* kWarpSize)
     MergeKernel(const __grid_constant__ MergeParams<T> params) {
   const Workspace& workspace = params.workspace;
   ptx::WaitForPreviousKernel();
-  TICK(12, threadIdx.x == 0 && blockIdx.x == 0)
   const unsigned heads = workspace.header->split_tiles * workspace.kv_heads;
   for (unsigned unit = WarpIndex() * gridDim.x + blockIdx.x; unit < heads * workspace.partial_rows;
        unit += gridDim.x * kMergeWarps) {
@@ -34,7 +33,7 @@ __global__ void __launch_bounds__(kMergeWarps* kWarpSize)
       JoinPieces</*in flight=*/8, /*most lanes=*/1>(task.pieces, 1, [&](int piece) {
         const int source = workspace.PartialRow(task.partial + piece, kv_head, row);
         return PartialPlace{workspace.outputs + source * params.head_size + channel,
-                             workspace.lses + source};
+                            workspace.lses + source};
       }).Store(params.outputs.At(task.sequence, kv_head, task.first_row + row, channel));
     }
   }

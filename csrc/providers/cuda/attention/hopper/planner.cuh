@@ -70,13 +70,13 @@ struct Strategy {
   static __device__ __forceinline__ int ChoosePieceSteps(const PlannerParams& params,
                                                          const Census& census, float fair) {
     constexpr int kStepsToStart = 2, kStepsToMerge = 2, kPiecesBits = 8;
-    const float longest = census.longest;
-    const float long_tiles = rintf(__fdividef(census.fourth_powers, FourthPower(longest)));
-    // A tile of more than n steps has fewer than twice its steps over n pieces. One more step
-    // covers the rounding of the sum.
-    const float least = fmaxf(2.001f * __fdividef(census.steps, params.partials),
+    // Cut to n steps, a longer tile has under twice its steps over n pieces, so all have a place
+    // in the workspace. The factor's excess covers the rounding of the census.
+    const float least = fmaxf(2.01f * __fdividef(census.steps, params.partials),
                               params.step_keys.Quotient(TaskBounds::kLeastPieceKeys));
-    unsigned best = UINT_MAX;
+    if ((census.longest + 1) / 2 < least) return census.longest;
+    const float long_tiles = rintf(__fdividef(census.fourth_powers, FourthPower(census.longest)));
+    unsigned best = UINT_MAX;  // A time's leading bits, then its pieces.
     for (int pieces = 1 + threadIdx.x % kWarpSize; pieces <= params.max_pieces;
          pieces += kWarpSize) {
       const int steps = CeilDiv(census.longest, pieces);
@@ -130,7 +130,6 @@ __global__ void __launch_bounds__(kPlannerThreads)
   __shared__ int bins[kPlannerThreads], tails[kPlannerWarps], section_sizes[kSections];
   __shared__ int partials, split_tiles;
   __shared__ Census censuses[kPlannerWarps];
-  TICK(0, threadIdx.x == 0)
   ptx::AllowNextKernel();
   const int warp = WarpIndex(), lane = threadIdx.x % kWarpSize;
   const bool has_layer = params.layer.Read() != LayerIndex::kBad;
@@ -146,7 +145,6 @@ __global__ void __launch_bounds__(kPlannerThreads)
   __syncthreads();
   tail = __reduce_min_sync(kFullWarp, tails[lane % kPlannerWarps]);
 
-  TICK(1, threadIdx.x == 0)
   const auto plan = [&](int tile) {
     return tile < params.tiles ? PlanTile(params, tile, params.source.Find(tile, tail), has_layer)
                                : PlannedTile{};
@@ -173,7 +171,6 @@ __global__ void __launch_bounds__(kPlannerThreads)
   __syncthreads();
   const Strategy strategy(params, (lane < kPlannerWarps ? censuses[lane] : Census{}).OfWarp());
 
-  TICK(2, threadIdx.x == 0)
   const auto pieces_of = [&](const Task& task) {
     return task.steps <= strategy.piece_steps ? 1 : CeilDiv(task.steps, strategy.piece_steps);
   };
@@ -202,7 +199,8 @@ __global__ void __launch_bounds__(kPlannerThreads)
     const int bin = bin_of(planned, task.pieces);
     int place = atomicAdd(&bins[bin], task.pieces);
 #pragma unroll 1
-    for (int section = 0; section < bin / kLengthClasses; ++section) place += section_sizes[section];
+    for (int section = 0; section < bin / kLengthClasses; ++section)
+      place += section_sizes[section];
     if (task.pieces == 1) {
       params.workspace.tasks[place] = task;
       return;
@@ -222,7 +220,6 @@ __global__ void __launch_bounds__(kPlannerThreads)
   if (threadIdx.x == 0) {
     *params.workspace.header = {params.blocks, tasks, strategy.section_heads, split_tiles};
   }
-  TICK(3, threadIdx.x == 0)
   ptx::WaitForPreviousKernel();  // So that the next kernel, by waiting for this one, has too.
 }
 

@@ -40,9 +40,7 @@ __device__ __forceinline__ void Schedule(const Params<T>& params) {
   const int lane = threadIdx.x % kWarpSize;
   const Workspace& workspace = params.workspace;
   const int layer = params.layer.Read();
-  TICK(4, lane == 0 && blockIdx.x == 0)
   ptx::WaitForPreviousKernel();
-  TICK(5, lane == 0 && blockIdx.x == 0)
   const unsigned tasks = workspace.header->tasks, section_heads = workspace.header->section_heads;
 
   for (unsigned index = 0;; ++index) {
@@ -65,11 +63,9 @@ __device__ __forceinline__ void Schedule(const Params<T>& params) {
     }
     ArriveAsWarp(Shared::Turns().Filled(index));
 
-    TICK(6, lane == 0 && blockIdx.x == 0 && index == 0)
     Shared::Queries().WaitUntilEmpty(index);
     if (!ends) LoadQueries<T, Shape>(params, turn, Shared::Queries().Buffer(index));
     ArriveAsWarp(Shared::Queries().Filled(index));
-    TICK(7, lane == 0 && blockIdx.x == 0 && index == 0)
     if (ends) return;
   }
 }

@@ -12,8 +12,7 @@ struct TileOwner {
   int tile;  // Within the sequence. It may be past the last.
 };
 
-// A source's `Bound(sequence)` is the sequence's own index if it ends the sound ones. `Find` gets
-// the least of all those, or the batch size.
+// In both, the `tail` of `Find` is the first sequence that `EndsSoundOnes`, or the batch size.
 struct PackedSource {
   PackedSequences sequences;
   Divisor tile_rows;
@@ -34,8 +33,9 @@ struct PackedSource {
       }
     }
     const auto found = sequences.Get(low, tail);
-    return {found.kind,    low,        found.first_query,      found.queries,
-            found.keys, found.slots.first_slot, tile - FirstTile(low)};
+    return {found.kind,           low,        found.first_query,
+            found.queries,        found.keys, found.slots.first_slot,
+            tile - FirstTile(low)};
   }
 
  private:
@@ -54,8 +54,13 @@ struct CachedSource {
   __device__ __forceinline__ TileOwner Find(int tile, int) const {
     const int index = sequence_tiles.Quotient(tile);
     const auto found = sequences.Get(index);
-    return {found.kind, index, 0, sequences.queries, found.keys,
-            sequences.Slots(index, found).first_slot, sequence_tiles.Remainder(tile)};
+    return {found.kind,
+            index,
+            0,
+            sequences.queries,
+            found.keys,
+            sequences.Slots(index, found).first_slot,
+            sequence_tiles.Remainder(tile)};
   }
 };
 

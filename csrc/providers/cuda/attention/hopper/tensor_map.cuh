@@ -5,8 +5,6 @@
 
 namespace infiniops::cuda::attention::hopper {
 
-inline bool CanMap(const Tensor& tensor) { return !tensor.empty(); }
-
 // As [layers, slots, heads, head_size], in boxes of one panel of one head. Channels past the head's
 // last arrive as zeros.
 inline Status MapSlots(const Tensor& tensor, bool stacked, int box_slots, CUtensorMap& map) {
@@ -26,7 +24,8 @@ inline Status MapSlots(const Tensor& tensor, bool stacked, int box_slots, CUtens
   cuuint64_t sizes[4], strides[4];
   for (int axis = 0; axis < 4; ++axis) {
     sizes[axis] = shape[axis];
-    strides[axis] = shape[axis] > 1 ? steps[axis] : kPacketBytes;  // It must be aligned, used or not.
+    strides[axis] =
+        shape[axis] > 1 ? steps[axis] : kPacketBytes;  // It must be aligned, used or not.
   }
   const cuuint32_t box[] = {kPanelChannels, 1, static_cast<cuuint32_t>(box_slots), 1};
   const cuuint32_t every_element[] = {1, 1, 1, 1};
@@ -35,8 +34,8 @@ inline Status MapSlots(const Tensor& tensor, bool stacked, int box_slots, CUtens
              every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result == CUDA_SUCCESS) return {};
-  return Internal("CUDA failed while describing keys or values of shape ", tensor.shape,
-                  ": error ", static_cast<int>(result));
+  return Internal("CUDA failed while describing keys or values of shape ", tensor.shape, ": error ",
+                  static_cast<int>(result));
 }
 
 }  // namespace infiniops::cuda::attention::hopper
