@@ -98,8 +98,10 @@ struct TaskBounds {
     const int64_t group = GroupSize(heads, kv_heads);
     const int64_t tiles = tokens * group / TileRows(head_size) + batch + 1;
     const int64_t rows = std::clamp<int64_t>(max_queries, 0, tokens) * group;
-    // One sequence with this many tiles keeps every multiprocessor busy.
-    const bool fills = batch == 1 && rows / TileRows(head_size) * kv_heads >= kMaxPartials / 2;
+    // Many tiles of one sequence, or of equal whole prompts, leave none to hold the GPU up.
+    const bool even =
+        batch == 1 || (tokens == batch * std::min(max_queries, tokens) && max_keys == max_queries);
+    const bool fills = even && batch * (rows / TileRows(head_size)) * kv_heads >= kMaxPartials / 2;
     return {tiles, rows, fills ? 0 : std::min<int64_t>(max_keys, INT32_MAX), kv_heads, head_size};
   }
 

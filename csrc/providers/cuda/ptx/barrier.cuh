@@ -24,6 +24,11 @@ struct Barrier {
                  : "memory");
   }
 
+  // The phase then also lasts until this thread's `cp.async` copies so far have landed.
+  __device__ __forceinline__ void ExpectCopies() const {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address) : "memory");
+  }
+
   // Waits for the end of `phase`, of which only the parity counts. Phase -1 has ended at the start.
   __device__ __forceinline__ void Wait(int phase) const {
     asm volatile(

@@ -21,7 +21,7 @@ __device__ __forceinline__ void CopyBox(uint32_t target, const CUtensorMap& map,
       : "memory");
 }
 
-// TMA and wgmma see this thread's earlier writes to shared memory only after this.
+// TMA and wgmma see the writes to shared memory that this thread has made or seen only after this.
 __device__ __forceinline__ void FenceAsyncProxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }

@@ -77,6 +77,8 @@ class Consumer {
             rows.Skip(step / kPanelSteps * Shape::kRows).template LoadA<T>(0, step % kPanelSteps);
       }
       ArriveAsWarp(Shared::Queries().Emptied(index));
+    } else {
+      ptx::FenceAsyncProxy();
     }
     const HeadScoring<true> scoring(params_.scoring, turn.kv_head, turn.keys);
     scale_ = scoring.scale;

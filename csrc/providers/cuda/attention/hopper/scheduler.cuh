@@ -6,7 +6,7 @@
 
 namespace infiniops::cuda::attention::hopper {
 
-// Rows past the tile's last become zeros.
+// Starts the copies. Rows past the tile's last become zeros.
 template <class T, class Shape>
 __device__ __forceinline__ void LoadQueries(const Params<T>& params, const Turn& turn,
                                             uint32_t buffer) {
@@ -29,9 +29,6 @@ __device__ __forceinline__ void LoadQueries(const Params<T>& params, const Turn&
       }
     }
   }
-  ptx::CommitCopies();
-  ptx::WaitForCopies<0>();
-  ptx::FenceAsyncProxy();
 }
 
 template <class T, class Shape>
@@ -65,6 +62,7 @@ __device__ __forceinline__ void Schedule(const Params<T>& params) {
 
     Shared::Queries().WaitUntilEmpty(index);
     if (!ends) LoadQueries<T, Shape>(params, turn, Shared::Queries().Buffer(index));
+    Shared::Queries().Filled(index).ExpectCopies();
     ArriveAsWarp(Shared::Queries().Filled(index));
     if (ends) return;
   }
