@@ -35,9 +35,9 @@ Status LaunchDecode(const FlashAttnWithKvcache& op, const Context& context) {
                                                                 (Tile::kSharedBytes + 1024));
   const CachedSequences sequences = op.sequences();
   const int wave = plan.Shares(resident, sequences.batch * op.num_splits);
-  const int64_t most_tiles = CeilDiv(int64_t{sequences.capacity}, Tile::kKeys) + 1;
-  const bool always_whole = sequences.batch <= wave &&
-                            most_tiles - 1 <= Tile::Share::kLeastTiles + Tile::Share::kPieceTiles;
+  const int64_t most_tiles = std::max(CeilDiv(sequences.capacity, Tile::kKeys), 1);
+  const bool always_whole =
+      sequences.batch <= wave && most_tiles <= Tile::Share::kLeastTiles + Tile::Share::kPieceTiles;
   const bool may_split =
       op.num_splits != 1 && !always_whole && most_tiles * sequences.batch < INT_MAX / 2;
   const int shares = may_split ? wave : sequences.batch;

@@ -39,11 +39,9 @@ class DecodeFeeder {
     const bool is_read = lane_key < at.keys && slot != SequenceSlots::kBad;
     if (at.key < at.keys) {
       const bool is_new = is_read && lane_key >= at.cached_keys;
-      FillKeysAndValues<kWarpKeys, /*may leave=*/true>(keys, keys.Skip(kWarpKeys), k_, v_,
-                                                       is_new    ? kLeaveRow
-                                                       : is_read ? slot
-                                                                 : SequenceSlots::kBad,
-                                                       params_.head_size);
+      const int source = is_read ? slot : SequenceSlots::kBad;
+      FillKeysAndValues<kWarpKeys, /*may leave=*/true>(
+          keys, keys.Skip(kWarpKeys), k_, v_, is_new ? kLeaveRow : source, params_.head_size);
       if (__any_sync(kFullWarp, is_new)) Append(at, is_new ? slot : SequenceSlots::kBad, keys);
     }
     ptx::CommitCopies();
@@ -78,18 +76,19 @@ class DecodeFeeder {
   }
 
   // Later, they would queue behind all the keys that are under way.
-  __device__ __forceinline__ void PrefetchQueries() const {
-    constexpr int kRowThreads = Tile::kThreads / DecodePlan::kTileRows;
-    constexpr int kSectorChannels = 32 / sizeof(T);
+  __device__ __forceinline__ void PrefetchQueries() {
+    constexpr int kSectorChannels = 32 / sizeof(T), kRowSectors = Tile::kDim / kSectorChannels;
+    scrap_ = scrap_ + 1 == Tile::kScraps ? 0 : scrap_ + 1;
     const uint32_t scrap =
-        ptx::SharedAddress(ptx::DynamicShared()) + Tile::kScrapAt + 4 * threadIdx.x;
-    const int row = threadIdx.x / kRowThreads;
-    const T* const query = params_.q.At(cursor_.sequence, rows_.kv_head, rows_.first + row);
+        ptx::SharedAddress(ptx::DynamicShared()) + Tile::kScrapsAt + scrap_ * Tile::kScrapBytes;
 #pragma unroll
-    for (int first = 0; first < Tile::kDim; first += kRowThreads * kSectorChannels) {
-      const int channel = first + threadIdx.x % kRowThreads * kSectorChannels;
+    for (int first = 0; first < Tile::kPrefetchedSectors; first += Tile::kThreads) {
+      const unsigned sector = first + threadIdx.x;
+      const int row = sector / kRowSectors, channel = sector % kRowSectors * kSectorChannels;
       if (row < rows_.count && channel < params_.head_size) {
-        ptx::PrefetchToL1(query + channel, scrap);
+        ptx::PrefetchToL1(
+            params_.q.At(cursor_.sequence, rows_.kv_head, rows_.first + row) + channel,
+            scrap + 4 * sector);
       }
     }
   }
@@ -131,6 +130,7 @@ class DecodeFeeder {
   Cursor cursor_ = {};
   int tiles_ = 0, first_slot_ = 0;
   unsigned page_;
+  int scrap_ = 0;
 };
 
 }  // namespace infiniops::cuda::attention

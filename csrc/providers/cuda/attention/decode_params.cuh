@@ -6,7 +6,7 @@
 
 namespace infiniops::cuda::attention {
 
-// At most 98 KB: two blocks on a Hopper multiprocessor, one on any other.
+// At most 99 KB: two blocks on a Hopper multiprocessor, one on any other.
 template <class CacheType, int kDimValue>
 struct DecodeTile {
   using Cache = CacheType;
@@ -28,8 +28,10 @@ struct DecodeTile {
   static constexpr int kRingRows = kStages * 2 * kWarpKeys;  // K, then V, in each stage.
   // After the warps' rings come their results, and in the same place, before those, the queries.
   static constexpr int kRingsBytes = kWarps * kRingRows * Shared::kRowBytes;
-  static constexpr int kScrapAt = kRingsBytes + kWarps * sizeof(WarpResult);
-  static constexpr int kSharedBytes = kScrapAt + 4 * kThreads;
+  // Last, a scrap for each prefetch of queries that can be under way.
+  static constexpr int kPrefetchedSectors = 128, kScrapBytes = 4 * kPrefetchedSectors;
+  static constexpr int kScraps = kStages + 1, kScrapsAt = kRingsBytes + kWarps * sizeof(WarpResult);
+  static constexpr int kSharedBytes = kScrapsAt + kScraps * kScrapBytes;
   static_assert(kSharedBytes <= kPortableSharedBytes);
 };
 

@@ -143,7 +143,7 @@ struct SharedMemory {
     Queries().Init(1, Shape::kConsumerWarps);
     Keys().Init(kLoaders, Shape::kConsumerWarps);
     Values().Init(kLoaders, Shape::kConsumerWarps);
-    Turns().Init(1, kLoaders);
+    Turns().Init(kWarpSize, kLoaders);
     ptx::FenceAsyncProxy();
   }
 };

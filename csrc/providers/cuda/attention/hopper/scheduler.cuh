@@ -58,7 +58,8 @@ __device__ __forceinline__ void Schedule(const Params<T>& params) {
       turn.kv_head = round / tasks * section_heads + number % section_heads;
       turn.layer = layer;
     }
-    ArriveAsWarp(Shared::Turns().Filled(index));
+    __syncwarp();
+    Shared::Turns().Filled(index).Arrive();  // Each lane, for the word that it wrote.
 
     Shared::Queries().WaitUntilEmpty(index);
     if (!ends) LoadQueries<T, Shape>(params, turn, Shared::Queries().Buffer(index));
