@@ -19,9 +19,10 @@ function(infiniops_find_nvcc switch)
 endfunction()
 
 macro(infiniops_enable_cuda)
-  # The wheels keep their libraries in lib, and nvcc looks in lib64.
+  # The wheels keep their libraries in lib, and nvcc looks in lib64. It goes in CUDAFLAGS, since
+  # CMake tests the compiler with that alone when it is set.
   if(CMAKE_CUDA_COMPILER MATCHES "^(.*/nvidia/cu13)/bin/nvcc$")
-    set(CMAKE_CUDA_FLAGS_INIT "-L\"${CMAKE_MATCH_1}/lib\"")
+    set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} -L\"${CMAKE_MATCH_1}/lib\"")
   endif()
   set(CMAKE_CUDA_STANDARD 17)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
