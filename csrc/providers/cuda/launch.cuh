@@ -26,6 +26,13 @@ __device__ __forceinline__ int Uniform(int value) { return __shfl_sync(kFullWarp
 
 __device__ __forceinline__ int WarpIndex() { return Uniform(threadIdx.x / kWarpSize); }
 
+__device__ __forceinline__ float WarpSum(float value) {
+#pragma unroll
+  for (int step = kWarpSize / 2; step > 0; step /= 2)
+    value += __shfl_xor_sync(kFullWarp, value, step);
+  return value;
+}
+
 // The sum over this lane and those below it.
 template <class Int>
 __device__ __forceinline__ Int WarpPrefixSum(Int value) {

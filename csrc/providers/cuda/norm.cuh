@@ -20,13 +20,6 @@ struct NormParams {
   float epsilon;
 };
 
-__device__ __forceinline__ float WarpSum(float value) {
-#pragma unroll
-  for (int step = kWarpSize / 2; step > 0; step /= 2)
-    value += __shfl_xor_sync(kFullWarp, value, step);
-  return value;
-}
-
 // Over threadIdx.x. A block with rows longer than a warp has only one row.
 __device__ __forceinline__ float RowSum(float value) {
   __shared__ float warp_sums[kMaxThreads / kWarpSize];

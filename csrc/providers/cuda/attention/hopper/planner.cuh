@@ -31,15 +31,8 @@ struct Census {
   int longest = 0;
 
   __device__ __forceinline__ Census OfWarp() const {
-    Census sum = *this;
-#pragma unroll
-    for (int gap = kWarpSize / 2; gap > 0; gap /= 2) {
-      sum.steps += __shfl_xor_sync(kFullWarp, sum.steps, gap);
-      sum.fourth_powers += __shfl_xor_sync(kFullWarp, sum.fourth_powers, gap);
-      sum.distinct_steps += __shfl_xor_sync(kFullWarp, sum.distinct_steps, gap);
-    }
-    sum.longest = __reduce_max_sync(kFullWarp, longest);
-    return sum;
+    return {WarpSum(steps), WarpSum(fourth_powers), WarpSum(distinct_steps),
+            __reduce_max_sync(kFullWarp, longest)};
   }
 };
 

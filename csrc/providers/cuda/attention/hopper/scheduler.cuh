@@ -45,7 +45,7 @@ __device__ __forceinline__ void Schedule(const Params<T>& params) {
     Shared::Turns().WaitUntilEmpty(index);
     unsigned number = blockIdx.x;
     if (index > 0 && lane == 0) number = atomicAdd(&workspace.header->next_turn, 1);
-    number = __shfl_sync(kFullWarp, number, 0);
+    number = Uniform(number);
     const bool ends = number >= tasks * workspace.kv_heads;
     const unsigned round = number / section_heads;
 
