@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-PAGE_SIZE = 16  # Unless the provider needs a larger one.
 MAX_BATCH = 256
 _LEAST_TABLE_TOKENS = 1024
 _LEAST_CHUNK = 32

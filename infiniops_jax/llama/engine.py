@@ -14,7 +14,7 @@ import numpy as np
 from infiniops_jax.llama import steps
 from infiniops_jax.llama.batching import Batch, bucket, pages_for
 from infiniops_jax.llama.config import Config
-from infiniops_jax.llama.device import free_bytes, pick_page_size
+from infiniops_jax.llama.device import Devices, pick_page_size
 from infiniops_jax.llama.model import Cache, Operators, Weights
 
 _logger = logging.getLogger("infiniops_jax.llama")
@@ -29,10 +29,11 @@ class Engine:
         self,
         config: Config,
         weights: Weights,
-        device: Any,
+        devices: Devices,
         implementation: str | None,
         pool_tokens: int | None,
     ) -> None:
+        device = devices.first_local
         self._config, self._weights, self._device = config, weights, device
         self._ops = Operators(implementation)
         self.page_size = page_size = pick_page_size(implementation)
@@ -47,7 +48,7 @@ class Engine:
         token_bytes = (
             2 * config.layers * config.kv_heads * config.head_size * weights.embedding.dtype.itemsize
         )
-        free = free_bytes(device)
+        free = devices.free_bytes()
         if pool_tokens is None:
             # The rest is for activations, and on a host for everything else.
             self.pool_tokens = int(free * (0.4 if on_cpu else 0.8)) // (token_bytes * page_size) * page_size

@@ -12,7 +12,7 @@ import numpy as np
 from infiniops_jax.llama.batching import Request, make_batches
 from infiniops_jax.llama.checkpoint import RandomTensors, Safetensors
 from infiniops_jax.llama.config import read_config
-from infiniops_jax.llama.device import pick_device
+from infiniops_jax.llama.device import pick_devices
 from infiniops_jax.llama.engine import Engine
 from infiniops_jax.llama.files import ModelFiles
 from infiniops_jax.llama.tokenizer import Conversation, Tokenizer
@@ -97,12 +97,12 @@ class LLM:
         if kv_cache_dtype != "auto":
             raise NotImplementedError(f"`kv_cache_dtype={kv_cache_dtype!r}` is not implemented yet.")
 
-        device, files = pick_device(implementation), ModelFiles(model)
+        devices, files = pick_devices(implementation, tensor_parallel_size), ModelFiles(model)
         self._config = read_config(files)
         self._tokenizer = Tokenizer(path, files) if (path := files.find("tokenizer.json")) else None
         tensors = RandomTensors() if load_format == "dummy" else Safetensors(files)
-        weights = load_weights(self._config, tensors, dtype, device)
-        self._engine = Engine(self._config, weights, device, implementation, kv_cache_tokens)
+        weights = load_weights(self._config, tensors, dtype, devices)
+        self._engine = Engine(self._config, weights, devices, implementation, kv_cache_tokens)
 
     def generate(
         self,

@@ -9,14 +9,17 @@ from tqdm import tqdm
 
 from infiniops_jax.llama.checkpoint import RandomTensors, Safetensors, joined_shape
 from infiniops_jax.llama.config import Config
-from infiniops_jax.llama.device import free_bytes
+from infiniops_jax.llama.device import Devices
 from infiniops_jax.llama.model import Layer, Linear, Weights
 
 DTYPES = ("float32", "float16", "bfloat16")
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
-def load_weights(config: Config, tensors: Safetensors | RandomTensors, dtype: str, device: Any) -> Weights:
+def load_weights(
+    config: Config, tensors: Safetensors | RandomTensors, dtype: str, devices: Devices
+) -> Weights:
+    device = devices.first_local
     # Tied weights may be stored under either name, or under both, which transformers keeps apart.
     table_name = _HEAD if config.tied and _HEAD in tensors and _EMBEDDING not in tensors else _EMBEDDING
     has_own_head = not config.tied or (_HEAD in tensors and _EMBEDDING in tensors)
@@ -37,7 +40,7 @@ def load_weights(config: Config, tensors: Safetensors | RandomTensors, dtype: st
     )
     all_parts, structure = jax.tree.flatten(plan, is_leaf=lambda node: isinstance(node, dict))
     needed = sum(math.prod(joined_shape(parts)) for parts in all_parts) * element.itemsize
-    if needed > (free := free_bytes(device)):
+    if needed > (free := devices.free_bytes()):
         raise MemoryError(
             f"The weights need {needed / 1e9:.2f} GB in {dtype}, and {device} has {free / 1e9:.2f} GB free."
         )
