@@ -10,6 +10,7 @@ from infiniops_jax.ops.gemm import gemm
 from infiniops_jax.ops.reshape_and_cache_flash import reshape_and_cache_flash
 from infiniops_jax.ops.rms_norm import rms_norm
 from infiniops_jax.ops.rotary_embedding import rotary_embedding
+from infiniops_jax.ops.sample import sample
 from infiniops_jax.ops.silu_and_mul import silu_and_mul
 from infiniops_jax.providers import FallbackWarning
 
@@ -25,5 +26,6 @@ __all__ = [
     "reshape_and_cache_flash",
     "rms_norm",
     "rotary_embedding",
+    "sample",
     "silu_and_mul",
 ]

@@ -59,6 +59,7 @@ GOOD = {
     ops.copy: {"src": ones(8), "out": ones(2, 8)},
     ops.silu_and_mul: {"input": ones(2, 8)},
     ops.argmax: {"input": ones(2, 8)},
+    ops.sample: {"logits": ones(2, 8), "key": ones(2, dtype="uint32")},
 }
 
 DENSE = {"block_table": None}
@@ -168,6 +169,20 @@ BAD = [
     (ops.silu_and_mul, {"input": ones(2, 7)}, ValueError, "[..., 2 * width], got [2, 7]"),
     (ops.argmax, {"dim": 2}, ValueError, "`dim` must be from -2 to 1, got 2"),
     (ops.argmax, {"input": ones(2, 0), "dim": 1}, ValueError, "must not be empty, got [2, 0]"),
+    (ops.sample, {"logits": ones(2, 0)}, ValueError, "`logits` must be [..., vocabulary], with 1 to"),
+    (ops.sample, {"logits": ints(1, 2)}, TypeError, "`logits` must be float32 or float16 or bfloat16"),
+    (ops.sample, {"key": 0}, TypeError, "`key` must be a JAX random key, or uint32 data"),
+    (ops.sample, {"key": ones(3, dtype="uint32")}, TypeError, "2 or 4 words a key, got uint32 [3]"),
+    (ops.sample, {"key": ones(3, 2, dtype="uint32")}, ValueError, "one key or one a row, [2], got [3]"),
+    (ops.sample, {"temperature": -0.5}, ValueError, "`temperature` must be at least 0, got -0.5"),
+    (ops.sample, {"temperature": np.array([1, np.nan])}, ValueError, "must be at least 0, got nan"),
+    (ops.sample, {"temperature": None}, TypeError, "`temperature` must be an array, got NoneType"),
+    (ops.sample, {"top_k": ints(3, -1)}, ValueError, "`top_k` must be at least 0, got -1"),
+    (ops.sample, {"top_k": 2.0}, TypeError, "`top_k` must be int32 or int64, got float64"),
+    (ops.sample, {"top_k": ints(1, 2, 3)}, ValueError, "a scalar or one value a row, [2], got [3]"),
+    (ops.sample, {"top_p": 0}, ValueError, "`top_p` must be above 0 and at most 1, got 0"),
+    (ops.sample, {"top_p": 1.0000001}, ValueError, "at most 1, got 1.0000001"),
+    (ops.sample, {"top_p": True}, TypeError, "`top_p` must be a float or an integer, got bool"),
 ]
 
 

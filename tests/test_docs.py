@@ -72,6 +72,7 @@ CALLS = {
         partial(ops.rotary_embedding, FIRST, X, None, 8, X, True),
         partial(ops.silu_and_mul, X),
         partial(ops.argmax, X),
+        partial(ops.sample, X, ones(2, dtype="uint32"), top_k=2, top_p=0.5),
     ],
     "`embedding`": [partial(ops.embedding, FIRST, X, max_norm=limit) for limit in (None, 1.0)],
     "`copy`": [partial(ops.copy, X.astype(dtype), X) for dtype in ("bfloat16", "float32")],

@@ -52,6 +52,7 @@ NB_MODULE(_cuda, module) {
   module.attr("architectures") = INFINIOPS_CUDA_ARCHITECTURES;
   module.attr("gemm_max_rows") = cuda::kGemmMaxRows;
   module.def("argmax_workspace_bytes", cuda::ArgmaxWorkspaceBytes);
+  module.def("sample_workspace_bytes", cuda::SampleWorkspaceBytes);
   module.def("varlen_workspace_bytes",
              [](int64_t batch, int64_t tokens, int64_t max_queries, int64_t max_keys, int64_t heads,
                 int64_t kv_heads, int64_t head_size) {

@@ -15,6 +15,7 @@
 #include "ops/reshape_and_cache_flash.h"
 #include "ops/rms_norm.h"
 #include "ops/rotary_embedding.h"
+#include "ops/sample.h"
 #include "ops/silu_and_mul.h"
 
 namespace infiniops {
@@ -22,8 +23,8 @@ namespace infiniops {
 template <class... Ops>
 struct OperatorList {};
 
-using AllOperators =
-    OperatorList<Argmax, Copy, Embedding, FlashAttnVarlenFunc, FlashAttnWithKvcache,
-                 FusedAddRmsNorm, Gemm, ReshapeAndCacheFlash, RmsNorm, RotaryEmbedding, SiluAndMul>;
+using AllOperators = OperatorList<Argmax, Copy, Embedding, FlashAttnVarlenFunc,
+                                  FlashAttnWithKvcache, FusedAddRmsNorm, Gemm, ReshapeAndCacheFlash,
+                                  RmsNorm, RotaryEmbedding, Sample, SiluAndMul>;
 
 }  // namespace infiniops

@@ -46,10 +46,14 @@ def _outputs(input: Any, dtype: str) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(input.shape[:-1], dtype)]
 
 
-def _definition(input: jax.Array, dtype: str) -> list[jax.Array]:
+def first_largest(input: jax.Array, dtype: str) -> jax.Array:
     # jnp.argmax alone may give a later NaN on a GPU.
     is_nan = jnp.isnan(input)
-    return [jnp.where(is_nan.any(-1), is_nan.argmax(-1), input.argmax(-1)).astype(dtype)]
+    return jnp.where(is_nan.any(-1), is_nan.argmax(-1), input.argmax(-1)).astype(dtype)
+
+
+def _definition(input: jax.Array, dtype: str) -> list[jax.Array]:
+    return [first_largest(input, dtype)]
 
 
 def _axes(input: Any, **_: Any) -> Axes:

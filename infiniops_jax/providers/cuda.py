@@ -104,6 +104,9 @@ class CudaProvider(NativeProvider):
         if call.operator == "argmax":
             *rows, length = call.operands["input"].shape
             return self.module.argmax_workspace_bytes(math.prod(rows), length)
+        if call.operator == "sample":
+            *rows, vocabulary = call.operands["logits"].shape
+            return self.module.sample_workspace_bytes(math.prod(rows), vocabulary)
         if call.operator == "flash_attn_varlen_func":
             q, k, bounds = (call.operands[name] for name in ("q", "k", "cu_seqlens_q"))
             tokens, heads, head_size = q.shape

@@ -74,3 +74,8 @@ def test_hopper_s_attention_takes_more_and_fits_too(launches, head_size):
 def test_gemm_fits_99_kb(launches, rng, rows, trans_b):
     a, b = draws.normal(rng, "bfloat16", rows, 256), draws.normal(rng, "bfloat16", 2, 256, 256)
     assert max(launches(RTX_4090, ops.gemm, a, b, trans_b=trans_b, layer=1)) <= 99 * KB
+
+
+@pytest.mark.parametrize("shape", [(1, 128_256), (2000, 9)])
+def test_sample_takes_two_launches_and_has_its_workspace(launches, rng, shape):
+    assert launches(RTX_4090, ops.sample, draws.normal(rng, "bfloat16", *shape), jax.random.key(0)) == [0, 0]

@@ -86,3 +86,9 @@ def test_silu_and_mul(run, half):
 def test_argmax(run, half):
     x = half(ROWS, 9)
     np.testing.assert_array_equal(run(ops.argmax, x, -1), first_largest(x, -1))
+
+
+def test_sample(run, half):
+    x = half(ROWS, 3)
+    tokens, _ = run(ops.sample, x, np.uint32([0, 1]), top_k=2, top_p=0.5)  # The better of two has half.
+    np.testing.assert_array_equal(tokens, first_largest(x, -1))

@@ -127,6 +127,8 @@ def test_operators_on_every_row(implementation, normal):
     assert_rounded(last(ops.fused_add_rms_norm, x, x, None), normalized(tail + tail, None, 1e-6), "float16")
     assert_rounded(last(ops.silu_and_mul, x), gated(tail), "float16")
     np.testing.assert_array_equal(last(ops.argmax, x, -1), tail.argmax(-1))
+    greedy = partial(ops.sample, top_p=1e-6)
+    np.testing.assert_array_equal(last(greedy, x, jax.random.key(0)), tail.argmax(-1))
     assert_same_bits(last(ops.copy, x, jnp.zeros_like(x)), tail)
     assert_same_bits(last(ops.copy, x, jnp.zeros(x.shape, "bool")), tail != 0)
 

@@ -47,6 +47,7 @@ def calls(dtype):
         "copy": partial(ops.copy, x[0], x),
         "silu_and_mul": partial(ops.silu_and_mul, x),
         "argmax": partial(ops.argmax, x.astype(np.float32).round(), -1),
+        "sample": partial(ops.sample, x, np.uint32([1, 2]), top_k=10 * np.arange(64), top_p=0.8),
     }
 
 

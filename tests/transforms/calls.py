@@ -96,6 +96,23 @@ CALLS = {
     ),
     "silu_and_mul": Call(ops.silu_and_mul, lambda d: {"input": (d.floats(4, 2, 16), BOTH)}, outputs=(BOTH,)),
     "argmax": Call(ops.argmax, lambda d: {"input": (d.floats(4, 9, 2), TOKENS)}, {"dim": 1}, (BOTH,)),
+    "sample": Call(
+        ops.sample,
+        lambda d: {
+            "logits": (d.floats(4, 2, 300), BOTH),
+            "key": (d.ints(2**31, 4, 2, 2).astype(np.uint32), BOTH),
+            "temperature": (d.positive(4, 2), BOTH),
+            "top_k": (d.ints(40, 4, 2), BOTH),
+            "top_p": (d.positive(), WHOLE),
+        },
+        outputs=(BOTH, BOTH),
+    ),
+    "sample_one_key": Call(
+        ops.sample,
+        lambda d: {"logits": (d.floats(4, 20), ROWS), "key": (d.ints(2**31, 2).astype(np.uint32), WHOLE)},
+        {"top_p": 0.9},
+        (ROWS, ROWS),
+    ),
     "copy": Call(
         ops.copy,
         lambda d: {"src": (d.floats(1, 6, dtype="float32"), PACKED), "out": (d.floats(4, 3, 6), TOKENS)},

@@ -11,6 +11,7 @@ from calls import CALLS
 import infiniops_jax as ops
 from support import assert_same_bits
 from support.hlo import kernel_calls
+from support.sampling import log_softmax
 
 # Tangents come from the definitions, whichever provider makes the results.
 native = pytest.mark.providers("cpu", "cuda")
@@ -168,6 +169,18 @@ def test_a_rows_gradient_is_summed_in_float32_and_a_bad_id_has_none(implementati
 def test_argmax_has_no_tangent(implementation):
     gradient = jax.grad(lambda x: x[ops.argmax(x, implementation=implementation)] ** 2)
     assert jax.jit(gradient)(jnp.array([1.0, 3.0, 2.0])).tolist() == [0, 6, 0]
+
+
+@native
+def test_samples_logprob_has_the_gradient_of_log_softmax(implementation, normal):
+    def logprob(logits, temperature):
+        options = {"temperature": temperature, "top_p": 0.9, "implementation": implementation}
+        return ops.sample(logits, jax.random.key(1), **options)[::-1]
+
+    logits = normal("float32", 30)
+    (of_logits, of_temperature), token = jax.jit(jax.grad(logprob, (0, 1), has_aux=True))(logits, 2.0)
+    assert_close(of_logits, np.eye(30)[token] - np.exp(log_softmax(logits)))
+    assert of_temperature == 0
 
 
 @pytest.mark.parametrize("name", ["dense_decode", "packed_prefill"])

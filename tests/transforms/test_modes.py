@@ -26,12 +26,12 @@ def test_the_definitions_keep_their_dtypes_under_x64(implementation, rng, name):
 
 @pytest.mark.providers("cpu", "cuda")
 @pytest.mark.parametrize("name", CALLS)
-def test_x64_changes_only_argmaxs_dtype(implementation, rng, name):
+def test_x64_changes_only_the_dtype_of_indices(implementation, rng, name):
     function, operands = CALLS[name].on(implementation), CALLS[name].draw(rng)
     expected = jax.device_get(jax.jit(function)(operands))
     with jax.enable_x64():
         results = jax.jit(function)(with_int64(operands))
-    assert_same_results(results, [x.astype(np.int64) if name == "argmax" else x for x in expected])
+    assert_same_results(results, [x.astype(np.int64) if x.dtype == np.int32 else x for x in expected])
 
 
 @pytest.mark.providers("cpu", "cuda")

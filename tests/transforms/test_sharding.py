@@ -134,6 +134,7 @@ def test_devices_exchange_tokens_and_never_a_cache(implementation, rng, case, ki
     [
         ("rms_norm", {"input": TOKENS, "weight": P("model")}),
         ("silu_and_mul", {"input": TOKENS}),
+        ("sample_one_key", {"logits": BOTH}),
         ("rotary_one_key_head", {"key": BOTH}),
         ("packed_prefill", {"q": P("data", "model"), "k": ROWS}),
         ("dense_decode", {"q": P(None, None, ("data", "model"))}),
@@ -226,7 +227,12 @@ def test_results_vary_as_their_sources_do_under_shard_map(rng, name):
 @pytest.mark.providers("cpu", "xla")
 @pytest.mark.parametrize(
     ("name", "check_vma"),
-    [("dense_append_one_kv_head", True), ("packed_prefill", True), ("cache_write", False)],
+    [
+        ("dense_append_one_kv_head", True),
+        ("packed_prefill", True),
+        ("cache_write", False),
+        ("sample", True),
+    ],
 )
 def test_shard_map_moves_nothing(implementation, rng, name, check_vma):
     call, mesh, operands = CALLS[name], make_mesh(AUTO), CALLS[name].draw(rng)

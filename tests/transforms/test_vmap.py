@@ -23,6 +23,8 @@ ONE_CALL = [
     ("fused_add_rms_norm", "residual"),
     ("silu_and_mul", "input"),
     ("argmax", "input"),
+    ("sample", "logits temperature"),
+    ("sample", "key top_p"),
     ("copy", "src"),
     ("copy", "out"),
     ("embedding", "input"),
@@ -99,6 +101,7 @@ def test_matches_a_loop_with_one_kernel_call(implementation, rng, name, mapped):
     [
         ("rms_norm", "weight", "input"),
         ("linear", "a", "b"),
+        ("sample_one_key", "key", "logits"),
         ("rotary_one_key_head", "query", "positions"),
         ("dense_decode", "k_cache v_cache", "q cache_seqlens"),
         ("packed_prefill", "k v", f"q {BOUNDS}"),

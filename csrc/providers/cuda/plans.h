@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "common/indexing.h"
+#include "ops/sample.h"
 
 namespace infiniops::cuda {
 
@@ -27,6 +28,13 @@ inline int ArgmaxSplits(int64_t rows, int64_t length) {
 inline int64_t ArgmaxWorkspaceBytes(int64_t rows, int64_t length) {
   const int splits = ArgmaxSplits(rows, length);
   return splits == 1 ? 0 : rows * splits * sizeof(ArgmaxCandidate);
+}
+
+constexpr int kSampleSummaryBytes = 16;
+
+// A summary of each chunk.
+inline int64_t SampleWorkspaceBytes(int64_t rows, int64_t vocabulary) {
+  return rows * CeilDiv(vocabulary, Sample::kChunk) * kSampleSummaryBytes;
 }
 
 inline int64_t GroupSize(int64_t heads, int64_t kv_heads) {

@@ -41,6 +41,7 @@ Status Run(const Gemm& op, const Context& context);
 Status Run(const ReshapeAndCacheFlash& op, const Context& context);
 Status Run(const RmsNorm& op, const Context& context);
 Status Run(const RotaryEmbedding& op, const Context& context);
+Status Run(const Sample& op, const Context& context);
 Status Run(const SiluAndMul& op, const Context& context);
 
 }  // namespace infiniops::cuda

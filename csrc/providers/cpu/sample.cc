@@ -1,0 +1,141 @@
+#include <vector>
+
+#include "common/sampling.h"
+#include "providers/cpu/parallel.h"
+#include "providers/cpu/simd/elements.h"
+
+namespace infiniops::cpu {
+namespace {
+
+constexpr int kChunk = Sample::kChunk;
+
+Standing KthHighest(std::vector<Standing>& standings, int k) {
+  std::nth_element(standings.begin(), standings.begin() + k - 1, standings.end(), std::greater());
+  return standings[k - 1];
+}
+
+// A chunk's logits and their ranks, with -inf past the end of the row.
+struct Chunk {
+  float logits[kChunk];
+  int32_t ranks[kChunk];
+  uint32_t start;
+
+  template <class T>
+  Chunk(const T* row, int vocabulary, int chunk) : start(chunk * kChunk) {
+    const int size = std::min<int>(kChunk, vocabulary - start);
+    Convert(row + start, size, logits);
+    std::fill(logits + size, logits + kChunk, -kInfinity);
+    for (int i = 0; i < kChunk; ++i) ranks[i] = ArgmaxRank(logits[i]);
+  }
+
+  Standing standing(int i) const { return StandingOfRank(ranks[i], start + i); }
+
+  Standing Best() const {
+    int32_t top = INT32_MIN;
+    for (int32_t rank : ranks) top = std::max(top, rank);
+    return standing(std::find(ranks, ranks + kChunk, top) - ranks);
+  }
+
+  void DropBelow(Standing floor) {
+    const int32_t rank = RankOf(floor);
+    const uint32_t last_tie = IndexOf(floor);
+    for (uint32_t i = 0; i < kChunk; ++i) {
+      const bool kept = (ranks[i] > rank) | ((ranks[i] == rank) & (start + i <= last_tie));
+      logits[i] = kept ? logits[i] : -kInfinity;
+    }
+  }
+
+  Floats Weights(int i, float largest, float scale) const {
+    return Exp((Load(logits + i) - largest) * scale);
+  }
+
+  float Mass(float largest, float scale) const {
+    Floats sums = {};
+    for (int i = 0; i < kChunk; i += kLanes) sums += Weights(i, largest, scale);
+    return Sum(sums);
+  }
+};
+
+// The `Row` of common/sampling.h.
+template <class T>
+struct Row {
+  const T* logits;
+  int vocabulary, chunks;
+  float scale;
+  std::vector<Standing> bests;  // Of each chunk. One whose best is below a floor is never read.
+  Standing best;
+
+  Row(const T* logits, int vocabulary, float scale)
+      : logits(logits), vocabulary(vocabulary), chunks(CeilDiv(vocabulary, kChunk)), scale(scale) {
+    for (int chunk = 0; chunk < chunks; ++chunk) bests.push_back(Read(chunk).Best());
+    best = *std::max_element(bests.begin(), bests.end());
+  }
+
+  Chunk Read(int chunk) const { return {logits, vocabulary, chunk}; }
+
+  float RawMass() const {
+    double mass = 0;
+    for (int chunk = 0; chunk < chunks; ++chunk) mass += Read(chunk).Mass(ValueOf(best), 1);
+    return mass;
+  }
+
+  Standing FloorOfTop(int k) const {
+    std::vector<Standing> candidates = bests;
+    const Standing bound = k <= chunks ? KthHighest(candidates, k) : LowestFloor();
+    candidates.clear();
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      if (bests[chunk] < bound) continue;
+      const Chunk tokens = Read(chunk);
+      for (int i = 0; i < kChunk; ++i) {
+        if (tokens.standing(i) >= bound) candidates.push_back(tokens.standing(i));
+      }
+    }
+    return KthHighest(candidates, k);
+  }
+
+  ChunkRace RaceChunks(Standing floor, RandomKey key) const {
+    double total = 0;
+    Standing winner = 0;
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      if (bests[chunk] < floor) continue;
+      Chunk tokens = Read(chunk);
+      tokens.DropBelow(floor);
+      const float mass = tokens.Mass(ValueOf(best), scale);
+      total += mass;
+      winner = std::max(winner, Finish(mass, key, chunk));
+    }
+    return {static_cast<float>(total), winner};
+  }
+
+  Standing RaceTokens(int chunk, Standing floor, RandomKey key) const {
+    Chunk tokens = Read(chunk);
+    tokens.DropBelow(floor);
+    Standing winner = 0;
+    for (int i = 0; i < kChunk; i += kLanes) {
+      const Floats weights = tokens.Weights(i, ValueOf(best), scale);
+      for (int lane = 0; lane < kLanes; ++lane) {
+        winner = std::max(winner, Finish(weights[lane], key, i + lane));
+      }
+    }
+    return tokens.standing(IndexOf(winner));
+  }
+};
+
+}  // namespace
+
+Status Run(const Sample& op, const Context& context) {
+  const SampleRows rows = SampleRows::Of(op);
+  const int vocabulary = op.logits.shape[-1];
+  return DispatchFloat(op.logits.dtype, [&](auto element) {
+    const auto logits = op.logits.rows<const decltype(element)>();
+    const int64_t cost = RoundUp(vocabulary, kChunk);
+    return ForEach(context, op.token_ids.shape.count(), cost, [&](int64_t index) {
+      const SampleOptions options = rows.Options(index);
+      const Row row(logits[index], vocabulary, SampleOptions::Scale(options.temperature));
+      const Drawn drawn = Draw(row, options);
+      rows.Store(index, drawn.token, drawn.logprob);
+    });
+  });
+}
+
+}  // namespace infiniops::cpu

@@ -1,0 +1,79 @@
+// The whole GPU sums up each chunk of logits. Then a block a row draws from those summaries, which
+// are all that a row with no filter needs.
+#include "providers/cuda/plans.h"
+#include "providers/cuda/ptx/dependent_launch.cuh"
+#include "providers/cuda/sample/row.cuh"
+
+namespace infiniops::cuda {
+namespace {
+
+using namespace sampling;
+
+static_assert(sizeof(Summary) == kSampleSummaryBytes);
+
+constexpr int kSummaryWarps = 8;
+
+template <class T>
+struct Params {
+  Rows<const T> logits;
+  SampleRows rows;
+  Summary* summaries;  // [rows, chunks]
+  int vocabulary, chunks;
+  Divisor row_blocks;  // Of the first kernel.
+};
+
+template <class T>
+__global__ void __launch_bounds__(kSummaryWarps* kWarpSize)
+    SummaryKernel(const __grid_constant__ Params<T> params) {
+  ptx::AllowNextKernel();
+  const int64_t row = params.row_blocks.Quotient(blockIdx.x);
+  const int first = params.row_blocks.Remainder(blockIdx.x) * kSummaryWarps + WarpIndex();
+  const T* logits = params.logits[row];
+  const float scale = SampleOptions::Scale(*params.rows.temperature[row]);
+  for (int chunk = first; chunk < params.chunks; chunk += params.row_blocks.value * kSummaryWarps) {
+    const Chunk tokens(logits, params.vocabulary, chunk);
+    Summary summary{tokens.Best()};
+    const float largest = fmaxf(ValueOf(summary.best), -FLT_MAX);  // All may be -inf.
+    summary.mass = summary.raw_mass = tokens.Mass(largest, 1);
+    if (scale != 1 && scale <= FLT_MAX) summary.mass = tokens.Mass(largest, scale);
+    if (Lane() == 0) params.summaries[row * params.chunks + chunk] = summary;
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) DrawKernel(const __grid_constant__ Params<T> params) {
+  const int64_t index = blockIdx.x;
+  const SampleOptions options = params.rows.Options(index);  // The first kernel leaves them alone.
+  ptx::WaitForPreviousKernel();
+  const Row<T> row(params.logits[index], params.summaries + index * params.chunks,
+                   params.vocabulary, SampleOptions::Scale(options.temperature));
+  const Drawn drawn = Draw(row, options);
+  if (threadIdx.x == 0) params.rows.Store(index, drawn.token, drawn.logprob);
+}
+
+}  // namespace
+
+Status Run(const Sample& op, const Context& context) {
+  const int64_t rows = op.token_ids.shape.count();
+  const int vocabulary = op.logits.shape[-1], chunks = CeilDiv(vocabulary, kChunk);
+  INFINIOPS_TRY(ExpectWorkspace(context, SampleWorkspaceBytes(rows, vocabulary)));
+  constexpr int64_t kBlocksWanted = 1024;
+  const int64_t row_blocks =
+      std::clamp<int64_t>(kBlocksWanted / rows, 1, CeilDiv(chunks, kSummaryWarps));
+  return DispatchFloat(op.logits.dtype, [&](auto type) {
+    using T = typename decltype(type)::type;
+    const Params<T> params{op.logits.rows<const T>(),
+                           SampleRows::Of(op),
+                           context.workspace.as<Summary>(),
+                           vocabulary,
+                           chunks,
+                           Divisor::Of(row_blocks)};
+    INFINIOPS_TRY(Launch<SummaryKernel<T>>(
+        context, {rows * row_blocks, dim3(kSummaryWarps * kWarpSize)}, params));
+    LaunchShape shape{rows, dim3(kThreads)};
+    shape.dependent = true;
+    return Launch<DrawKernel<T>>(context, shape, params);
+  });
+}
+
+}  // namespace infiniops::cuda

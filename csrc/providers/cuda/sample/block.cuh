@@ -1,0 +1,76 @@
+// What a block's threads work out together. All must call these, and all get the result.
+#pragma once
+
+#include "common/sampling.h"
+#include "providers/cuda/launch.cuh"
+
+namespace infiniops::cuda::sampling {
+
+// Fixed, so that the order of a row's sums never depends on the batch.
+constexpr int kThreads = 1024, kWarps = kThreads / kWarpSize;
+static_assert(kWarps == kWarpSize, "A lane stands for each warp.");
+
+__device__ __forceinline__ int Lane() { return threadIdx.x % kWarpSize; }
+
+__device__ __forceinline__ Standing WarpHighest(Standing standing) {
+  const uint32_t high = standing >> 32, low = standing;
+  const uint32_t top = __reduce_max_sync(kFullWarp, high);
+  return Standing{top} << 32 | __reduce_max_sync(kFullWarp, high == top ? low : 0);
+}
+
+// Gives lane i of every warp the value of warp i's last lane.
+template <class Value>
+__device__ __forceinline__ Value Exchange(Value value) {
+  __shared__ Value values[kWarps];
+  __syncthreads();
+  if (Lane() == kWarpSize - 1) values[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  return values[Lane()];
+}
+
+__device__ __forceinline__ Standing BlockHighest(Standing standing) {
+  return WarpHighest(Exchange(WarpHighest(standing)));
+}
+
+__device__ __forceinline__ float BlockSum(float value) { return WarpSum(Exchange(WarpSum(value))); }
+
+// The sum over this thread and those below it.
+__device__ __forceinline__ int BlockPrefixSum(int value) {
+  const int in_warp = WarpPrefixSum(value), totals = Exchange(in_warp);
+  return in_warp + __reduce_add_sync(kFullWarp, Lane() < threadIdx.x / kWarpSize ? totals : 0);
+}
+
+// A floor that keeps exactly `k` standings, where at least that many are from `low` to `high` and
+// none is higher. `visit(floor, offer)` offers each one from `floor` up once, and may offer others.
+// Each pass counts them in a bin a thread, and narrows the range to the bin that has the k-th.
+template <class Visit>
+__device__ __forceinline__ Standing SelectFloor(int k, Standing low, Standing high, Visit visit) {
+  constexpr int kBinBits = 10;
+  static_assert(1 << kBinBits == kThreads);
+  __shared__ int counts[kThreads];
+  struct Bin {
+    int index, count, wanted;
+  };
+  __shared__ Bin found;
+  const int bin = kThreads - 1 - threadIdx.x;
+  while (low < high) {
+    const Standing span = high - low;
+    const int shift = max(64 - kBinBits - __clzll(span), 0);
+    counts[bin] = 0;
+    __syncthreads();
+    visit(low, [&](Standing standing) {
+      if (standing - low <= span) atomicAdd(&counts[(standing - low) >> shift], 1);
+    });
+    __syncthreads();
+    const int count = counts[bin], above = BlockPrefixSum(count) - count;
+    if (above < k && k <= above + count) found = {bin, count, k - above};
+    __syncthreads();
+    low += static_cast<Standing>(found.index) << shift;
+    if (found.count == found.wanted) break;
+    high = min(high, low + (Standing{1} << shift) - 1);
+    k = found.wanted;
+  }
+  return low;
+}
+
+}  // namespace infiniops::cuda::sampling

@@ -1,0 +1,82 @@
+// One chunk of a row's logits, held by a warp.
+#pragma once
+
+#include "providers/cuda/elements.cuh"
+#include "providers/cuda/ptx/scalar.cuh"
+#include "providers/cuda/sample/block.cuh"
+
+namespace infiniops::cuda::sampling {
+
+constexpr int kChunk = Sample::kChunk;
+
+__device__ __forceinline__ float Weight(float logit, float largest, float scale) {
+  constexpr float kLog2E = 1.44269504f;
+  return ptx::Exp2((logit - largest) * (scale * kLog2E));
+}
+
+// The masses are relative to the chunk's own largest logit.
+struct alignas(16) Summary {
+  Standing best;
+  float raw_mass, mass;
+};
+
+// A lane has the same tokens however the row is aligned, and -inf past the end of the row.
+struct Chunk {
+  static constexpr int kLaneTokens = kChunk / kWarpSize;
+
+  float logits[kLaneTokens];
+  uint32_t start;
+
+  template <class T>
+  __device__ __forceinline__ Chunk(const T* row, int vocabulary, int chunk)
+      : start(chunk * kChunk + Lane() * kLaneTokens) {
+    constexpr int kWidth = kPacketBytes / sizeof(T);
+    if (reinterpret_cast<uintptr_t>(row) % kPacketBytes == 0 && start + kLaneTokens <= vocabulary) {
+#pragma unroll
+      for (int first = 0; first < kLaneTokens; first += kWidth) {
+        const auto packet = Packet<T, kWidth>::Load(row + start + first);
+#pragma unroll
+        for (int i = 0; i < kWidth; ++i) logits[first + i] = packet[i];
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kLaneTokens; ++i) {
+        logits[i] = start + i < vocabulary ? static_cast<float>(row[start + i]) : -INFINITY;
+      }
+    }
+  }
+
+  __device__ __forceinline__ Standing standing(int i) const {
+    return StandingOf(logits[i], start + i);
+  }
+
+  __device__ __forceinline__ Standing Best() const {
+    float top = logits[0];
+    int first = 0;
+#pragma unroll
+    for (int i = 1; i < kLaneTokens; ++i) {
+      // A NaN beats every number, and nothing beats a NaN.
+      if (!(logits[i] <= top) && top == top) top = logits[i], first = i;
+    }
+    return WarpHighest(StandingOf(top, start + first));
+  }
+
+  // Compares floats, which is cheaper than making standings. Rows with a NaN never get here.
+  __device__ __forceinline__ void DropBelow(Standing floor) {
+    const float least = ValueOf(floor);
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) {
+      const bool kept = logits[i] > least || (logits[i] == least && start + i <= IndexOf(floor));
+      if (!kept) logits[i] = -INFINITY;
+    }
+  }
+
+  __device__ __forceinline__ float Mass(float largest, float scale) const {
+    float sum = 0;
+#pragma unroll
+    for (float logit : logits) sum += Weight(logit, largest, scale);
+    return WarpSum(sum);
+  }
+};
+
+}  // namespace infiniops::cuda::sampling
