@@ -1,13 +1,12 @@
-"""Our tokens and log-probabilities against transformers'. docs/development.md defines both measures."""
+"""Our tokens and log-probabilities against transformers'."""
 
 import json
 import os
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
 import transformers
+from measures import assert_16_bit_bound, assert_same_tokens, device_of, generate, load, random_prompts
 from models import SMOLLM, make_model, smollm_prompts
 
 from infiniops_jax.llama import LLM
@@ -15,63 +14,6 @@ from support.checkpoints import edit_config
 
 pytestmark = pytest.mark.providers("cpu", "cuda", "flash_attn")
 on_cpu = pytest.mark.providers("cpu")
-
-NEW_TOKENS = 64
-# Summing in another order moves these models' log-probabilities by up to 3e-5.
-FLOAT32_TOLERANCE = 2e-4
-
-
-def load(model, dtype, device="cpu"):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).to(device)
-
-
-def device_of(implementation):
-    return "cpu" if implementation == "cpu" else "cuda"
-
-
-def random_prompts(rng, *lengths):
-    return [rng.integers(1000, size=length).tolist() for length in lengths]
-
-
-def generate(model, dtype, implementation, prompts):
-    llm = LLM(model, dtype=dtype, implementation=implementation, prefix_caching=False)
-    return llm.generate(prompts, max_new_tokens=NEW_TOKENS, ignore_eos=True)
-
-
-def assert_same_tokens(reference, prompts, results):
-    reference.generation_config.eos_token_id = None
-    options = {"max_new_tokens": NEW_TOKENS, "output_logits": True, "return_dict_in_generate": True}
-    for prompt, result in zip(prompts, results, strict=True):
-        tokens = torch.tensor([prompt])
-        theirs = reference.generate(
-            tokens, attention_mask=torch.ones_like(tokens), do_sample=False, **options
-        )
-        assert result.token_ids == theirs.sequences[0, len(prompt) :].tolist()
-        error = abs(torch.cat(theirs.logits).log_softmax(-1).amax(-1).numpy() - result.logprobs).max()
-        print(f"{len(prompt)} prompt tokens: log-probabilities differ by up to {error:.1e}")
-        assert error <= FLOAT32_TOLERANCE
-
-
-def score(reference, prompts, results):
-    scores = []
-    for prompt, result in zip(prompts, results, strict=True):
-        tokens = torch.tensor(prompt + result.token_ids, device=reference.device)
-        with torch.no_grad():
-            logits = reference(tokens[None, :-1], logits_to_keep=NEW_TOKENS).logits[0]
-        scores.append(logits.float().log_softmax(-1).gather(1, tokens[len(prompt) :, None])[:, 0].tolist())
-    return np.array(scores)
-
-
-def assert_16_bit_bound(model, dtype, implementation, prompts):
-    results = generate(model, dtype, implementation, prompts)
-    exact, theirs = (
-        score(load(model, name, device_of(implementation)), prompts, results) for name in ("float32", dtype)
-    )
-    assert exact.size >= 500
-    our_error = abs(np.array([result.logprobs for result in results]) - exact).mean()
-    their_error = abs(theirs - exact).mean()
-    print(f"mean error {our_error:.2e}, which is {our_error / their_error:.2f} of transformers'")
-    assert our_error <= 1.25 * their_error
 
 
 @on_cpu
