@@ -1,10 +1,10 @@
 """What `config.json` says about a model, with transformers' defaults for absent keys."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
-from infiniops_jax.llama.files import ModelFiles, read_json
-from infiniops_jax.llama.rope import Rope
+from infiniops_jax.llama.files import ModelFiles
+from infiniops_jax.llama.rope import Rope, read_rope
+from infiniops_jax.llama.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Config:
     context: int
     epsilon: float
     rope: Rope
+    windows: tuple[int | None, ...]  # For each layer, how many keys a query sees, its own included.
     head_norms: bool
     attention_bias: bool
     mlp_bias: bool
@@ -28,61 +29,87 @@ class Config:
 
 
 def read_config(files: ModelFiles) -> Config:
-    raw = read_json(files.require("config.json"))
-    generation = read_json(files.find("generation_config.json"))
-    try:
-        return _parse(raw, generation)
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"config.json of {files.name!r}: {error}.") from None
+    with files.settings("config.json", required=True) as raw:
+        config = _parse(raw)
+    with files.settings("generation_config.json") as generation:
+        if generation.get("eos_token_id") is None:
+            return config
+        return replace(config, end_tokens=_end_tokens(generation))
 
 
-def _parse(raw: dict[str, Any], generation: dict[str, Any]) -> Config:
-    def size(key: str, default: int | None = None) -> int:
-        value = default if raw.get(key) is None else raw[key]
-        if type(value) is not int or value < 1:
-            raise ValueError(f"`{key}` must be a positive integer, got {value!r}")
-        return value
-
-    if raw.get("model_type") not in ("llama", "qwen3"):
-        raise ValueError(f"`model_type` must be 'llama' or 'qwen3', got {raw.get('model_type')!r}")
-    if raw.get("hidden_act", "silu") != "silu":
-        raise ValueError(f"`hidden_act` must be 'silu', got {raw['hidden_act']!r}")
-    if raw.get("quantization_config"):
-        raise ValueError("quantised checkpoints are not supported, and this has a `quantization_config`")
+def _parse(raw: Settings) -> Config:
+    _check_architecture(raw)
     is_qwen = raw["model_type"] == "qwen3"
-    hidden, heads, layers = size("hidden_size"), size("num_attention_heads"), size("num_hidden_layers")
-    if is_qwen and _has_sliding_layers(raw, layers):
-        raise ValueError("sliding-window layers (`use_sliding_window`) are not supported yet")
-    kv_heads = size("num_key_value_heads", 32 if is_qwen and "num_key_value_heads" not in raw else heads)
-    if heads % kv_heads:
-        raise ValueError(f"`num_attention_heads` must be a multiple of the {kv_heads} KV heads, got {heads}")
+    # The keys whose null means something else than their absence.
+    absent = {"num_key_value_heads": 32, "sliding_window": 4096} if is_qwen else {"eos_token_id": 2}
+    raw = Settings(absent | raw)
 
-    ends = generation.get("eos_token_id")
-    if ends is None:
-        ends = raw.get("eos_token_id", None if is_qwen else 2)
+    hidden, layers = raw.integer("hidden_size"), raw.integer("num_hidden_layers")
+    heads = raw.integer("num_attention_heads")
+    kv_heads = raw.integer("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raw.refuse("num_attention_heads", f"a multiple of the {kv_heads} KV heads")
+    head_size = raw.integer("head_dim", 128 if is_qwen else hidden // heads)
+    if head_size % 2:
+        raise ValueError(f"`head_dim` must be even, got {head_size}")
+    context = raw.integer("max_position_embeddings", 32768 if is_qwen else 2048)
     return Config(
-        vocabulary=size("vocab_size"),
+        vocabulary=raw.integer("vocab_size"),
         hidden=hidden,
-        mlp=size("intermediate_size"),
+        mlp=raw.integer("intermediate_size"),
         layers=layers,
         heads=heads,
         kv_heads=kv_heads,
-        head_size=size("head_dim", 128 if is_qwen else hidden // heads),
-        context=size("max_position_embeddings", 32768 if is_qwen else 2048),
-        epsilon=float(raw.get("rms_norm_eps", 1e-6)),
-        rope=Rope.from_config(raw),
+        head_size=head_size,
+        context=context,
+        epsilon=raw.number("rms_norm_eps", 1e-6, allow_zero=True),
+        rope=read_rope(raw, head_size, context),
+        windows=_windows(raw, layers) if is_qwen else (None,) * layers,
         head_norms=is_qwen,
-        attention_bias=bool(raw.get("attention_bias")),
-        mlp_bias=not is_qwen and bool(raw.get("mlp_bias")),
-        tied=bool(raw.get("tie_word_embeddings")),
-        end_tokens=frozenset([ends] if isinstance(ends, int) else ends or ()),
-        dtype=raw.get("dtype") or raw.get("torch_dtype"),
+        attention_bias=raw.flag("attention_bias"),
+        mlp_bias=not is_qwen and raw.flag("mlp_bias"),
+        tied=raw.flag("tie_word_embeddings"),
+        end_tokens=_end_tokens(raw),
+        dtype=raw.text("dtype") or raw.text("torch_dtype"),
     )
 
 
-def _has_sliding_layers(raw: dict[str, Any], layers: int) -> bool:
-    if not raw.get("use_sliding_window") or raw.get("sliding_window", 4096) is None:
-        return False
-    if raw.get("layer_types"):
-        return "sliding_attention" in raw["layer_types"]
-    return raw.get("max_window_layers", 28) < layers
+def _check_architecture(raw: Settings) -> None:
+    if raw.get("model_type") not in ("llama", "qwen3"):
+        raw.refuse("model_type", "'llama' or 'qwen3'")
+    wanted, names = f"{raw['model_type'].capitalize()}ForCausalLM", raw.texts("architectures")
+    # Early conversions wrote "LLaMA", and a trainer's wrapper may leave a prefix such as "FSDP".
+    if names and not any(name.lower().endswith(wanted.lower()) for name in names):
+        raw.refuse("architectures", f"[{wanted!r}]")
+    if raw.get("hidden_act", "silu") not in ("silu", "swish"):
+        raw.refuse("hidden_act", "'silu'")
+    if raw.get("quantization_config"):
+        raise ValueError("quantised checkpoints are not supported, and this has a `quantization_config`")
+    if raw.get("per_layer_config"):
+        raise ValueError("layers of differing shapes are not supported, and this has a `per_layer_config`")
+
+
+def _windows(raw: Settings, layers: int) -> tuple[int | None, ...]:
+    kinds = raw.texts("layer_types")
+    # "attention" is an older name for the first.
+    if unknown := set(kinds) - {"full_attention", "sliding_attention", "attention"}:
+        raise ValueError(
+            f"each of `layer_types` must be 'full_attention' or 'sliding_attention', got {min(unknown)!r}"
+        )
+    if not raw.flag("use_sliding_window") or raw["sliding_window"] is None:
+        return (None,) * layers
+    window = raw.integer("sliding_window")
+    if not kinds:
+        first = raw.integer("max_window_layers", 28, allow_zero=True)
+        return tuple(window if index >= first else None for index in range(layers))
+    if len(kinds) != layers:
+        raise ValueError(f"`layer_types` must have an entry for each of {layers} layers, got {len(kinds)}")
+    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+
+
+def _end_tokens(raw: Settings) -> frozenset[int]:
+    given = raw.value("eos_token_id", [])
+    tokens = given if isinstance(given, list) else [given]
+    if any(type(token) is not int for token in tokens):
+        raw.refuse("eos_token_id", "an integer or a list of integers")
+    return frozenset(tokens)

@@ -2,14 +2,18 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
+from infiniops_jax.llama.settings import Settings
+
 # A mirror may answer with any of these for a file or a model that it does not have.
 _ABSENT = (401, 403, 404)
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class ModelFiles:
@@ -21,7 +25,7 @@ class ModelFiles:
         self._folder = path if path.is_dir() else None
         if not self._folder and (isinstance(model, os.PathLike) or self.name.startswith((".", "/", "~"))):
             raise FileNotFoundError(f"The model {self.name!r} is not a folder.")
-        self._offline = not self._folder and not self._hub_answers()
+        self.offline = not self._folder and not self._hub_answers()
 
     def find(self, filename: str) -> Path | None:
         try:
@@ -30,11 +34,22 @@ class ModelFiles:
             return None
 
     def require(self, filename: str) -> Path:
-        if not self._folder:
-            return self._download(filename)
-        if not (path := self._folder / filename).is_file():
+        path = self._folder / filename if self._folder else self._download(filename)
+        if not path.is_file():
             raise FileNotFoundError(f"The folder {self.name!r} has no {filename}.")
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise ValueError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
         return path
+
+    @contextmanager
+    def settings(self, filename: str, required: bool = False) -> Iterator[Settings]:
+        """A JSON file's object, empty if the file is absent. A ValueError in the block gets its name."""
+        path = self.require(filename) if required else self.find(filename)
+        try:
+            yield _read_object(path) if path else Settings()
+        except ValueError as error:
+            raise ValueError(f"{filename} of {self.name!r}: {error}.") from None
 
     def _hub_answers(self) -> bool:
         """Asked once, because each download would retry for half a minute before it gave up."""
@@ -48,10 +63,10 @@ class ModelFiles:
 
     def _download(self, filename: str) -> Path:
         try:
-            return Path(hf_hub_download(self.name, filename, local_files_only=self._offline))
+            return Path(hf_hub_download(self.name, filename, local_files_only=self.offline))
         except Exception as error:
             response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-            if self._offline:
+            if self.offline:
                 raise FileNotFoundError(
                     f"Cannot reach {constants.ENDPOINT}, and {filename} of {self.name!r} is not in the cache."
                 ) from error
@@ -63,14 +78,11 @@ class ModelFiles:
             raise OSError(f"Could not download {filename} of {self.name!r}: {error}") from error
 
 
-def read_json(path: Path | None) -> dict[str, Any]:
-    """An absent file reads as an empty object."""
-    if path is None:
-        return {}
+def _read_object(path: Path) -> Settings:
     try:
         content = json.loads(path.read_bytes())  # From bytes, it takes any byte-order mark.
     except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}.") from None
+        raise ValueError(f"it is not valid JSON: {error}") from None
     if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object, got {type(content).__name__}.")
-    return content
+        raise ValueError(f"it must hold a JSON object, got {type(content).__name__}")
+    return Settings(content)

@@ -12,7 +12,7 @@ import jinja2.sandbox
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from infiniops_jax.llama.files import ModelFiles, read_json
+from infiniops_jax.llama.files import ModelFiles
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -27,7 +27,8 @@ class Tokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
-        settings = read_json(files.find("tokenizer_config.json"))
+        with files.settings("tokenizer_config.json") as settings:
+            pass
         self._special_tokens = {
             name: value["content"] if isinstance(value, dict) else value
             for name, value in settings.items()

@@ -1,4 +1,4 @@
-"""Puts a checkpoint's tensors into the model's weights."""
+"""Puts a checkpoint's tensors into the model's weights, each device taking its share."""
 
 import math
 from typing import Any
@@ -7,10 +7,13 @@ import jax
 import jax.numpy as jnp
 from tqdm import tqdm
 
-from infiniops_jax.llama.checkpoint import RandomTensors, Safetensors, joined_shape
+from infiniops_jax.llama import transfer
+from infiniops_jax.llama.checkpoint import RandomTensors, Safetensors
 from infiniops_jax.llama.config import Config
-from infiniops_jax.llama.device import Devices
+from infiniops_jax.llama.device import AXIS, Devices
 from infiniops_jax.llama.model import Layer, Linear, Weights
+from infiniops_jax.llama.pieces import Piece, Share
+from infiniops_jax.llama.shares import Spans, spans_of
 
 DTYPES = ("float32", "float16", "bfloat16")
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -19,68 +22,110 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 def load_weights(
     config: Config, tensors: Safetensors | RandomTensors, dtype: str, devices: Devices
 ) -> Weights:
-    device = devices.first_local
-    # Tied weights may be stored under either name, or under both, which transformers keeps apart.
-    table_name = _HEAD if config.tied and _HEAD in tensors and _EMBEDDING not in tensors else _EMBEDDING
-    has_own_head = not config.tied or (_HEAD in tensors and _EMBEDDING in tensors)
+    """The weights that are cut, such as `qkv`, are the devices' shares end to end in order of rank."""
+    embedding, head = _tables(config, tensors)
+    plans = [_plan(config, spans_of(config, devices.size, rank), embedding, head) for rank in devices.local]
+    for piece in (piece for share in jax.tree.leaves(plans[0]) for piece in share.pieces):
+        tensors.dtype_of(piece)  # Any refusal comes before the long read.
     if dtype == "auto":
-        dtype = config.dtype or tensors.dtype_of(table_name)
+        dtype = config.dtype or tensors.dtype_of(embedding)
     if dtype not in DTYPES:
         raise ValueError(
             f"The model's dtype must be one of {', '.join(DTYPES)}, got {dtype!r}. Pass `dtype`."
         )
-    element = jnp.dtype(dtype)
+    if config.tied and head and tensors.are_equal(embedding, head):
+        head, plans = None, [plan._replace(head=None) for plan in plans]
 
-    table = config.vocabulary, config.hidden
-    plan = (
-        {table_name: table},
-        [_plan_layer(config, f"model.layers.{index}") for index in range(config.layers)],
-        {"model.norm.weight": (config.hidden,)},
-        {_HEAD: table} if has_own_head else None,
-    )
-    all_parts, structure = jax.tree.flatten(plan, is_leaf=lambda node: isinstance(node, dict))
-    needed = sum(math.prod(joined_shape(parts)) for parts in all_parts) * element.itemsize
-    if needed > (free := devices.free_bytes()):
+    element, angles_shape = jnp.dtype(dtype), (config.context, config.head_size)
+    size = sum(math.prod(share.shape) for share in jax.tree.leaves(plans[0])) * element.itemsize
+    if (needed := size + 4 * math.prod(angles_shape)) > (free := devices.free_bytes()):
+        each = f" on each of {devices.size} devices" if devices.size > 1 else ""
         raise MemoryError(
-            f"The weights need {needed / 1e9:.2f} GB in {dtype}, and {device} has {free / 1e9:.2f} GB free."
+            f"The weights need {needed / 1e9:.2f} GB in {dtype}{each}, "
+            f"and {devices.first_local} has {free / 1e9:.2f} GB free."
         )
 
-    arrays = []
-    with tqdm(
-        desc="Loading weights", total=needed, unit="B", unit_scale=True, disable=None, leave=False
-    ) as bar:
-        for parts in all_parts:
-            arrays.append(tensors.load(parts, element, device))
-            bar.update(arrays[-1].nbytes)
-    embedding, layers, final_norm, head = jax.tree.unflatten(structure, arrays)
-    angles = config.rope.table(config.context, config.head_size)
-    return Weights(
-        embedding, jax.device_put(angles, device), layers, final_norm, head if has_own_head else embedding
+    local = list(devices.local.values())
+    bar = tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, disable=None, leave=False)
+
+    def load(*by_device: Share) -> jax.Array:
+        if (axis := by_device[0].axis) is None:
+            arrays = tensors.load(by_device[0], element, local)
+        else:
+            arrays = [tensors.load(s, element, [d])[0] for s, d in zip(by_device, local, strict=True)]
+        bar.update(arrays[0].nbytes)
+        return _join(arrays, axis, devices)
+
+    with bar:
+        weights = jax.tree.map(load, *plans)
+    angles = transfer.build(angles_shape, jnp.dtype("float32"), config.rope.fill, local)
+    return weights._replace(
+        angles=_join(angles, None, devices), head=weights.head if head else weights.embedding
     )
 
 
-def _plan_layer(config: Config, prefix: str) -> Layer:
-    """A `Layer` with the names and shapes of its parts in the place of each array."""
+def _join(arrays: list[jax.Array], axis: int | None, devices: Devices) -> jax.Array:
+    shape = tuple(n * devices.size if index == axis else n for index, n in enumerate(arrays[0].shape))
+    sharding = devices.sharding() if axis is None else devices.sharding(*[None] * axis, AXIS)
+    return jax.make_array_from_single_device_arrays(shape, sharding, arrays)
 
+
+def _tables(config: Config, tensors: Safetensors | RandomTensors) -> tuple[Piece, Piece | None]:
+    """The embedding, and the head if it may be another tensor."""
+    embedding, head = (Piece.whole(name, config.vocabulary, config.hidden) for name in (_EMBEDDING, _HEAD))
+    if not config.tied:
+        return embedding, head
+    # Tied weights may be stored under either name, or under both. If the two differ, both are used.
+    if _HEAD not in tensors:
+        return embedding, None
+    return (embedding, head) if _EMBEDDING in tensors else (head, None)
+
+
+def _plan(config: Config, spans: Spans, embedding: Piece, head: Piece | None) -> Any:
+    """`Weights` with one device's `Share` in the place of each array."""
+    fields: dict[str, Any] = {
+        "embedding": Share((embedding,)),
+        "angles": None,
+        "layers": [_plan_layer(config, spans, f"model.layers.{index}") for index in range(config.layers)],
+        "final_norm": _vector("model.norm.weight", config.hidden),
+        "head": Share((head,)) if head else None,
+    }
+    return Weights(**fields)
+
+
+def _vector(name: str, width: int) -> Any:
+    return Share((Piece.whole(name, width),))
+
+
+def _plan_layer(config: Config, spans: Spans, prefix: str) -> Layer:
     def norm(name: str, width: int) -> Any:
-        return {f"{prefix}.{name}.weight": (width,)}
+        return _vector(f"{prefix}.{name}.weight", width)
 
-    def linear(block: str, inputs: int, **outputs: int) -> Linear:
-        names = {f"{prefix}.{block}.{name}_proj": width for name, width in outputs.items()}
-        weight: Any = {f"{name}.weight": (width, inputs) for name, width in names.items()}
-        bias: Any = {f"{name}.bias": (width,) for name, width in names.items()}
-        return Linear(
-            weight, bias if (config.mlp_bias if block == "mlp" else config.attention_bias) else None
-        )
+    def cut_outputs(block: str, biased: bool, **outputs: tuple[int, range]) -> Linear:
+        def joined(kind: str, *inputs: int) -> Any:
+            pieces = (
+                Piece.whole(f"{prefix}.{block}.{name}_proj.{kind}", width, *inputs)._replace(rows=span)
+                for name, (width, span) in outputs.items()
+            )
+            return Share(tuple(pieces), axis=0)
 
-    q_width, kv_width = config.heads * config.head_size, config.kv_heads * config.head_size
+        return Linear(joined("weight", config.hidden), joined("bias") if biased else None)
+
+    def cut_inputs(name: str, biased: bool, width: int, span: range) -> Linear:
+        piece = Piece.whole(f"{prefix}.{name}.weight", config.hidden, width)._replace(columns=span)
+        weight: Any = Share((piece,), axis=1)
+        return Linear(weight, _vector(f"{prefix}.{name}.bias", config.hidden) if biased else None)
+
+    query = config.heads * config.head_size, spans.query
+    kv = config.kv_heads * config.head_size, spans.kv
+    mlp = config.mlp, spans.mlp
     return Layer(
         attention_norm=norm("input_layernorm", config.hidden),
-        qkv=linear("self_attn", config.hidden, q=q_width, k=kv_width, v=kv_width),
+        qkv=cut_outputs("self_attn", config.attention_bias, q=query, k=kv, v=kv),
         q_norm=norm("self_attn.q_norm", config.head_size) if config.head_norms else None,
         k_norm=norm("self_attn.k_norm", config.head_size) if config.head_norms else None,
-        attention_out=linear("self_attn", q_width, o=config.hidden),
+        attention_out=cut_inputs("self_attn.o_proj", config.attention_bias, *query),
         mlp_norm=norm("post_attention_layernorm", config.hidden),
-        gate_up=linear("mlp", config.hidden, gate=config.mlp, up=config.mlp),
-        down=linear("mlp", config.mlp, down=config.hidden),
+        gate_up=cut_outputs("mlp", config.mlp_bias, gate=mlp, up=mlp),
+        down=cut_inputs("mlp.down_proj", config.mlp_bias, *mlp),
     )

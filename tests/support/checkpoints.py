@@ -26,6 +26,7 @@ CONFIG = {
     "eos_token_id": END,
 }
 QWEN3 = {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": False, "attention_bias": True}
+SLIDING = QWEN3 | {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}{{ speaker | default('assistant') }}:{% endif %}"
@@ -111,9 +112,17 @@ def _forward(tensors, tokens, config):
         z = (x[..., :half] + 1j * x[..., half:]) * jnp.exp(1j * angles)
         return jnp.concatenate([z.real, z.imag], -1)
 
+    def slides(layer):
+        if not config.get("use_sliding_window"):
+            return False
+        if "layer_types" in config:
+            return config["layer_types"][layer] == "sliding_attention"
+        return layer >= config["max_window_layers"]
+
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     x = tensors["model.embed_tokens.weight"][tokens]
-    for prefix in (f"model.layers.{index}" for index in range(config["num_hidden_layers"])):
+    for index in range(config["num_hidden_layers"]):
+        prefix = f"model.layers.{index}"
         h = norm(x, f"{prefix}.input_layernorm")
         q, k, v = (
             norm(
@@ -124,7 +133,9 @@ def _forward(tensors, tokens, config):
         )
         k, v = (jnp.repeat(array, heads // kv_heads, 1) for array in (k, v))
         scores = jnp.einsum("qhd,khd->hqk", rotate(q), rotate(k)) / q.shape[-1] ** 0.5
-        weights = jax.nn.softmax(jnp.where(jnp.tri(len(x), dtype=bool), scores, -jnp.inf))
+        distance = jnp.arange(len(x))[:, None] - jnp.arange(len(x))
+        seen = (distance >= 0) & (distance < (config["sliding_window"] if slides(index) else len(x)))
+        weights = jax.nn.softmax(jnp.where(seen, scores, -jnp.inf))
         x += linear(jnp.einsum("hqk,khd->qhd", weights, v).reshape(len(x), -1), f"{prefix}.self_attn.o_proj")
         h = norm(x, f"{prefix}.post_attention_layernorm")
         h = jax.nn.silu(linear(h, f"{prefix}.mlp.gate_proj")) * linear(h, f"{prefix}.mlp.up_proj")

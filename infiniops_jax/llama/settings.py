@@ -1,0 +1,47 @@
+"""The values of a JSON object, each checked for its type."""
+
+import math
+from typing import Any, NoReturn
+
+
+class Settings(dict[str, Any]):
+    """A null counts as absent. A key that is absent and has no default is refused."""
+
+    def value(self, key: str, default: Any = None) -> Any:
+        return default if self.get(key) is None else self[key]
+
+    def refuse(self, key: str, expected: str) -> NoReturn:
+        raise ValueError(f"`{key}` must be {expected}, got {self.get(key)!r:.200}")
+
+    def integer(self, key: str, default: int | None = None, *, allow_zero: bool = False) -> int:
+        value = self.value(key, default)
+        if type(value) is not int or value < (0 if allow_zero else 1):
+            self.refuse(key, "an integer of 0 or more" if allow_zero else "a positive integer")
+        return value
+
+    def number(self, key: str, default: float | None = None, *, allow_zero: bool = False) -> float:
+        value = self.value(key, default)
+        if type(value) not in (int, float) or not 0 <= value < math.inf or not (value or allow_zero):
+            self.refuse(key, "a number of 0 or more" if allow_zero else "a positive number")
+        return float(value)
+
+    def flag(self, key: str) -> bool:
+        if self.get(key) not in (None, False, True):
+            self.refuse(key, "true or false")
+        return bool(self.get(key))
+
+    def text(self, key: str) -> str | None:
+        if not isinstance(self.get(key), str | None):
+            self.refuse(key, "a string")
+        return self.get(key)
+
+    def texts(self, key: str) -> list[str]:
+        values = self.value(key, [])
+        if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+            self.refuse(key, "a list of strings")
+        return values
+
+    def section(self, key: str) -> "Settings":
+        if not isinstance(self.get(key), dict | None):
+            self.refuse(key, "an object")
+        return Settings(self.value(key, {}))
