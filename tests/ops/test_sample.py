@@ -71,7 +71,7 @@ def test_frequencies_match_the_reference(draw, keys, normal, options):
     ("options", "count"), [((1, 5, 1), 5), ((1, 0, 0.5), 4), ((1, 0, 0.51), 5), ((1, 6, 0.5), 3)], ids=str
 )
 def test_ties_go_to_the_lowest_index(draw, keys, options, count):
-    tied, logits = [0, 9, 255, 256, 300, 511, 512, 600], np.full(SMALL, -np.inf, "float32")
+    tied, logits = [0, 9, 255, 256, 257, 511, 512, 600], np.full(SMALL, -np.inf, "float32")
     logits[tied] = [-0.0, 0.0] * 4
     assert np.unique(draw(logits, keys(MANY), *options)[0]).tolist() == tied[:count]
 

@@ -63,11 +63,15 @@ struct Chunk {
 
   // Compares floats, which is cheaper than making standings. Rows with a NaN never get here.
   __device__ __forceinline__ void DropBelow(Standing floor) {
-    const float least = ValueOf(floor);
+    const uint32_t last_tie = IndexOf(floor);
+    const float tie = ValueOf(floor), above = ValueOf(StandingOfRank(RankOf(floor) + 1, 0));
+    const float least = start <= last_tie ? tie : above;
 #pragma unroll
-    for (int i = 0; i < kLaneTokens; ++i) {
-      const bool kept = logits[i] > least || (logits[i] == least && start + i <= IndexOf(floor));
-      if (!kept) logits[i] = -INFINITY;
+    for (float& logit : logits) logit = logit >= least ? logit : -INFINITY;
+    if (!__any_sync(kFullWarp, last_tie - start < kLaneTokens)) return;
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) {  // The ties that are kept end in this chunk.
+      if (start + i > last_tie && logits[i] == tie) logits[i] = -INFINITY;
     }
   }
 
