@@ -84,8 +84,7 @@ def chunked(work: Work, implementation: str = "cuda") -> float:
     return time_decode(_varlen(work, table, implementation), work, (*kv_axes, *work.heads.kv_shape), dtype)
 
 
-@functools.lru_cache(maxsize=1)
-def load(model: Model) -> LLM:
+def make_llm(model: Model, prefix_caching: bool = False) -> LLM:
     config = {
         "model_type": "llama",
         "vocab_size": VOCABULARY,
@@ -99,7 +98,16 @@ def load(model: Model) -> LLM:
     }
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        return LLM(folder, load_format="dummy", dtype="bfloat16", prefix_caching=False, implementation="cuda")
+        return LLM(
+            folder,
+            load_format="dummy",
+            dtype="bfloat16",
+            prefix_caching=prefix_caching,
+            implementation="cuda",
+        )
+
+
+load = functools.lru_cache(maxsize=1)(make_llm)
 
 
 def step(work: Work) -> tuple[float, str]:

@@ -135,7 +135,7 @@ def _prompt(model: Model, length: int) -> Work:
     return Work("prompt", name, length, "tokens/s", 0, flops, lengths, lengths, model.heads, model=model)
 
 
-_LARGE, _SMALL = Model("8B", 32, 4096, 14336, 128), Model("1B", 16, 2048, 8192, 64)
+LARGE, SMALL = Model("8B", 32, 4096, 14336, 128), Model("1B", 16, 2048, 8192, 64)
 _PROBE_BYTES, _PROBE_FLOPS = 2**32, 2 * 8192**3
 _RAGGED = [32768] + [256 + 24 * i for i in range(63)]
 _SHORT, _LONG = decode_work("1x4k", [4096]), decode_work("1x32k", [32768])
@@ -176,10 +176,10 @@ WORKLOADS = [
     *(_variant("in a table for 128k keys", work, table_keys=131072) for work in (_SHORT, _BATCH)),
     *(_variant("paged", work, page_size=PAGE_SIZE) for work in MAIN_PREFILLS),
     _variant("pages of 1", _PROMPT, page_size=1),
-    *(_step(_LARGE, *shape) for shape in [(1, 160), (16, 160), (64, 160), (16, 4096)]),
-    _prompt(_LARGE, 2048),
-    *(_step(_SMALL, *shape) for shape in [(1, 160), (64, 160)]),
-    _prompt(_SMALL, 2048),
+    *(_step(LARGE, *shape) for shape in [(1, 160), (16, 160), (64, 160), (16, 4096)]),
+    _prompt(LARGE, 2048),
+    *(_step(SMALL, *shape) for shape in [(1, 160), (64, 160)]),
+    _prompt(SMALL, 2048),
 ]
 PREFILL_LAYERS = 4
 

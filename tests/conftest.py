@@ -6,6 +6,8 @@ import pytest
 
 # Test processes share a GPU with each other and with torch.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Or the command line would turn it on, in the home folder.
+os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
 
 import jax
 

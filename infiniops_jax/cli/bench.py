@@ -4,10 +4,11 @@ import argparse
 import json
 import statistics
 import time
+from typing import Any
 
 import numpy as np
 
-from infiniops_jax.cli.flags import add_model_flags, positive
+from infiniops_jax.cli.flags import add_model_flags, load_model, positive
 from infiniops_jax.llama import LLM
 
 
@@ -22,13 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
-    llm = LLM(
-        flags.model,
-        dtype=flags.dtype,
-        load_format=flags.load_format,
-        implementation=flags.implementation,
-        prefix_caching=False,
-    )
+    llm = load_model(flags, load_format=flags.load_format, prefix_caching=False)
     rates = measure(llm, flags.batch_size, flags.input_len, flags.output_len)
     if flags.json:
         settings = {name: getattr(flags, name) for name in ("model", "batch_size", "input_len", "output_len")}
@@ -41,14 +36,14 @@ def run(flags: argparse.Namespace) -> int:
 
 
 def measure(
-    llm: LLM, batch_size: int, input_len: int, output_len: int, repeats: int = 3
+    llm: LLM, batch_size: int, input_len: int, output_len: int, repeats: int = 3, **options: Any
 ) -> dict[str, float | None]:
     """Prefill is a call that makes one token. Decode is what more tokens add to that call."""
     prompts = np.random.default_rng(0).integers(llm._config.vocabulary, size=(batch_size, input_len)).tolist()
 
     def seconds(tokens: int) -> float:
         start = time.perf_counter()
-        results = llm.generate(prompts, max_new_tokens=tokens, ignore_eos=True)
+        results = llm.generate(prompts, max_new_tokens=tokens, ignore_eos=True, **options)
         if (made := len(results[0].token_ids)) < tokens:
             raise ValueError(
                 f"After an input of {input_len} the model has room for {made} tokens, not {tokens}."

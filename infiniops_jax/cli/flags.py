@@ -1,7 +1,14 @@
 """Flags that several commands share."""
 
 import argparse
+import os
+from pathlib import Path
+from typing import Any
 
+import jax
+
+from infiniops_jax.llama import LLM
+from infiniops_jax.llama.cache_size import FP8_DTYPES
 from infiniops_jax.llama.weights import DTYPES
 from infiniops_jax.providers import PROVIDERS
 
@@ -16,6 +23,35 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "--dtype", default="auto", choices=["auto", *DTYPES], help="default: the checkpoint's"
     )
     parser.add_argument("--implementation", choices=list(PROVIDERS), help="default: the best for the device")
+    parser.add_argument(
+        "--kv-cache-dtype", default="auto", choices=["auto", *FP8_DTYPES], help="default: the model's dtype"
+    )
+    parser.add_argument(
+        "--kv-cache-tokens", type=positive, metavar="N", help="default: grows as far as memory allows"
+    )
+    parser.add_argument(
+        "--tensor-parallel-size", type=positive, default=1, metavar="N", help="devices that share the model"
+    )
+
+
+def load_model(flags: argparse.Namespace, **settings: Any) -> LLM:
+    _keep_compiled_steps()
+    names = "dtype", "implementation", "kv_cache_dtype", "kv_cache_tokens", "tensor_parallel_size"
+    return LLM(flags.model, **{name: getattr(flags, name) for name in names}, **settings)
+
+
+def _keep_compiled_steps() -> None:
+    """Turns JAX's compilation cache on, unless the user has set it up or off."""
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] is not None or not settings["jax_enable_compilation_cache"]:
+        return
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "infiniops_jax")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return  # A read-only home is no reason to stop.
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def positive(text: str) -> int:

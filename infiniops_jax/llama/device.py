@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -67,15 +68,27 @@ def _host_bytes() -> int:
     return min(limits)
 
 
+def host_bytes_available() -> int:
+    """What the host can give now without swapping, where it says so."""
+    with suppress(OSError):
+        if found := re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text()):
+            return 1024 * int(found[1])
+    return _host_bytes()
+
+
+def check_implementation(implementation: str | None) -> None:
+    providers.check_name("LLM", implementation)
+    provider = providers.PROVIDERS[implementation or "xla"]
+    if reason := provider.describe()["reason"]:
+        raise RuntimeError(f"The {provider.name} provider cannot run here: {reason}")
+
+
 def pick_devices(implementation: str | None, count: int) -> Devices:
     """This process's own if it has enough, and else as many from each process.
 
     They are of the default device's kind, unless the implementation runs only on another.
     """
-    providers.check_name("LLM", implementation)
     provider = providers.PROVIDERS[implementation or "xla"]
-    if reason := provider.describe()["reason"]:
-        raise RuntimeError(f"The {provider.name} provider cannot run here: {reason}")
     first = jax.local_devices(backend=provider.platform)[0] if provider.platform else jax.device_put(0).device
     own = [first, *(device for device in jax.local_devices(backend=first.platform) if device != first)]
     if count <= len(own):

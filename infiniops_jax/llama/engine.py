@@ -1,132 +1,79 @@
-"""Runs a batch on the device, with the host always a few steps ahead of it."""
+"""Joins the scheduler to the device, for any number of open calls, and outlives their errors."""
 
-import logging
+import threading
 from collections import deque
-from collections.abc import Callable, Generator
-from contextlib import suppress
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol
 
-import jax
-import jax.numpy as jnp
-import numpy as np
+from infiniops_jax.llama.pool import PagePool
+from infiniops_jax.llama.request import Request
+from infiniops_jax.llama.scheduler import Scheduler, Step
+from infiniops_jax.llama.shapes import Limits
 
-from infiniops_jax.llama import steps
-from infiniops_jax.llama.batching import Batch, bucket, pages_for
-from infiniops_jax.llama.config import Config
-from infiniops_jax.llama.device import Devices, pick_page_size
-from infiniops_jax.llama.model import Cache, Operators, Weights
 
-_logger = logging.getLogger("infiniops_jax.llama")
-
-_report = jax.jit(steps.report, donate_argnums=0, keep_unused=True)
+class StepRunner(Protocol):
+    def launch(self, step: Step, pool_pages: int) -> None: ...
+    def read(self) -> tuple[list[int], list[float]]: ...
+    def reset(self) -> None: ...
 
 
 class Engine:
-    """Owns the weights, the page pool and the compiled steps."""
+    """What it does depends on the calls alone, never on timing, so several processes stay in step."""
 
     def __init__(
-        self,
-        config: Config,
-        weights: Weights,
-        devices: Devices,
-        implementation: str | None,
-        pool_tokens: int | None,
+        self, runner: StepRunner, limits: Limits, least_pages: int, most_pages: int, prefix_caching: bool
     ) -> None:
-        device = devices.first_local
-        self._config, self._weights, self._device = config, weights, device
-        self._ops = Operators(implementation)
-        self.page_size = page_size = pick_page_size(implementation)
-        self._compiled: dict[tuple[Any, ...], jax.stages.Compiled] = {}
-        self._idle_caches: list[Cache] = []
+        self.runner, self._limits = runner, limits
+        self._new_scheduler = lambda: Scheduler(PagePool(least_pages, most_pages), limits, prefix_caching)
+        self.scheduler = self._new_scheduler()
+        self._in_flight: deque[Step] = deque()
+        self._calls: dict[object, Sequence[Request]] = {}
+        self._lock = threading.Lock()
+        self._interrupted = False
 
-        on_cpu = device.platform == "cpu"
-        self._chunk_tokens = 256 if on_cpu else 2048
-        # Waiting for each step before sending the next would leave a GPU idle for a millisecond.
-        self._steps_ahead = 1 if on_cpu else 3
+    @contextmanager
+    def serving(self, requests: Sequence[Request]) -> Iterator[None]:
+        """Within it, `advance` works on these requests too. Leaving it cancels them."""
+        call = object()
+        try:
+            with self._turn():
+                self._calls[call] = requests
+                self.scheduler.submit(requests)
+            yield
+        finally:
+            self._calls.pop(call, None)
+            for request in requests:
+                request.finish_reason = request.finish_reason or "cancelled"
+            # The collector may close a stream in the middle of a turn. The next plan drops it then.
+            if not self._lock.locked() and not self._interrupted:
+                with self._turn():
+                    self.scheduler.drop_ended()
 
-        token_bytes = (
-            2 * config.layers * config.kv_heads * config.head_size * weights.embedding.dtype.itemsize
-        )
-        free = devices.free_bytes()
-        if pool_tokens is None:
-            # The rest is for activations, and on a host for everything else.
-            self.pool_tokens = int(free * (0.4 if on_cpu else 0.8)) // (token_bytes * page_size) * page_size
-            # Even an unused page costs memory, so the pool starts small. Each growth recompiles.
-            self._least_pages = pages_for(2048 if on_cpu else 16384, page_size)
-        else:
-            self.pool_tokens, self._least_pages = pool_tokens, pages_for(pool_tokens, page_size)
-        if not 0 < self.pool_tokens * token_bytes <= free:
-            tokens = self.pool_tokens or page_size
-            raise MemoryError(
-                f"A KV cache of {tokens} tokens needs {tokens * token_bytes / 1e9:.2f} GB, "
-                f"and {device} has {free / 1e9:.2f} GB free."
-            )
+    def advance(self) -> None:
+        """Send as many steps as may be in flight, and record the oldest one's tokens."""
+        with self._turn():
+            while len(self._in_flight) < self._limits.steps_in_flight and (step := self.scheduler.plan()):
+                self.runner.launch(step, self.scheduler.pool.size)
+                self._in_flight.append(step)
+            if self._in_flight:
+                self.scheduler.record(self._in_flight.popleft(), *self.runner.read())
 
-    def run(self, batch: Batch) -> Generator[tuple[list[int], list[float]], None, None]:
-        """Yield each step's token and log-probability for every row, until closed or all are full."""
-        state = self.new_state(batch)
-        chunks = list(batch.chunks(self._chunk_tokens))
-        prefills = [self.compiled(steps.prefill, state, chunk) for chunk in chunks]
-        decodes_left = max(request.max_new_tokens for request in batch.requests) - 1
-        decode = self.compiled(steps.decode, state) if decodes_left else None
-        # If a step's buffers moved, XLA would record its graph again. So the loop below allocates
-        # nothing: results go round a ring of buffers.
-        spares = [self._put(np.zeros((2, batch.rows), np.int32)) for _ in range(self._steps_ahead + 1)]
-        reports: deque[jax.Array] = deque()
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._lock:
+            if self._interrupted:
+                self._start_over()
+            self._interrupted = True
+            yield
+            self._interrupted = False
 
-        def send_report() -> None:
-            reports.append(_report(spares.pop(), state.tokens, state.logprobs))
-            reports[-1].copy_to_host_async()
-
-        for prefill, chunk in zip(prefills, chunks, strict=True):
-            state = prefill(self._weights, state, chunk)
-        send_report()
-        with suppress(GeneratorExit):
-            while reports:
-                while decode and decodes_left and spares:
-                    state = decode(self._weights, state)
-                    decodes_left -= 1
-                    send_report()
-                spares.append(reports.popleft())
-                yield _read(spares[-1])
-        # Not after an error, which may have deleted the caches or left itself in them.
-        self._idle_caches = state.caches
-
-    def new_state(self, batch: Batch) -> steps.State:
-        """The state takes the pool, so a call that overlaps an open stream gets one of its own."""
-        caches, self._idle_caches = self._idle_caches, []
-        if not caches or len(caches[0][0]) < batch.pages:
-            caches.clear()  # Before the larger pool is made.
-            pages = min(
-                max(bucket(batch.pages), self._least_pages), pages_for(self.pool_tokens, self.page_size)
-            )
-            shape = pages, self.page_size, self._config.kv_heads, self._config.head_size
-            zeros = partial(jnp.zeros, shape, self._weights.embedding.dtype, device=self._device)
-            caches = [(zeros(), zeros()) for _ in range(self._config.layers)]
-        newest = np.zeros(batch.rows, np.int32), np.zeros(batch.rows, np.float32)
-        return steps.State(
-            caches, *map(self._put, (batch.block_table, batch.prompt_lengths, batch.final_lengths, *newest))
-        )
-
-    def compiled(
-        self, step: Callable[..., steps.State], state: steps.State, *inputs: Any
-    ) -> jax.stages.Compiled:
-        tokens = len(inputs[0].tokens) if inputs else len(state.tokens)
-        key = step, tokens, state.block_table.shape, state.caches[0][0].shape
-        if key not in self._compiled:
-            _logger.info(
-                "Compiling the %s step (batch %d, tokens %d)", step.__name__, len(state.tokens), tokens
-            )
-            jitted = jax.jit(partial(step, self._config, self._ops), donate_argnums=1, keep_unused=True)
-            self._compiled[key] = jitted.lower(self._weights, state, *inputs).compile()
-        return self._compiled[key]
-
-    def _put(self, array: np.ndarray) -> jax.Array:
-        # On CPU, JAX may borrow the array's memory, and a borrowed buffer cannot be donated.
-        return jax.device_put(array, self._device, may_alias=False)
-
-
-def _read(report: jax.Array) -> tuple[list[int], list[float]]:
-    tokens, logprob_bits = np.asarray(report)
-    return tokens.tolist(), logprob_bits.view(np.float32).tolist()
+    def _start_over(self) -> None:
+        """An error or Ctrl-C may have left anything half done, and deleted the donated cache."""
+        self.runner.reset()
+        self._in_flight.clear()
+        self.scheduler = self._new_scheduler()
+        for requests in list(self._calls.values()):
+            for request in requests:
+                request.mend()
+            self.scheduler.submit(requests)

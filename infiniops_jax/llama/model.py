@@ -12,6 +12,9 @@ from infiniops_jax.llama.config import Config
 from infiniops_jax.llama.device import provider_for
 
 Cache = tuple[jax.Array, jax.Array]  # One layer's K and V: [pages, page_size, kv_heads, head_size].
+Window = tuple[int, int]
+
+_FORMATS = {"float8_e4m3fn": "fp8_e4m3", "float8_e5m2": "fp8_e5m2"}
 
 
 class Linear(NamedTuple):
@@ -43,13 +46,14 @@ class Operators:
     """The public operators, on one implementation where it has them."""
 
     implementation: str | None
+    axis: str | None = None  # Of the devices that each have some of the heads and of the MLP.
 
     def __getattr__(self, name: str) -> Any:
         return partial(getattr(infiniops_jax, name), implementation=provider_for(name, self.implementation))
 
 
 class Prefill(NamedTuple):
-    """Pieces of prompts, packed end to end."""
+    """Pieces of prompts and single new tokens, packed end to end."""
 
     tokens: jax.Array
     positions: jax.Array
@@ -60,13 +64,15 @@ class Prefill(NamedTuple):
     block_table: jax.Array
 
     def attend(
-        self, ops: Operators, q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache
+        self, ops: Operators, q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache, window: Window
     ) -> tuple[jax.Array, Cache]:
-        cache = ops.reshape_and_cache_flash(k, v, *cache, self.slots)
+        cache = ops.reshape_and_cache_flash(
+            k, v, *cache, self.slots, _FORMATS.get(cache[0].dtype.name, "auto")
+        )
         longest = len(q), self.block_table.shape[1] * cache[0].shape[1]
         bounds = self.query_bounds, self.key_bounds
         out = ops.flash_attn_varlen_func(
-            q, *cache, *bounds, *longest, causal=True, block_table=self.block_table
+            q, *cache, *bounds, *longest, causal=True, window_size=window, block_table=self.block_table
         )
         return out, cache
 
@@ -83,7 +89,7 @@ class Decode(NamedTuple):
     block_table: jax.Array
 
     def attend(
-        self, ops: Operators, q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache
+        self, ops: Operators, q: jax.Array, k: jax.Array, v: jax.Array, cache: Cache, window: Window
     ) -> tuple[jax.Array, Cache]:
         out, k_cache, v_cache = ops.flash_attn_with_kvcache(
             q[:, None],
@@ -92,6 +98,7 @@ class Decode(NamedTuple):
             v[:, None],
             cache_seqlens=self.lengths,
             block_table=self.block_table,
+            window_size=window,
         )
         return out, (k_cache, v_cache)
 
@@ -107,6 +114,13 @@ def forward(
     def linear(x: jax.Array, layer: Linear) -> jax.Array:
         return ops.gemm(x, layer.weight, layer.bias, trans_b=True)
 
+    def summed_linear(x: jax.Array, layer: Linear) -> jax.Array:
+        if ops.axis is None:
+            return linear(x, layer)
+        part = ops.gemm(x, layer.weight, trans_b=True, preferred_element_type=jnp.float32)
+        whole = jax.lax.psum(part, ops.axis)  # Rounded once, as on one device.
+        return (whole if layer.bias is None else whole + layer.bias).astype(x.dtype)
+
     def add_and_norm(
         x: jax.Array, residual: jax.Array | None, weight: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
@@ -114,7 +128,7 @@ def forward(
             return ops.rms_norm(x, weight, config.epsilon), x
         return ops.fused_add_rms_norm(x, residual, weight, config.epsilon)
 
-    def attention(x: jax.Array, layer: Layer, cache: Cache) -> tuple[jax.Array, Cache]:
+    def attention(x: jax.Array, layer: Layer, cache: Cache, window: int | None) -> tuple[jax.Array, Cache]:
         heads = linear(x, layer.qkv).reshape(len(x), -1, config.head_size)
         q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=1)
         if config.head_norms:
@@ -123,15 +137,15 @@ def forward(
                 ops.rms_norm(k, layer.k_norm, config.epsilon),
             )
         q, k = ops.rotary_embedding(batch.positions, q, k, config.head_size, weights.angles, is_neox=True)
-        out, cache = batch.attend(ops, q, k, v, cache)
-        return linear(out.reshape(len(x), -1), layer.attention_out), cache
+        out, cache = batch.attend(ops, q, k, v, cache, (window - 1, 0) if window else (-1, -1))
+        return summed_linear(out.reshape(len(x), -1), layer.attention_out), cache
 
     x, residual, new_caches = ops.embedding(batch.tokens, weights.embedding), None, []
-    for layer, cache in zip(weights.layers, caches, strict=True):
+    for layer, cache, window in zip(weights.layers, caches, config.windows, strict=True):
         x, residual = add_and_norm(x, residual, layer.attention_norm)
-        x, cache = attention(x, layer, cache)
+        x, cache = attention(x, layer, cache, window)
         x, residual = add_and_norm(x, residual, layer.mlp_norm)
-        x = linear(ops.silu_and_mul(linear(x, layer.gate_up)), layer.down)
+        x = summed_linear(ops.silu_and_mul(linear(x, layer.gate_up)), layer.down)
         new_caches.append(cache)
     x, _ = add_and_norm(x, residual, weights.final_norm)
     logits = ops.gemm(

@@ -5,47 +5,58 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from infiniops_jax.llama.batching import Chunk
 from infiniops_jax.llama.config import Config
+from infiniops_jax.llama.feeds import DecodeFeed, Draws, PrefillFeed
 from infiniops_jax.llama.model import Cache, Decode, Operators, Prefill, Weights, forward
 
 
 class State(NamedTuple):
-    """All that a decode step needs, so that the host sends nothing and no buffer moves."""
-
     caches: list[Cache]
-    block_table: jax.Array
-    lengths: jax.Array  # Of each row's cached tokens.
-    final_lengths: jax.Array  # A row that has reached its own is padding.
-    tokens: jax.Array  # Each row's newest, which is not cached yet.
-    logprobs: jax.Array
+    newest: jax.Array  # [2, max_rows]: the last step's tokens, and the bits of their log-probabilities.
 
 
-def prefill(config: Config, ops: Operators, weights: Weights, state: State, chunk: Chunk) -> State:
-    *packed, completes = map(jnp.asarray, chunk)
-    logits, caches = forward(config, ops, weights, Prefill._make([*packed, state.block_table]), state.caches)
-    tokens, logprobs = _pick(ops, logits)
-    return state._replace(
-        caches=caches,
-        tokens=jnp.where(completes, tokens, state.tokens),
-        logprobs=jnp.where(completes, logprobs, state.logprobs),
-    )
-
-
-def decode(config: Config, ops: Operators, weights: Weights, state: State) -> State:
-    running = state.lengths < state.final_lengths
-    batch = Decode(state.tokens, state.lengths, jnp.where(running, state.lengths, -1), state.block_table)
+def prefill(config: Config, ops: Operators, weights: Weights, state: State, feed: PrefillFeed) -> State:
+    batch = Prefill(_resolve(feed.tokens, state), *feed[1:-1])
     logits, caches = forward(config, ops, weights, batch, state.caches)
-    tokens, logprobs = _pick(ops, logits)
-    return state._replace(caches=caches, lengths=state.lengths + running, tokens=tokens, logprobs=logprobs)
+    tokens, logprobs = _pick(ops, logits, feed.draws, feed.positions[feed.last_tokens])
+    return State(caches, _as_newest(tokens, logprobs, state))
 
 
-def _pick(ops: Operators, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
-    tokens = ops.argmax(logits, -1).astype(jnp.int32)
-    chosen = jnp.take_along_axis(logits, tokens[:, None], 1, mode="promise_in_bounds")
-    return tokens, -jnp.log(jnp.exp(logits - chosen).sum(-1))
+def decode(
+    config: Config, ops: Operators, weights: Weights, state: State, feed: DecodeFeed
+) -> tuple[State, DecodeFeed]:
+    """Also gives the feed of the step after, so that the host sends nothing while the rows stay."""
+    batch = Decode(_resolve(feed.tokens, state), feed.lengths.clip(0), feed.lengths, feed.block_table)
+    logits, caches = forward(config, ops, weights, batch, state.caches)
+    tokens, logprobs = _pick(ops, logits, feed.draws, batch.positions)
+    next_feed = feed._replace(tokens=tokens, lengths=feed.lengths + (feed.lengths >= 0))
+    return State(caches, _as_newest(tokens, logprobs, state)), next_feed
 
 
-def report(spare: jax.Array, tokens: jax.Array, logprobs: jax.Array) -> jax.Array:
+def report(spare: jax.Array, newest: jax.Array) -> jax.Array:
     """Copy a step's results into the donated `spare`, which the host can read steps later."""
-    return spare.at[:].set(jnp.stack([tokens, logprobs.view(jnp.int32)]))
+    return spare.at[:].set(newest)
+
+
+def _resolve(tokens: jax.Array, state: State) -> jax.Array:
+    return jnp.where(tokens < 0, state.newest[0].take(~tokens, mode="clip"), tokens)
+
+
+def _pick(
+    ops: Operators, logits: jax.Array, draws: Draws | None, positions: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    if draws is None:
+        tokens = ops.argmax(logits, -1).astype(jnp.int32)
+        chosen = jnp.take_along_axis(logits, tokens[:, None], 1, mode="promise_in_bounds")
+        return tokens, -jnp.log(jnp.exp(logits - chosen).sum(-1))
+    seeds = jax.random.wrap_key_data(draws.seeds, impl="threefry2x32")
+    keys = jax.vmap(jax.random.fold_in)(seeds, positions)
+    tokens, logprobs = ops.sample(
+        logits, keys, temperature=draws.temperature, top_k=draws.top_k, top_p=draws.top_p
+    )
+    return tokens.astype(jnp.int32), logprobs
+
+
+def _as_newest(tokens: jax.Array, logprobs: jax.Array, state: State) -> jax.Array:
+    spare_rows = state.newest.shape[1] - len(tokens)
+    return jnp.pad(jnp.stack([tokens, logprobs.view(jnp.int32)]), [(0, 0), (0, spare_rows)])

@@ -1,7 +1,7 @@
 """Text to tokens and back, and the chat template."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +10,6 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.sandbox
 import tokenizers
-from tokenizers.decoders import DecodeStream
 
 from infiniops_jax.llama.files import ModelFiles
 
@@ -60,17 +59,6 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens, skip_special_tokens=True)
-
-    def decode_stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Pieces that add up to `decode(tokens)`. The bytes of a character are held until it is whole."""
-        stream, seen, shown = DecodeStream(skip_special_tokens=True), [], 0
-        for token in tokens:
-            seen.append(token)
-            if piece := stream.step(self._tokenizer, token):
-                shown += len(piece)
-                yield piece
-        if rest := self.decode(seen)[shown:]:
-            yield rest
 
 
 def _raise_template_error(message: str) -> NoReturn:

@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,8 @@ from infiniops_jax.ops import _varlen_rules as rules
 from infiniops_jax.ops._attend import attend, layer_is_bad, locate, sound_sequences, used_keys
 from infiniops_jax.ops._checks import Checks, Indices, like
 from infiniops_jax.ops._indexing import MAX_INDEX, in_range, put_or_drop, take_or_nan
+
+_LEAST_QUERIES_TO_BRANCH = 32  # For fewer, the branches cost more to compile than they save.
 
 
 def flash_attn_varlen_func(
@@ -161,7 +164,7 @@ def _definition(
     first_key, end_key = cu_seqlens_k[:-1], cu_seqlens_k[1:]
     sound = sound_sequences(cu_seqlens_q, cu_seqlens_k, len(q), capacity if block_table is None else None)
 
-    def one_sequence(results: list[jax.Array], index: jax.Array) -> tuple[list[jax.Array], None]:
+    def fill(query: jax.Array, results: list[jax.Array], index: jax.Array) -> list[jax.Array]:
         queries, keys = end_query[index] - first_query[index], end_key[index] - first_key[index]
         bad = ~sound[index] | (queries > len(query)) | (keys > len(key)) | layer_is_bad(layer, k)
         where: tuple[jax.Array, ...] = (first_key[index] + key,)
@@ -174,7 +177,16 @@ def _definition(
         slopes = alibi_slopes if alibi_slopes is None or alibi_slopes.ndim == 1 else alibi_slopes[index]
         out, lse = attend(*own, queries, keys, slopes, **scoring)
         rows = jnp.where(~bad & (query < queries), rows, -1)
-        return [put_or_drop(results[0], out, rows), put_or_drop(results[1], lse.T, rows)], None
+        return [put_or_drop(results[0], out, rows), put_or_drop(results[1], lse.T, rows)]
+
+    def one_sequence(results: list[jax.Array], index: jax.Array) -> tuple[list[jax.Array], None]:
+        if block_table is None or len(query) < _LEAST_QUERIES_TO_BRANCH:
+            return fill(query, results, index), None
+        # Beside a prompt, most sequences of a paged call have one query or none.
+        branches: list[Any] = [lambda results, _: results, partial(fill, query[:1]), partial(fill, query)]
+        return jax.lax.switch(
+            (end_query[index] - first_query[index]).clip(0, 2), branches, results, index
+        ), None
 
     # What no good sequence fills stays NaN, but for the padding after a sound batch.
     padding = sound.all() & (jnp.arange(len(q)) >= jnp.max(end_query, initial=0))

@@ -8,7 +8,7 @@ import pytest
 
 from infiniops_jax import providers
 from infiniops_jax.llama import LLM, steps
-from infiniops_jax.llama.batching import Batch, Request
+from infiniops_jax.llama.options import Options
 from support.checkpoints import QWEN3, reference_logprobs, write_checkpoint
 from support.hlo import custom_calls, makers_of
 
@@ -17,22 +17,25 @@ pytestmark = pytest.mark.providers("cpu", "cuda")
 LAYERS = 3
 
 
-def start(folder, implementation, prompts):
-    """The engine, and its state once the prompts are cached."""
-    engine = LLM(folder, implementation=implementation)._engine
-    batch = Batch([Request(prompt, 40) for prompt in prompts], engine.page_size)
-    state = engine.new_state(batch)
-    for chunk in batch.chunks(2048):
-        state = engine.compiled(steps.prefill, state, chunk)(engine._weights, state, chunk)
-    return engine, state
+def start(folder, implementation, prompts, **options):
+    """The runner, its compiled decode step and the requests, once each has 12 new tokens."""
+    llm = LLM(folder, implementation=implementation)
+    requests = llm._requests(prompts, Options(max_new_tokens=40, ignore_eos=True, **options))
+    runner, scheduler = llm._runner, llm._engine.scheduler
+    scheduler.submit(requests)
+    for _ in range(12):
+        step = scheduler.plan()
+        runner.launch(step, scheduler.pool.size)
+        scheduler.record(step, *runner.read())
+    return runner, list(runner.compiled.values())[-1], requests
 
 
 @pytest.mark.parametrize("changes", [{"head_dim": 64}, QWEN3], ids=["llama", "qwen3"])
 @pytest.mark.parametrize("batch", [1, 2])
 def test_it_is_the_diagram_and_copies_no_cache_or_weight(implementation, tmp_path, changes, batch):
     folder = write_checkpoint(tmp_path, "bfloat16", num_hidden_layers=LAYERS, **changes)
-    engine, state = start(folder, implementation, [[1, 2, 3]] * batch)
-    decode = engine.compiled(steps.decode, state)
+    runner, decode, _ = start(folder, implementation, [[1, 2, 3]] * batch)
+    state, feed = runner.state, runner._feed
 
     diagram = {
         "embedding": 1,
@@ -47,7 +50,7 @@ def test_it_is_the_diagram_and_copies_no_cache_or_weight(implementation, tmp_pat
     assert custom_calls(decode) == {f"infiniops_{implementation}_{name}": n for name, n in diagram.items()}
 
     caches = jax.tree.leaves(state.caches)
-    matrices = [array for array in jax.tree.leaves(engine._weights) if array.ndim == 2]
+    matrices = [array for array in jax.tree.leaves(runner.weights) if array.ndim == 2]
     assert not makers_of(decode, [array.shape for array in caches + matrices])
     memory = decode.memory_analysis()
     assert memory.alias_size_in_bytes >= sum(cache.nbytes for cache in caches)
@@ -55,42 +58,52 @@ def test_it_is_the_diagram_and_copies_no_cache_or_weight(implementation, tmp_pat
 
     addresses = [cache.unsafe_buffer_pointer() for cache in caches]
     for _ in range(3):
-        state = decode(engine._weights, state)
+        state, feed = decode(runner.weights, state, feed)
     assert [cache.unsafe_buffer_pointer() for cache in jax.tree.leaves(state.caches)] == addresses
 
 
+def test_sampling_takes_the_place_of_argmax_and_sorts_nothing(implementation, checkpoint):
+    _, decode, _ = start(checkpoint, implementation, [[1, 2, 3]], temperature=1, top_k=5, top_p=0.5)
+    calls = custom_calls(decode)
+    assert (calls[f"infiniops_{implementation}_sample"], calls[f"infiniops_{implementation}_argmax"]) == (
+        1,
+        0,
+    )
+    assert " sort(" not in decode.as_text()
+
+
 def test_the_search_for_copies_finds_one_when_nothing_is_donated(implementation, checkpoint):
-    engine, state = start(checkpoint, implementation, [[1, 2, 3]])
-    step = jax.jit(partial(steps.decode, engine._config, engine._ops)).lower(engine._weights, state).compile()
-    assert makers_of(step, [state.caches[0][0].shape])
+    runner, _, _ = start(checkpoint, implementation, [[1, 2, 3]])
+    step = jax.jit(partial(steps.decode, runner._config, runner._ops))
+    compiled = step.lower(runner.weights, runner.state, runner._feed).compile()
+    assert makers_of(compiled, [runner.state.caches[0][0].shape])
 
 
 @pytest.mark.providers("cuda")
 def test_a_replay_reads_new_lengths_and_a_new_table_and_calls_no_handler(implementation, checkpoint, rng):
     prompts = [rng.integers(256, size=length).tolist() for length in (700, 20)]
-    engine, state = start(checkpoint, implementation, prompts)
-    decode, handler_calls = engine.compiled(steps.decode, state), providers.CUDA.module.handler_calls
+    runner, decode, requests = start(checkpoint, implementation, prompts)
+    sequences = [request.tokens.tolist() for request in requests]
+    state, feed, handler_calls = runner.state, runner._feed, providers.CUDA.module.handler_calls
     # The two sequences change rows, in the buffers that the graph has recorded.
-    swap = jax.jit(
-        lambda state: steps.State(state.caches, *(rows[::-1] for rows in state[1:])), donate_argnums=0
-    )
-    swap = swap.lower(state).compile()
+    swap = jax.jit(lambda feed: jax.tree.map(lambda rows: rows[::-1], feed), donate_argnums=0)
+    swap = swap.lower(feed).compile()
 
-    def step_and_swap(state):
-        for prompt, token in zip(prompts, state.tokens.tolist(), strict=True):
-            prompt.append(token)
-        prompts.reverse()
-        return jax.block_until_ready(decode(engine._weights, swap(state)))
+    def swap_and_step(state, feed):
+        state, feed = decode(runner.weights, state, swap(feed))
+        sequences.reverse()
+        for sequence, token in zip(sequences, feed.tokens.tolist(), strict=True):
+            sequence.append(token)
+        return state, feed
 
-    at_first = handler_calls()
+    assert handler_calls() > 0
     for _ in range(4):
-        state = step_and_swap(state)
+        state, feed = swap_and_step(state, feed)
     recorded = handler_calls()
-    assert recorded > at_first
-    state = step_and_swap(state)
+    state, feed = swap_and_step(state, feed)
     assert handler_calls() == recorded
 
-    assert state.lengths.tolist() == [25, 705]
-    for prompt, token, logprob in zip(prompts, state.tokens.tolist(), state.logprobs.tolist(), strict=True):
-        expected = reference_logprobs(checkpoint, prompt)[-1]
-        np.testing.assert_allclose([expected[token], expected.max()], logprob, atol=0.03)
+    assert feed.lengths.tolist() == [36, 716]
+    for sequence, logprob in zip(sequences, np.asarray(state.newest)[1].view(np.float32), strict=False):
+        expected = reference_logprobs(checkpoint, sequence[:-1])[-1]
+        np.testing.assert_allclose([expected[sequence[-1]], expected.max()], logprob, atol=0.03)

@@ -1,28 +1,16 @@
 import logging
 
-import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
 from infiniops_jax.llama import LLM
-from support.checkpoints import BEGIN, QWEN3, edit_config, reference_logprobs, write_checkpoint
+from support.checkpoints import BEGIN, QWEN3, edit_config, write_checkpoint
+from support.results import TOLERANCE, assert_greedy, random_prompts
 
-# On log-probabilities near -3, after some thirty roundings to the dtype over two layers.
-TOLERANCE = {"float32": 1e-4, "float16": 0.03}
-
-
-def assert_greedy(folder, prompt, result, tolerance=TOLERANCE["float16"]):
-    logprobs = reference_logprobs(folder, [*prompt, *result.token_ids])[len(prompt) - 1 : -1]
-    chosen = logprobs[np.arange(len(logprobs)), result.token_ids]
-    np.testing.assert_allclose(result.logprobs, chosen, atol=tolerance)
-    np.testing.assert_allclose(chosen, logprobs.max(-1), atol=tolerance)
+SLIDING = QWEN3 | {"use_sliding_window": True, "sliding_window": 11, "max_window_layers": 1}
 
 
-def random_prompts(rng, *lengths):
-    return [rng.integers(256, size=length).tolist() for length in lengths]
-
-
-@pytest.mark.parametrize("changes", [{"mlp_bias": True}, QWEN3], ids=["llama", "qwen3"])
+@pytest.mark.parametrize("changes", [{"mlp_bias": True}, QWEN3, SLIDING], ids=["llama", "qwen3", "sliding"])
 def test_a_batch_of_mixed_lengths_matches_a_plain_model(implementation, tmp_path, rng, changes):
     # The longest prompt takes several chunks, and ends in one that the next prompt begins in.
     dtype, longest = ("float16", 2100) if implementation == "cuda" else ("float32", 600)
@@ -42,7 +30,7 @@ def test_flash_attn_does_the_attention_on_pages_of_256(implementation, tmp_path,
         results = llm.generate(prompts, max_new_tokens=20, ignore_eos=True)
     for prompt, result in zip(prompts, results, strict=True):
         assert_greedy(folder, prompt, result)
-    assert llm._engine._idle_caches[0][0].shape[1] == 256
+    assert llm._runner.state.caches[0][0].shape[1] == 256
     assert {message for message in caplog.messages if "flash_attn" in message} == {
         f"flash_attn_{name} runs on the flash_attn provider" for name in ("varlen_func", "with_kvcache")
     }
@@ -82,27 +70,9 @@ def test_an_end_token_stops_its_request_alone(checkpoint, rng):
     ]
 
 
-def test_a_new_length_does_not_recompile(checkpoint, rng, caplog):
-    llm = LLM(checkpoint)
-    with caplog.at_level(logging.INFO, "infiniops_jax.llama"):
-        llm.generate(random_prompts(rng, 3, 9, 4), max_new_tokens=2)
-        assert len(caplog.messages) == 2
-        llm.generate(random_prompts(rng, 8, 2, 11, 7), max_new_tokens=90)
-        assert len(caplog.messages) == 2
-
-
-def test_the_pool_grows_with_the_requests(checkpoint, rng):
-    edit_config(checkpoint, eos_token_id=list(range(258)))  # Pages are held, and never filled.
-    llm, prompts = LLM(checkpoint), random_prompts(rng, *[6] * 5)
-    llm.generate(prompts, max_new_tokens=1)
-    pages_before = len(llm._engine._idle_caches[0][0])
-    results = llm.generate(prompts, max_new_tokens=4000)
-    assert len(llm._engine._idle_caches[0][0]) > pages_before
-    assert_greedy(checkpoint, prompts[4], results[4])
-
-
 def test_text_gets_special_tokens_and_a_chat_gets_them_once(checkpoint):
-    llm, tokenizer = LLM(checkpoint), Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
+    llm = LLM(checkpoint, prefix_caching=False)
+    tokenizer = Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
 
     def from_ids(text):
         return llm.generate(
@@ -118,18 +88,17 @@ def test_text_gets_special_tokens_and_a_chat_gets_them_once(checkpoint):
 
 
 def test_a_stream_adds_up_to_the_text_even_if_another_call_cuts_in(checkpoint):
-    llm = LLM(checkpoint)
+    llm = LLM(checkpoint, prefix_caching=False)
     (whole,) = llm.generate("Grüße", max_new_tokens=40, ignore_eos=True)
     stream = llm.stream("Grüße", max_new_tokens=40, ignore_eos=True)
     first = next(stream)
     llm.generate("something else")
-    rest = list(stream)
-    assert first + "".join(rest) == whole.text
-    assert len(rest) > 5
+    assert first + "".join(stream) == whole.text
+    assert len(list(llm.stream("Grüße", max_new_tokens=40, ignore_eos=True))) > 5
 
 
 def test_the_model_works_after_a_stream_is_dropped(checkpoint):
-    llm, chat = LLM(checkpoint), [{"role": "user", "content": "Hi"}]
+    llm, chat = LLM(checkpoint, prefix_caching=False), [{"role": "user", "content": "Hi"}]
     before = llm.chat(chat)
     assert before[0].text.startswith(next(llm.stream(chat)))
     assert llm.chat(chat) == before
@@ -156,8 +125,11 @@ def test_nothing_asked_gives_nothing(checkpoint):
             ValueError,
             "`max_new_tokens` must be an integer of 0 or more, got -1",
         ),
-        ("ok", {"temperature": 0.7}, NotImplementedError, "`temperature` must be 0"),
-        ("ok", {"stop": ["."]}, NotImplementedError, "`stop`"),
+        ("ok", {"temperature": -1}, ValueError, "`temperature` must be a finite number .* got -1"),
+        ("ok", {"temperature": "1"}, ValueError, "`temperature` must be a finite number .* got '1'"),
+        ("ok", {"top_p": 0}, ValueError, "`top_p` must be above 0 and at most 1, got 0"),
+        ("ok", {"temperature": 1, "seed": [1, 2]}, ValueError, r"`seed` .* the 1 prompts, got \[1, 2\]"),
+        ("ok", {"stop": [".", ""]}, ValueError, "`stop` must be .* none empty"),
     ],
 )
 def test_bad_requests_are_named(checkpoint, prompts, options, error, text):

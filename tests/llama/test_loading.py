@@ -46,7 +46,7 @@ def test_shards_and_a_config_saved_on_windows_give_the_same_result(checkpoint):
 )
 def test_the_choice_of_dtype(checkpoint, in_config, argument, expected):
     edit_config(checkpoint, **in_config)
-    assert LLM(checkpoint, dtype=argument)._engine._weights.head.dtype == expected
+    assert LLM(checkpoint, dtype=argument)._runner.weights.head.dtype == expected
 
 
 @pytest.mark.parametrize(
@@ -82,8 +82,7 @@ def test_a_file_that_is_cut_off_is_named(checkpoint, name):
         ({"load_format": "pt"}, ValueError, "`load_format`"),
         ({"implementation": "tpu"}, ValueError, "`implementation`"),
         ({"kv_cache_tokens": 10**12}, MemoryError, "A KV cache of 1000000000000 tokens needs"),
-        ({"tensor_parallel_size": 2}, NotImplementedError, "tensor_parallel_size"),
-        ({"kv_cache_dtype": "fp8"}, NotImplementedError, "kv_cache_dtype"),
+        ({"kv_cache_dtype": "int8"}, ValueError, "`kv_cache_dtype` must be one of auto, fp8, .* got 'int8'"),
     ],
 )
 def test_bad_options_are_named(checkpoint, options, error, text):

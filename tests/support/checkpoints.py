@@ -87,15 +87,17 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def reference_logprobs(folder, tokens):
+def reference_logprobs(folder, tokens, cache_dtype=None):
     """After each token, the log-probability of every next one."""
     config = json.loads((folder / "config.json").read_text())
     padded = np.pad(tokens, (0, -len(tokens) % 64))
-    return _forward(load_file(folder / "model.safetensors"), padded, config=config)[: len(tokens)]
+    return _forward(load_file(folder / "model.safetensors"), padded, config=config, cache_dtype=cache_dtype)[
+        : len(tokens)
+    ]
 
 
 @in_float64
-def _forward(tensors, tokens, config):
+def _forward(tensors, tokens, config, cache_dtype):
     def norm(x, name):
         if f"{name}.weight" not in tensors:
             return x
@@ -105,6 +107,9 @@ def _forward(tensors, tokens, config):
 
     def linear(x, name):
         return x @ tensors[f"{name}.weight"].T + tensors.get(f"{name}.bias", 0)
+
+    def as_cached(x):
+        return x.astype(cache_dtype).astype(x.dtype) if cache_dtype else x
 
     def rotate(x):
         half = x.shape[-1] // 2
@@ -131,8 +136,8 @@ def _forward(tensors, tokens, config):
             )
             for name, count in (("q", heads), ("k", kv_heads), ("v", kv_heads))
         )
-        k, v = (jnp.repeat(array, heads // kv_heads, 1) for array in (k, v))
-        scores = jnp.einsum("qhd,khd->hqk", rotate(q), rotate(k)) / q.shape[-1] ** 0.5
+        k, v = (jnp.repeat(as_cached(array), heads // kv_heads, 1) for array in (rotate(k), v))
+        scores = jnp.einsum("qhd,khd->hqk", rotate(q), k) / q.shape[-1] ** 0.5
         distance = jnp.arange(len(x))[:, None] - jnp.arange(len(x))
         seen = (distance >= 0) & (distance < (config["sliding_window"] if slides(index) else len(x)))
         weights = jax.nn.softmax(jnp.where(seen, scores, -jnp.inf))

@@ -1,0 +1,48 @@
+"""The sizes that a step is padded to. Each combination compiles once, so there are few."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+def bucket(size: int, least: int = 1, factor: int = 2) -> int:
+    while least < size:
+        least *= factor
+    return least
+
+
+class Shape(NamedTuple):
+    rows: int
+    tokens: int  # 0 for a decode step, which has one a row.
+    table_width: int
+
+
+@dataclass(frozen=True)
+class Limits:
+    page_size: int
+    max_rows: int
+    max_tokens: int  # Of a step. No fewer than `max_rows`.
+    least_tokens: int  # Fewer would be no faster.
+    least_pool_tokens: int  # Where a pool that grows begins.
+    # Waiting for each step before sending the next would leave a GPU idle for a millisecond.
+    steps_in_flight: int
+
+    @classmethod
+    def of_cpu(cls, page_size: int) -> "Limits":
+        return cls(page_size, 32, max_tokens=256, least_tokens=32, least_pool_tokens=2048, steps_in_flight=2)
+
+    @classmethod
+    def of_accelerator(cls, page_size: int) -> "Limits":
+        return cls(
+            page_size, 256, max_tokens=2048, least_tokens=128, least_pool_tokens=16384, steps_in_flight=4
+        )
+
+    def padded_tokens(self, tokens: int) -> int:
+        return bucket(tokens, self.least_tokens)
+
+    def shape(self, rows: int, tokens: int, longest: int) -> Shape:
+        """For a step of `tokens` in all, whose table must have room for `longest` tokens a row."""
+        table_width = bucket(longest, max(1024, self.page_size), factor=4) // self.page_size
+        if rows == tokens:
+            return Shape(bucket(rows), 0, table_width)
+        # Beside a prompt's tokens, a spare row costs only its logits.
+        return Shape(min(bucket(rows, 4, factor=8), self.max_rows), self.padded_tokens(tokens), table_width)

@@ -1,0 +1,90 @@
+"""A device for the engine with no model: a token is a checksum of all that its row can see."""
+
+import zlib
+from collections import deque
+
+from infiniops_jax.llama.engine import Engine
+from infiniops_jax.llama.feeds import DecodeFeed, lay_out
+from infiniops_jax.llama.shapes import Limits
+
+VOCABULARY = 7
+
+
+def _key(before, token, position):
+    return zlib.crc32(f"{token} {position}".encode(), before)
+
+
+def _pick(keys, seed):
+    checksum = zlib.crc32(repr((keys, seed)).encode())
+    return checksum % VOCABULARY, float(checksum % 2**24)
+
+
+def alone(request):
+    """The tokens and log-probabilities that a request must get."""
+    tokens, logprobs, keys = list(request.tokens[: request.prompt_length]), [], []
+    while len(tokens) < request.max_length and not (logprobs and tokens[-1] in request.end_tokens):
+        for position in range(len(keys), len(tokens)):
+            keys.append(_key(keys[-1] if keys else 0, tokens[position], position))
+        token, logprob = _pick(keys, request.sampling.seed)
+        tokens.append(token)
+        logprobs.append(logprob)
+    return tokens, logprobs
+
+
+class PaperDevice:
+    """Like the real one, it sees only the feeds, and gets none for a step that repeats."""
+
+    def __init__(self, limits):
+        self.limits, self.steps, self.tokens_computed = limits, [], 0
+        self.reset()
+
+    def reset(self):
+        self.slots, self.newest, self.feed, self.reports = {}, [], None, deque()
+
+    def read(self):
+        return self.reports.popleft()
+
+    def launch(self, step, pool_pages):
+        self.steps.append(step)
+        size = self.limits.page_size
+        feed = self.feed if step.repeats else lay_out(step, size)
+        tokens = [token if token >= 0 else self.newest[~token] for token in feed.tokens]
+        results, written = [], set()
+        for row, entries in enumerate(self._rows(feed, tokens)):
+            pages, keys = feed.block_table[row].tolist(), []
+            for position in range(entries[-1][1] + 1 if entries else 0):
+                slot = pages[position // size] * size + position % size
+                assert slot < pool_pages * size
+                if position >= entries[0][1]:
+                    token, given_position, given_slot = entries[position - entries[0][1]]
+                    assert (given_position, given_slot) in [(position, slot), (position, None)]
+                    assert slot not in written
+                    written.add(slot)
+                    self.slots[slot] = _key(keys[-1] if keys else 0, token, position)
+                keys.append(self.slots[slot])
+            results.append(_pick(keys, int(feed.draws.seeds[row, 0]) if feed.draws else 0))
+        self.tokens_computed += len(written)
+        self.newest, logprobs = zip(*results, strict=True)
+        self.reports.append((self.newest, logprobs))
+        if isinstance(feed, DecodeFeed):
+            self.feed = feed._replace(tokens=self.newest, lengths=feed.lengths + (feed.lengths >= 0))
+
+    def _rows(self, feed, tokens):
+        """Each row's new (token, position, slot)."""
+        if isinstance(feed, DecodeFeed):
+            return [
+                [(t, n, None)] if n >= 0 else [] for t, n in zip(tokens, feed.lengths.tolist(), strict=True)
+            ]
+        entries = list(zip(tokens, feed.positions.tolist(), feed.slots.tolist(), strict=True))
+        assert all(slot == -1 for _, _, slot in entries[feed.query_bounds[-1] :])
+        rows = [entries[a:b] for a, b in zip(feed.query_bounds, feed.query_bounds[1:], strict=False)]
+        for row, own in enumerate(rows):
+            assert feed.key_bounds[row + 1] - feed.key_bounds[row] == (own[-1][1] + 1 if own else 0)
+            assert not own or feed.last_tokens[row] == feed.query_bounds[row + 1] - 1
+        return rows
+
+
+def paper_engine(pages, least_pages=None, prefix_caching=True, **changes):
+    sizes = {"page_size": 4, "max_rows": 8, "max_tokens": 64, "least_tokens": 4, "steps_in_flight": 3}
+    limits = Limits(**sizes | changes, least_pool_tokens=0)
+    return Engine(PaperDevice(limits), limits, least_pages or pages, pages, prefix_caching)
