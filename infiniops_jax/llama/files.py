@@ -6,7 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import constants, get_hf_file_metadata, hf_hub_download, hf_hub_url
+from huggingface_hub import (
+    constants,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from infiniops_jax.llama.settings import Settings
@@ -42,6 +48,13 @@ class ModelFiles:
                 raise ValueError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
         return path
 
+    def text(self, filename: str) -> str | None:
+        path = self.find(filename)
+        try:
+            return path.read_text("utf-8-sig") if path else None
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{path} must be UTF-8 text: {error}.") from None
+
     @contextmanager
     def settings(self, filename: str, required: bool = False) -> Iterator[Settings]:
         """A JSON file's object, empty if the file is absent. A ValueError in the block gets its name."""
@@ -57,8 +70,12 @@ class ModelFiles:
             get_hf_file_metadata(hf_hub_url(self.name, "config.json"))
         except HFValidationError:
             raise FileNotFoundError(f"The model {self.name!r} is neither a folder nor a hub name.") from None
-        except Exception as error:  # The classes for a failed connection vary with the hub's version.
-            return isinstance(error, HfHubHTTPError)
+        except HfHubHTTPError as error:
+            # A proxy answers for a hub that is down. With nothing in the cache, retrying is all there is.
+            is_cached = isinstance(try_to_load_from_cache(self.name, "config.json"), str)
+            return error.response.status_code < 500 or not is_cached
+        except Exception:  # The classes for a failed connection vary with the hub's version.
+            return False
         return True
 
     def _download(self, filename: str) -> Path:

@@ -1,8 +1,5 @@
-import json
-
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
 
 from infiniops_jax import providers
 from infiniops_jax.llama import LLM
@@ -23,19 +20,6 @@ def test_dummy_weights_need_only_the_config(checkpoint):
         llm.generate("text")
 
 
-def test_shards_and_a_config_saved_on_windows_give_the_same_result(checkpoint):
-    expected = LLM(checkpoint).generate(PROMPT, max_new_tokens=4)
-    tensors = load_file(checkpoint / "model.safetensors")
-    (checkpoint / "model.safetensors").rename(checkpoint / "stale.safetensors")
-    shard_of = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(tensors)}
-    for shard in set(shard_of.values()):
-        save_file({name: tensors[name] for name in tensors if shard_of[name] == shard}, checkpoint / shard)
-    (checkpoint / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
-    config = json.dumps(json.loads((checkpoint / "config.json").read_text()), indent=1)
-    (checkpoint / "config.json").write_text(config, "utf-8-sig", newline="\r\n")
-    assert LLM(checkpoint).generate(PROMPT, max_new_tokens=4) == expected
-
-
 @pytest.mark.parametrize(
     ("in_config", "argument", "expected"),
     [
@@ -53,11 +37,7 @@ def test_the_choice_of_dtype(checkpoint, in_config, argument, expected):
     ("changes", "text"),
     [
         ({"model_type": "gpt2"}, "`model_type` must be 'llama' or 'qwen3', got 'gpt2'"),
-        ({"hidden_size": None}, "`hidden_size` must be a positive integer, got None"),
-        ({"hidden_act": "gelu"}, "`hidden_act` must be 'silu', got 'gelu'"),
-        ({"quantization_config": {"bits": 4}}, "quantised"),
-        ({"rope_scaling": {"type": "dynamic"}}, "RoPE kind .* got 'dynamic'"),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "`low_freq_factor` must be .* got None"),
+        ({"dtype": "float64"}, "got 'float64'. Pass `dtype`"),
         ({"intermediate_size": 8}, r"gate_proj.weight must be \[8, 96\], got \[152, 96\]"),
         ({"tie_word_embeddings": False}, "has no tensor lm_head.weight"),
     ],

@@ -8,7 +8,7 @@ import pytest
 
 from support.checkpoints import write_checkpoint
 
-# The first, small model has two blocks, and brings in the runtime. ru_maxrss would start at the parent's peak.
+# The first model, of a few blocks, brings in the runtime. ru_maxrss would start at the parent's peak.
 SCRIPT = """
 import json, re, sys
 from pathlib import Path

@@ -9,22 +9,14 @@ from jax.sharding import PartitionSpec
 from safetensors.numpy import load_file
 
 from infiniops_jax.llama import transfer
-from infiniops_jax.llama.checkpoint import RandomTensors, Safetensors
 from infiniops_jax.llama.config import read_config
 from infiniops_jax.llama.device import AXIS, Devices
 from infiniops_jax.llama.files import ModelFiles
 from infiniops_jax.llama.shares import check_size, local_config
-from infiniops_jax.llama.weights import load_weights
-from support.checkpoints import edit_config, write_checkpoint
+from support.checkpoints import edit_config, load_on, write_checkpoint
 
 HEADS, HEAD_SIZE = 12, 8
 BIASED = {"num_attention_heads": HEADS, "attention_bias": True, "mlp_bias": True, "num_hidden_layers": 1}
-
-
-def load(folder, devices, dtype="auto", dummy=False):
-    files = ModelFiles(folder)
-    devices = Devices(jax.devices("cpu")[:devices]) if isinstance(devices, int) else devices
-    return load_weights(read_config(files), RandomTensors() if dummy else Safetensors(files), dtype, devices)
 
 
 def by_rank(array):
@@ -76,7 +68,7 @@ def short_names(folder, dtype):
 def test_each_device_holds_its_share(tmp_path, monkeypatch, size, kv_heads, mlp, dtype):
     monkeypatch.setattr(transfer, "BLOCK_BYTES", 2000)  # So that blocks end inside and between tensors.
     write_checkpoint(tmp_path, **BIASED, num_key_value_heads=kv_heads, intermediate_size=mlp)
-    weights = load(tmp_path, size, dtype)
+    weights = load_on(tmp_path, size, dtype)
     assert_shares(weights, short_names(tmp_path, dtype), size, kv_heads)
     local, layer = local_config(read_config(ModelFiles(tmp_path)), size), weights.layers[0]
     assert len(layer.qkv.weight) == size * (local.heads + 2 * local.kv_heads) * HEAD_SIZE
@@ -92,13 +84,13 @@ def test_the_way_to_an_accelerator_gives_the_same_shares(tmp_path, monkeypatch):
         lambda shape, *rest: (transfer._build_on_devices if shape[0] > rest[-1] else on_host)(shape, *rest),
     )
     write_checkpoint(tmp_path, **BIASED, intermediate_size=101)
-    assert_shares(load(tmp_path, 2, "bfloat16"), short_names(tmp_path, "bfloat16"), 2, kv_heads=2)
+    assert_shares(load_on(tmp_path, 2, "bfloat16"), short_names(tmp_path, "bfloat16"), 2, kv_heads=2)
 
 
 def test_a_tensor_of_many_blocks_reaches_the_device(tmp_path, monkeypatch, implementation):
     monkeypatch.setattr(transfer, "BLOCK_BYTES", 5000)
     write_checkpoint(tmp_path, **BIASED)
-    weights = load(tmp_path, Devices([jax.device_put(0).device]), "bfloat16")
+    weights = load_on(tmp_path, Devices([jax.device_put(0).device]), "bfloat16")
     assert_shares(weights, short_names(tmp_path, "bfloat16"), 1, kv_heads=2)
 
 
@@ -109,7 +101,7 @@ def test_a_process_reads_only_the_shares_of_its_own_devices(tmp_path, monkeypatc
     monkeypatch.setattr(os, "preadv", lambda *args: counts.append(read(*args)) or counts[-1])
     # JAX would miss the other three, which do belong to this process.
     monkeypatch.setattr(jax, "make_array_from_single_device_arrays", lambda _, __, arrays: arrays[0])
-    weights = load(tmp_path, devices)._replace(angles=None, head=None)
+    weights = load_on(tmp_path, devices)._replace(angles=None, head=None)
     assert sum(counts) == sum(array.nbytes for array in jax.tree.leaves(weights))
     np.testing.assert_array_equal(
         weights.layers[0].down.weight, short_names(tmp_path, "float32")["down.weight"][:, 76:114]
@@ -118,7 +110,7 @@ def test_a_process_reads_only_the_shares_of_its_own_devices(tmp_path, monkeypatc
 
 def test_dummy_weights_are_the_same_model_on_any_number_of_devices(tmp_path):
     write_checkpoint(tmp_path, **BIASED, intermediate_size=50)
-    whole = jax.device_get(load(tmp_path, 1, "float32", dummy=True))
+    whole = jax.device_get(load_on(tmp_path, 1, "float32", dummy=True))
     layer = whole.layers[0]
     tensors = {"embed_tokens.weight": whole.embedding, "post_attention_layernorm.weight": layer.mlp_norm}
     for index, kind in enumerate(("weight", "bias")):
@@ -126,7 +118,7 @@ def test_dummy_weights_are_the_same_model_on_any_number_of_devices(tmp_path):
         parts += layer.attention_out[index], layer.down[index]
         names = "q", "k", "v", "gate", "up", "o", "down"
         tensors |= {f"{name}.{kind}": part for name, part in zip(names, parts, strict=True)}
-    assert_shares(load(tmp_path, 4, "float32", dummy=True), tensors, 4, kv_heads=2)
+    assert_shares(load_on(tmp_path, 4, "float32", dummy=True), tensors, 4, kv_heads=2)
     # As for independent draws of variance 1 / 96, whose largest is near 1 + (258 / 96) ** 0.5.
     singular_values = np.linalg.svd(whole.embedding, compute_uv=False)
     assert 0.5 < singular_values.min() < singular_values.max() < 2.8
@@ -145,5 +137,5 @@ def test_weights_that_do_not_fit_one_device_may_fit_two(tmp_path, monkeypatch):
     size = (tmp_path / "model.safetensors").stat().st_size
     monkeypatch.setattr(Devices, "free_bytes", lambda _: size * 0.7)
     with pytest.raises(MemoryError, match="The weights need"):
-        load(tmp_path, 1)
-    load(tmp_path, 2)
+        load_on(tmp_path, 1)
+    load_on(tmp_path, 2)

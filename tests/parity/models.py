@@ -4,6 +4,7 @@ For a GPU host that cannot get SmolLM2, `python tests/parity/models.py FOLDER` w
 copy of 30 MB. Name that folder there in INFINIOPS_CUT_CHECKPOINT.
 """
 
+import copy
 import json
 import sys
 from pathlib import Path
@@ -46,6 +47,9 @@ CONFIGS = {
     "qwen3": transformers.Qwen3Config(
         **_SMALL, head_dim=128, rope_parameters={"rope_type": "default", "rope_theta": 1e6}
     ),
+    "sliding": transformers.Qwen3Config(
+        **_SMALL, head_dim=64, use_sliding_window=True, sliding_window=24, max_window_layers=2
+    ),
     "llama3": transformers.LlamaConfig(**_SMALL, mlp_bias=True, rope_parameters=_LLAMA3_ROPE),
     "linear-rope": transformers.LlamaConfig(
         **_SMALL,
@@ -66,11 +70,18 @@ CONFIGS = {
 }
 
 
-def make_model(name, folder, device="cpu"):
+def tiny_config(model_type="llama", **changes):
+    tiny = {"hidden_size": 96, "intermediate_size": 152, "num_hidden_layers": 2, "num_attention_heads": 6}
+    return transformers.AutoConfig.for_model(
+        model_type, **_SMALL | tiny | {"attention_bias": False} | changes
+    )
+
+
+def random_model(config, device="cpu", seed=0):
     """As initialised, biases are 0, norm weights 1 and attention flat, which hides faults."""
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     with torch.device(device), torch.no_grad():
-        model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name])
+        model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
         for key, parameter in model.named_parameters():
             if parameter.ndim == 2:
                 parameter.normal_(std=1.5 * parameter.shape[1] ** -0.5)
@@ -78,7 +89,12 @@ def make_model(name, folder, device="cpu"):
                 parameter.uniform_(0.5, 1.5)
             else:
                 parameter.normal_(std=0.25)
-    model.to(torch.bfloat16).save_pretrained(folder)  # So that every dtype loads the same values.
+    return model
+
+
+def make_model(name, folder, device="cpu"):
+    """In bfloat16, so that every dtype loads the same values."""
+    random_model(CONFIGS[name], device).to(torch.bfloat16).save_pretrained(folder)
     return folder
 
 

@@ -34,7 +34,7 @@ def test_smollm_gets_the_same_chat_prompt(implementation):
 
 
 @on_cpu
-@pytest.mark.parametrize("name", ["qwen3", "llama3", "linear-rope"])
+@pytest.mark.parametrize("name", ["qwen3", "sliding", "llama3", "linear-rope"])
 def test_small_models_give_the_same_tokens(implementation, tmp_path, rng, name):
     folder, prompts = make_model(name, tmp_path), random_prompts(rng, 1, 30, 520)
     assert_same_tokens(load(folder, "float32"), prompts, generate(folder, "float32", implementation, prompts))
@@ -44,7 +44,7 @@ def test_small_models_give_the_same_tokens(implementation, tmp_path, rng, name):
 @pytest.mark.parametrize(
     ("name", "switched_off"),
     [
-        ("qwen3", {"model_type": "llama"}),  # The head norms.
+        ("qwen3", {"model_type": "llama", "architectures": None}),  # The head norms.
         ("qwen3", {"attention_bias": False}),
         ("llama3", {"mlp_bias": False}),
         ("llama3", {"rope_parameters": {"rope_theta": 500000.0}}),

@@ -8,6 +8,11 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
+from infiniops_jax.llama.checkpoint import RandomTensors, Safetensors
+from infiniops_jax.llama.config import read_config
+from infiniops_jax.llama.device import Devices
+from infiniops_jax.llama.files import ModelFiles
+from infiniops_jax.llama.weights import load_weights
 from support import in_float64
 
 END, BEGIN = 256, 257  # After the 256 bytes.
@@ -85,6 +90,27 @@ def _write_tokenizer(folder):
 def edit_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_json(path, **changes):
+    """Makes the file if it is absent, and drops each key that is set to `...`."""
+    content = (json.loads(path.read_text()) if path.exists() else {}) | changes
+    path.write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))
+
+
+def save_as_on_windows(folder):
+    """Gives each text file a byte-order mark and CRLF."""
+    for path in (*folder.glob("*.json"), *folder.glob("*.jinja")):
+        text = path.read_text("utf-8")
+        text = json.dumps(json.loads(text), indent=1) if path.suffix == ".json" else text
+        path.write_text(text, "utf-8-sig", newline="\r\n")
+
+
+def load_on(folder, devices=1, dtype="auto", dummy=False):
+    """The weights alone, on `Devices` or on that many CPU devices."""
+    files = ModelFiles(folder)
+    devices = Devices(jax.devices("cpu")[:devices]) if isinstance(devices, int) else devices
+    return load_weights(read_config(files), RandomTensors() if dummy else Safetensors(files), dtype, devices)
 
 
 def reference_logprobs(folder, tokens, cache_dtype=None):
