@@ -32,7 +32,9 @@ def read_rope(config: Settings, head_size: int, context: int) -> Rope:
     given = config.section(key)
     if any(isinstance(value, dict) for value in given.values()):
         config.refuse(key, "one set of values for all layers")
-    kind = given.text("rope_type") or given.text("type") or "default"
+    kind = given.text("rope_type") or given.text("type")
+    if not kind and not ("factor" in given and given.keys() & {"rope_type", "type"}):
+        kind = "default"  # But not for a factor whose kind was left blank.
     if kind not in _KINDS:
         raise ValueError(f"the RoPE kind must be one of {', '.join(_KINDS)}, got {kind!r}")
 

@@ -130,6 +130,7 @@ def test_other_ways_to_say_the_same(read, changes):
         ({"rope_theta": 0}, "`rope_theta` must be a positive number, got 0"),
         ({"rope_scaling": "linear"}, "`rope_scaling` must be an object, got 'linear'"),
         ({"rope_scaling": {"type": "dynamic"}}, "RoPE kind .* got 'dynamic'"),
+        ({"rope_scaling": {"type": None, "factor": 2}}, "RoPE kind .* got None"),
         ({"rope_scaling": {"type": "linear"}}, "`factor` must be a positive number, got None"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "`low_freq_factor` must be .* got None"),
         (
