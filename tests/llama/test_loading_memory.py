@@ -58,7 +58,7 @@ def folders(tmp_path_factory):
 )
 def test_the_peak_is_under_the_weights_and_a_quarter(folders, implementation, dtype, load_format, size):
     arguments = *folders, dtype, load_format, implementation, size if implementation == "cpu" else 1
-    output = subprocess.check_output([sys.executable, "-c", SCRIPT, *map(str, arguments)])
+    output = subprocess.check_output([sys.executable, "-P", "-c", SCRIPT, *map(str, arguments)])
     peak = json.loads(output)
     print(peak)
     assert 0.8 < peak["host" if implementation == "cpu" else "device"] / peak["weights"] < 1.25

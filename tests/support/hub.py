@@ -59,5 +59,5 @@ def run_without_hub(script, cache, state):
             "HF_ENDPOINT": f"http://127.0.0.1:{port}",
             "no_proxy": "127.0.0.1",
         }
-        command = sys.executable, "-c", script
+        command = sys.executable, "-P", "-c", script
         return subprocess.check_output(command, env=os.environ | settings, text=True, timeout=120)
