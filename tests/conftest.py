@@ -103,3 +103,18 @@ def checkpoint(tmp_path):
     from support.checkpoints import write_checkpoint
 
     return write_checkpoint(tmp_path / "model", "float16")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process. Gives its exit status, stdout and stderr."""
+    from infiniops_jax.cli import main
+
+    def call(*arguments):
+        try:
+            code = main([str(argument) for argument in arguments])
+        except SystemExit as exit:
+            code = exit.code
+        return code, *capsys.readouterr()
+
+    return call

@@ -9,21 +9,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from infiniops_jax import providers
-from infiniops_jax.cli import main
 from infiniops_jax.llama import LLM
 from support.checkpoints import edit_config, write_checkpoint
-
-
-@pytest.fixture
-def cli(capsys):
-    def call(*arguments):
-        try:
-            code = main([str(argument) for argument in arguments])
-        except SystemExit as exit:
-            code = exit.code
-        return code, *capsys.readouterr()
-
-    return call
+from support.command_line import assert_one_error_line
 
 
 def test_generate_streams_the_answer_and_keeps_progress_off_stdout(cli, checkpoint):
@@ -94,17 +82,13 @@ def test_the_check_fails_on_a_wrong_kernel(cli, monkeypatch):
     assert "gemm on cpu:0 disagrees" in out.replace("TFRT_CPU_", "cpu:")
 
 
-def assert_one_error_line(code, out, err, text):
-    lines = [line for line in err.splitlines() if not line.startswith("Loading ")]
-    assert (code != 0, out, len(lines)) == (True, "", 1), err
-    assert text in lines[0]
-
-
 @pytest.mark.parametrize(
     ("arguments", "text"),
     [
         ([], "required"),
         (["generate"], "--prompt"),
+        (["generate", "--prompt", "Hi", "--top-p", "2"], "`top_p` must be above 0 and at most 1, got 2"),
+        (["generate", "--prompts-file", "nowhere.txt"], "No such file or directory: 'nowhere.txt'"),
         (["generate", "--prompt", "Hi", "--colour"], "unrecognized arguments: --colour"),
         (["generate", "--prompt", "Hi", "--max-new-tokens", "-3"], "must be a positive integer, got '-3'"),
         (["generate", "--prompt", "Hi", "--model", "./nowhere"], "'./nowhere' is not a folder"),

@@ -2,7 +2,10 @@ import runpy
 import sys
 from pathlib import Path
 
+import jax
+
 from infiniops_jax.llama import LLM
+from support.checkpoints import write_checkpoint
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -17,3 +20,12 @@ def test_llama_decode_gives_the_text_that_llm_gives(capsys, monkeypatch, checkpo
     runpy.run_path(str(EXAMPLES / "llama_decode.py"))
     (result,) = LLM(checkpoint).generate("Hello", max_new_tokens=24, ignore_eos=True)
     assert capsys.readouterr().out == f"Hello{result.text}\n"
+
+
+def test_tensor_parallel_gives_the_text_of_one_device(capsys, monkeypatch, tmp_path):
+    folder = write_checkpoint(tmp_path, "float32")
+    monkeypatch.setattr(sys, "argv", ["tensor_parallel.py", "--size", "2", "--model", str(folder)])
+    with jax.default_device(jax.devices("cpu")[0]):
+        runpy.run_path(str(EXAMPLES / "tensor_parallel.py"))
+        results = LLM(folder).generate(["The capital of France is", "Water boils at"], max_new_tokens=16)
+    assert capsys.readouterr().out == "".join(f"{result.text}\n" for result in results)

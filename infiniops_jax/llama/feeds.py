@@ -1,11 +1,14 @@
 """Lays a planned step out in the arrays that the device is sent."""
 
+from array import array
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from infiniops_jax.llama.request import GREEDY
-from infiniops_jax.llama.scheduler import Piece, Step
+from infiniops_jax.llama.scheduler import Step
 
 
 class Draws(NamedTuple):
@@ -42,7 +45,9 @@ def lay_out(step: Step, page_size: int) -> DecodeFeed | PrefillFeed:
     table = np.zeros((rows, table_width), np.int32)
     for row, piece in enumerate(pieces):
         table[row, : len(piece.progress.pages)] = piece.progress.pages
-    tokens = [token for piece in pieces for token in _tokens(piece)]
+    tokens = array("i")
+    for piece in pieces:
+        tokens.extend(piece.progress.request.tokens[piece.start : piece.end] or [~piece.row_before])
     starts, ends = [piece.start for piece in pieces], [piece.end for piece in pieces]
     if not padded_tokens:
         return DecodeFeed(_padded(tokens, rows), _padded(starts, rows, -1), table, _draws(step))
@@ -63,8 +68,16 @@ def lay_out(step: Step, page_size: int) -> DecodeFeed | PrefillFeed:
     )
 
 
-def _tokens(piece: Piece) -> Any:
-    return piece.progress.request.tokens[piece.start : piece.end] or [~piece.row_before]
+def pack(feed: PrefillFeed) -> np.ndarray:
+    """One transfer in place of several, each of which costs the host 0.1 ms."""
+    return np.concatenate([part.view(np.int32).ravel() for part in jax.tree.leaves(feed)])
+
+
+def unpack(packed: jax.Array, like: PrefillFeed) -> PrefillFeed:
+    parts, structure = jax.tree.flatten(like)
+    flat = jnp.split(packed, np.cumsum([part.size for part in parts[:-1]]))
+    arrays = [x.view(part.dtype).reshape(part.shape) for x, part in zip(flat, parts, strict=True)]
+    return jax.tree.unflatten(structure, arrays)
 
 
 def _padded(values: Any, size: int, filler: int = 0) -> np.ndarray:

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 from infiniops_jax.llama import steps
 from infiniops_jax.llama.config import Config
 from infiniops_jax.llama.device import AXIS, Devices
-from infiniops_jax.llama.feeds import DecodeFeed, PrefillFeed, lay_out
+from infiniops_jax.llama.feeds import DecodeFeed, PrefillFeed, lay_out, pack, unpack
 from infiniops_jax.llama.model import Operators, Weights
 from infiniops_jax.llama.scheduler import Step
 from infiniops_jax.llama.shapes import Limits
@@ -54,24 +54,21 @@ class Runner:
     def _begin(self) -> None:
         blank = partial(self._devices.replicate, np.zeros((2, self._limits.max_rows), np.int32))
         self.state = steps.State([], blank())
+        self._pool_pages = 0
         self._feed: Any = None
         self._reports: deque[jax.Array] = deque()
         self._spares = [blank() for _ in range(self._limits.steps_in_flight)]
 
     def launch(self, step: Step, pool_pages: int) -> None:
-        if not self.state.caches or len(self.state.caches[0][0]) < pool_pages:
+        if self._pool_pages < pool_pages:
             self._grow_caches(pool_pages)
-        if not step.repeats:
-            self._feed = jax.tree.map(self._devices.replicate, lay_out(step, self._limits.page_size))
-        key = step.shape, pool_pages, self._feed.draws is not None
-        if key not in self.compiled:
-            kind, tokens = (
-                ("prefill", step.shape.tokens) if step.shape.tokens else ("decode", step.shape.rows)
-            )
-            _logger.info("Compiling the %s step (batch %d, tokens %d)", kind, step.shape.rows, tokens)
-            self.compiled[key] = self._compile(self._feed)
-        results = self.compiled[key](self.weights, self.state, self._feed)
-        self.state, self._feed = (results, None) if step.shape.tokens else results
+        feed = self._feed if step.repeats else lay_out(step, self._limits.page_size)
+        if isinstance(feed, PrefillFeed):
+            packed = self._devices.replicate(pack(feed))
+            self.state = self._compiled_for(step, feed, packed)(self.weights, self.state, packed)
+        else:
+            feed = feed if step.repeats else jax.tree.map(self._devices.replicate, feed)
+            self.state, self._feed = self._compiled_for(step, feed, feed)(self.weights, self.state, feed)
         self._reports.append(_report(self._spares.pop(), self.state.newest))
         self._reports[-1].copy_to_host_async()
 
@@ -81,9 +78,24 @@ class Runner:
         tokens, logprob_bits = np.asarray(self._spares[-1])
         return tokens.tolist(), logprob_bits.view(np.float32).tolist()
 
-    def _compile(self, feed: DecodeFeed | PrefillFeed) -> jax.stages.Compiled:
+    def _compiled_for(self, step: Step, feed: DecodeFeed | PrefillFeed, sent: Any) -> jax.stages.Compiled:
+        key = step.shape, self._pool_pages, feed.draws is not None
+        if key not in self.compiled:
+            kind = "prefill" if step.shape.tokens else "decode"
+            _logger.info(
+                "Compiling the %s step (batch %d, tokens %d)", kind, step.shape.rows, len(feed.tokens)
+            )
+            self.compiled[key] = self._jit(feed).lower(self.weights, self.state, sent).compile()
+        return self.compiled[key]
+
+    def _jit(self, feed: DecodeFeed | PrefillFeed) -> Any:
+        def prefill(weights: Weights, state: steps.State, packed: jax.Array) -> steps.State:
+            return steps.prefill(config, ops, weights, state, unpack(packed, like))
+
+        # JAX's caches may keep the function, so it must not refer to this runner's arrays.
+        config, ops, like = self._config, self._ops, jax.eval_shape(lambda feed: feed, feed)
         decodes = isinstance(feed, DecodeFeed)
-        step: Any = partial(steps.decode if decodes else steps.prefill, self._config, self._ops)
+        step: Any = partial(steps.decode, config, ops) if decodes else prefill
         if self._devices.size > 1:
             weights, state = jax.tree.map(lambda array: array.sharding.spec, (self.weights, self.state))
             step = jax.shard_map(
@@ -92,8 +104,7 @@ class Runner:
                 in_specs=(weights, state, PartitionSpec()),
                 out_specs=(state, PartitionSpec()) if decodes else state,
             )
-        jitted = jax.jit(step, donate_argnums=(1, 2) if decodes else 1, keep_unused=True)
-        return jitted.lower(self.weights, self.state, feed).compile()
+        return jax.jit(step, donate_argnums=(1, 2) if decodes else 1, keep_unused=True)
 
     def _grow_caches(self, pages: int) -> None:
         """A layer at a time, so that the old pool and the new are never both whole."""
@@ -102,11 +113,12 @@ class Runner:
         sharding = self._devices.sharding(None, None, AXIS)
         if not caches:
             zeros = jax.jit(partial(jnp.zeros, shape, self._cache_dtype), out_shardings=sharding)
-            caches += [(zeros(), zeros()) for _ in range(config.layers)]
-            return
-        padding = [(0, pages - len(caches[0][0])), (0, 0), (0, 0), (0, 0)]
-        grow = jax.jit(partial(jnp.pad, pad_width=padding), out_shardings=sharding)
-        for layer in range(config.layers):
-            caches[layer] = jax.block_until_ready((grow(caches[layer][0]), grow(caches[layer][1])))
-        # No step comes back to a smaller pool.
-        self.compiled.clear()
+            for _ in range(config.layers):
+                caches.append((zeros(), zeros()))
+        else:
+            padding = [(0, pages - self._pool_pages), (0, 0), (0, 0), (0, 0)]
+            grow = jax.jit(partial(jnp.pad, pad_width=padding), out_shardings=sharding)
+            for layer in range(config.layers):
+                caches[layer] = jax.block_until_ready((grow(caches[layer][0]), grow(caches[layer][1])))
+            self.compiled.clear()  # They are for the smaller pool.
+        self._pool_pages = pages

@@ -1,6 +1,7 @@
 """The values of a JSON object, each checked for its type."""
 
 import math
+from contextlib import suppress
 from typing import Any, NoReturn
 
 
@@ -21,6 +22,9 @@ class Settings(dict[str, Any]):
 
     def number(self, key: str, default: float | None = None, *, allow_zero: bool = False) -> float:
         value = self.value(key, default)
+        if isinstance(value, str):  # As a converter from YAML writes 1e-5.
+            with suppress(ValueError):
+                value = float(value)
         if type(value) not in (int, float) or not 0 <= value < math.inf or not (value or allow_zero):
             self.refuse(key, "a number of 0 or more" if allow_zero else "a positive number")
         return float(value)

@@ -1,6 +1,7 @@
 """Peak memory while loading, in a process of its own."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -58,7 +59,11 @@ def folders(tmp_path_factory):
 )
 def test_the_peak_is_under_the_weights_and_a_quarter(folders, implementation, dtype, load_format, size):
     arguments = *folders, dtype, load_format, implementation, size if implementation == "cpu" else 1
-    output = subprocess.check_output([sys.executable, "-P", "-c", SCRIPT, *map(str, arguments)])
+    # Without JAX's usual single region, its allocator would count the table as the next power of two.
+    region = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.05"}
+    output = subprocess.check_output(
+        [sys.executable, "-P", "-c", SCRIPT, *map(str, arguments)], env=os.environ | region
+    )
     peak = json.loads(output)
     print(peak)
     assert 0.8 < peak["host" if implementation == "cpu" else "device"] / peak["weights"] < 1.25
