@@ -98,6 +98,7 @@ def test_a_bad_end_token_is_named_with_its_file(read, tmp_path):
     "changes",
     [
         {"architectures": ["LLaMAForCausalLM"]},
+        {"rms_norm_eps": "1e-5"},
         {"architectures": ["FSDPLlamaForCausalLM"]},
         {"architectures": None, "rope_scaling": None, "head_dim": None, "attention_bias": None},
         {"hidden_act": "swish", "rope_theta": 500, "partial_rotary_factor": 1.0, "quantization_config": None},
