@@ -109,6 +109,10 @@ def test_a_long_prompt_takes_chunks_while_another_request_decodes():
     assert counts == [[1, 15]] * 4 + [[1]] * 5
 
 
+def test_a_prompt_that_gets_one_token_a_step_is_not_taken_for_decoding():
+    serve(paper_engine(100, max_rows=2, max_tokens=2, least_tokens=2), [Request([1], 9), Request([2] * 5, 2)])
+
+
 def test_beside_decoding_rows_a_prompt_is_cut_to_spare_padding():
     engine = paper_engine(100)
     serve(engine, [Request([1], 9), Request([2] * 38, 1)])
