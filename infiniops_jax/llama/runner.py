@@ -52,11 +52,14 @@ class Runner:
         self._begin()
 
     def _begin(self) -> None:
-        blank = partial(self._devices.replicate, np.zeros((2, self._limits.max_rows), np.int32))
+        shape = self._limits.steps_per_report, 2, self._limits.max_rows
+        blank = partial(self._devices.replicate, np.zeros(shape, np.int32))
         self.state = steps.State([], blank())
         self._pool_pages = 0
         self._feed: Any = None
-        self._reports: deque[jax.Array] = deque()
+        self._unreported = 0
+        self._reports: deque[tuple[jax.Array, int]] = deque()  # Each with its number of new steps.
+        self._unread: list[tuple[list[int], list[float]]] = []  # Newest first.
         self._spares = [blank() for _ in range(self._limits.steps_in_flight)]
 
     def launch(self, step: Step, pool_pages: int) -> None:
@@ -69,14 +72,26 @@ class Runner:
         else:
             feed = feed if step.repeats else jax.tree.map(self._devices.replicate, feed)
             self.state, self._feed = self._compiled_for(step, feed, feed)(self.weights, self.state, feed)
-        self._reports.append(_report(self._spares.pop(), self.state.newest))
-        self._reports[-1].copy_to_host_async()
+        self._unreported += 1
+        if not step.repeats or self._unreported == self._limits.steps_per_report:
+            self._send_report()
 
     def read(self) -> tuple[list[int], list[float]]:
         """Wait for the oldest step that is unread. Gives each row's token and log-probability."""
-        self._spares.append(self._reports.popleft())
-        tokens, logprob_bits = np.asarray(self._spares[-1])
-        return tokens.tolist(), logprob_bits.view(np.float32).tolist()
+        if not self._unread:
+            if not self._reports:
+                self._send_report()
+            report, count = self._reports.popleft()
+            results = np.asarray(report)[:count]
+            self._unread = [(tokens.tolist(), bits.view(np.float32).tolist()) for tokens, bits in results]
+            self._spares.append(report)
+        return self._unread.pop()
+
+    def _send_report(self) -> None:
+        report = _report(self._spares.pop(), self.state.results)
+        report.copy_to_host_async()
+        self._reports.append((report, self._unreported))
+        self._unreported = 0
 
     def _compiled_for(self, step: Step, feed: DecodeFeed | PrefillFeed, sent: Any) -> jax.stages.Compiled:
         key = step.shape, self._pool_pages, feed.draws is not None

@@ -25,15 +25,25 @@ class Limits:
     least_pool_tokens: int  # Where a pool that grows begins.
     # Waiting for each step before sending the next would leave a GPU idle for a millisecond.
     steps_in_flight: int
+    # Of steps that repeat. Fetching each one's results would cost the host half as much as its launch.
+    steps_per_report: int = 1
 
     @classmethod
     def of_cpu(cls, page_size: int) -> "Limits":
-        return cls(page_size, 32, max_tokens=256, least_tokens=32, least_pool_tokens=2048, steps_in_flight=2)
+        return cls(
+            page_size, max_rows=32, max_tokens=256, least_tokens=32, least_pool_tokens=2048, steps_in_flight=2
+        )
 
     @classmethod
     def of_accelerator(cls, page_size: int) -> "Limits":
         return cls(
-            page_size, 256, max_tokens=2048, least_tokens=128, least_pool_tokens=16384, steps_in_flight=4
+            page_size,
+            max_rows=256,
+            max_tokens=2048,
+            least_tokens=128,
+            least_pool_tokens=16384,
+            steps_in_flight=6,
+            steps_per_report=4,
         )
 
     def padded_tokens(self, tokens: int) -> int:

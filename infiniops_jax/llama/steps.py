@@ -12,14 +12,15 @@ from infiniops_jax.llama.model import Cache, Decode, Operators, Prefill, Weights
 
 class State(NamedTuple):
     caches: list[Cache]
-    newest: jax.Array  # [2, max_rows]: the last step's tokens, and the bits of their log-probabilities.
+    # [steps, 2, max_rows]: the last steps' tokens and the bits of their log-probabilities, newest first.
+    results: jax.Array
 
 
 def prefill(config: Config, ops: Operators, weights: Weights, state: State, feed: PrefillFeed) -> State:
     batch = Prefill(_resolve(feed.tokens, state), *feed[1:-1])
     logits, caches = forward(config, ops, weights, batch, state.caches)
     tokens, logprobs = _pick(ops, logits, feed.draws, feed.positions[feed.last_tokens])
-    return State(caches, _as_newest(tokens, logprobs, state))
+    return State(caches, _results_with(tokens, logprobs, state))
 
 
 def decode(
@@ -30,16 +31,16 @@ def decode(
     logits, caches = forward(config, ops, weights, batch, state.caches)
     tokens, logprobs = _pick(ops, logits, feed.draws, batch.positions)
     next_feed = feed._replace(tokens=tokens, lengths=feed.lengths + (feed.lengths >= 0))
-    return State(caches, _as_newest(tokens, logprobs, state)), next_feed
+    return State(caches, _results_with(tokens, logprobs, state)), next_feed
 
 
-def report(spare: jax.Array, newest: jax.Array) -> jax.Array:
-    """Copy a step's results into the donated `spare`, which the host can read steps later."""
-    return spare.at[:].set(newest)
+def report(spare: jax.Array, results: jax.Array) -> jax.Array:
+    """Copy the results into the donated `spare`, which the host can read steps later."""
+    return spare.at[:].set(results)
 
 
 def _resolve(tokens: jax.Array, state: State) -> jax.Array:
-    return jnp.where(tokens < 0, state.newest[0].take(~tokens, mode="clip"), tokens)
+    return jnp.where(tokens < 0, state.results[0, 0].take(~tokens, mode="clip"), tokens)
 
 
 def _pick(
@@ -57,6 +58,7 @@ def _pick(
     return tokens.astype(jnp.int32), logprobs
 
 
-def _as_newest(tokens: jax.Array, logprobs: jax.Array, state: State) -> jax.Array:
-    spare_rows = state.newest.shape[1] - len(tokens)
-    return jnp.pad(jnp.stack([tokens, logprobs.view(jnp.int32)]), [(0, 0), (0, spare_rows)])
+def _results_with(tokens: jax.Array, logprobs: jax.Array, state: State) -> jax.Array:
+    spare_rows = state.results.shape[-1] - len(tokens)
+    newest = jnp.pad(jnp.stack([tokens, logprobs.view(jnp.int32)]), [(0, 0), (0, spare_rows)])
+    return jnp.concatenate([newest[None], state.results[:-1]])

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from infiniops_jax.llama import LLM
+from infiniops_jax.llama.shapes import Limits
 from support.checkpoints import write_checkpoint
 from support.results import (
     assert_greedy,
@@ -54,6 +55,19 @@ def test_requests_that_are_put_back_match_a_plain_model(implementation, checkpoi
     ):
         assert_greedy(checkpoint, prompt, result)
     assert times_put_back(steps) > 0
+
+
+@pytest.mark.providers("cpu")
+def test_a_gpus_deeper_queue_gives_the_same_tokens(implementation, tmp_path, rng, monkeypatch):
+    folder, prompts = (
+        write_checkpoint(tmp_path, "float32", eos_token_id=[0, 1, 2]),
+        mixed_job(rng, 6, longest=20),
+    )
+    expected = LLM(folder, implementation=implementation).generate(prompts, max_new_tokens=43)
+    monkeypatch.setattr(Limits, "of_cpu", Limits.of_accelerator)
+    llm = LLM(folder, implementation=implementation, kv_cache_tokens=160)
+    for _ in range(2):
+        assert_same_tokens(folder, prompts, llm.generate(prompts, max_new_tokens=43), expected)
 
 
 def test_memory_stays_flat_from_job_to_job(checkpoint, rng):

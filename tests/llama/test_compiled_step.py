@@ -104,6 +104,6 @@ def test_a_replay_reads_new_lengths_and_a_new_table_and_calls_no_handler(impleme
     assert handler_calls() == recorded
 
     assert feed.lengths.tolist() == [36, 716]
-    for sequence, logprob in zip(sequences, np.asarray(state.newest)[1].view(np.float32), strict=False):
+    for sequence, logprob in zip(sequences, np.asarray(state.results)[0, 1].view(np.float32), strict=False):
         expected = reference_logprobs(checkpoint, sequence[:-1])[-1]
         np.testing.assert_allclose([expected[sequence[-1]], expected.max()], logprob, atol=0.03)
