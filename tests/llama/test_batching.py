@@ -76,6 +76,8 @@ def test_memory_stays_flat_from_job_to_job(checkpoint, rng):
     def job():
         llm.generate(random_prompts(rng, *[40] * 100), max_new_tokens=3, ignore_eos=True)
         gc.collect()
+        # Python's cache of attribute lookups fills up slowly with names that JAX's C++ makes.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         return sum(array.nbytes for array in jax.live_arrays()), tracemalloc.get_traced_memory()[0]
 
     job()
