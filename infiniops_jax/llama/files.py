@@ -32,6 +32,7 @@ class ModelFiles:
         if not self._folder and (isinstance(model, os.PathLike) or self.name.startswith((".", "/", "~"))):
             raise FileNotFoundError(f"The model {self.name!r} is not a folder.")
         self.offline = not self._folder and not self._hub_answers()
+        self._found: dict[str, Path] = {}  # Even for a cached file, the hub's client makes a request.
 
     def find(self, filename: str) -> Path | None:
         try:
@@ -40,12 +41,15 @@ class ModelFiles:
             return None
 
     def require(self, filename: str) -> Path:
+        if filename in self._found:
+            return self._found[filename]
         path = self._folder / filename if self._folder else self._download(filename)
         if not path.is_file():
             raise FileNotFoundError(f"The folder {self.name!r} has no {filename}.")
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise ValueError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+        self._found[filename] = path
         return path
 
     def text(self, filename: str) -> str | None:
