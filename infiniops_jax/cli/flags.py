@@ -8,8 +8,8 @@ from typing import Any
 import jax
 
 from infiniops_jax.llama import LLM
-from infiniops_jax.llama.cache_size import FP8_DTYPES
 from infiniops_jax.llama.weights import DTYPES
+from infiniops_jax.ops import _fp8
 from infiniops_jax.providers import PROVIDERS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -24,7 +24,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--implementation", choices=list(PROVIDERS), help="default: the best for the device")
     parser.add_argument(
-        "--kv-cache-dtype", default="auto", choices=["auto", *FP8_DTYPES], help="default: the model's dtype"
+        "--kv-cache-dtype", default="auto", choices=["auto", *_fp8.FORMATS], help="default: the model's dtype"
     )
     parser.add_argument(
         "--kv-cache-tokens", type=positive, metavar="N", help="default: grows as far as memory allows"

@@ -1,17 +1,9 @@
-"""The KV cache's element type, and how many tokens it may hold."""
+"""How many tokens the KV cache may hold."""
 
-import jax.numpy as jnp
 import numpy as np
 
 from infiniops_jax.llama.config import Config
 from infiniops_jax.llama.device import Devices, host_bytes_available
-
-# By the names that `kv_cache_dtype` takes. The scales are 1.
-FP8_DTYPES = {
-    "fp8": np.dtype(jnp.float8_e4m3fn),
-    "fp8_e4m3": np.dtype(jnp.float8_e4m3fn),
-    "fp8_e5m2": np.dtype(jnp.float8_e5m2),
-}
 
 
 def pool_tokens(asked: int | None, config: Config, dtype: np.dtype, devices: Devices, page_size: int) -> int:

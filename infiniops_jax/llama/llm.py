@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from infiniops_jax.llama import shares
-from infiniops_jax.llama.cache_size import FP8_DTYPES, pool_tokens
+from infiniops_jax.llama.cache_size import pool_tokens
 from infiniops_jax.llama.checkpoint import RandomTensors, Safetensors
 from infiniops_jax.llama.config import read_config
 from infiniops_jax.llama.device import check_implementation, pick_devices, pick_page_size
@@ -23,6 +23,7 @@ from infiniops_jax.llama.shapes import Limits
 from infiniops_jax.llama.text import TextStream
 from infiniops_jax.llama.tokenizer import Conversation, Tokenizer
 from infiniops_jax.llama.weights import DTYPES, load_weights
+from infiniops_jax.ops import _fp8
 
 Prompt = str | Sequence[int]
 
@@ -68,7 +69,7 @@ class LLM:
         dtype = dtype if isinstance(dtype, str) else np.dtype(dtype).name
         require_choice("dtype", dtype, ("auto", *DTYPES))
         require_choice("load_format", load_format, ("auto", "dummy"))
-        require_choice("kv_cache_dtype", kv_cache_dtype, ("auto", *FP8_DTYPES))
+        require_choice("kv_cache_dtype", kv_cache_dtype, ("auto", *_fp8.FORMATS))
         require_count("tensor_parallel_size", tensor_parallel_size, least=1)
         if kv_cache_tokens is not None:
             require_count("kv_cache_tokens", kv_cache_tokens, least=2)
@@ -85,7 +86,7 @@ class LLM:
         weights = load_weights(self._config, tensors, dtype, devices)
 
         share, page_size = shares.local_config(self._config, devices.size), pick_page_size(implementation)
-        cache_dtype = FP8_DTYPES.get(kv_cache_dtype, weights.embedding.dtype)
+        cache_dtype = _fp8.FORMATS.get(kv_cache_dtype, weights.embedding.dtype)
         self._pool_tokens = pool_tokens(kv_cache_tokens, share, cache_dtype, devices, page_size)
         limits = (Limits.of_cpu if devices.on_cpu else Limits.of_accelerator)(page_size)
         # Even an unused page costs memory, so the default pool starts small.

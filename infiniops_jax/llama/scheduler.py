@@ -110,6 +110,9 @@ class Scheduler:
         ended = [p for p in self.running if p.request.finish_reason or p.length == p.request.max_length]
         for progress in ended:
             self._release(progress)
+        self._skip_ended_waiting()
+
+    def _skip_ended_waiting(self) -> None:
         while self.waiting and self.waiting[0].request.finish_reason:
             self.waiting.popleft()
 
@@ -134,8 +137,7 @@ class Scheduler:
 
     def _admit(self) -> bool:
         """Start the next request if it fits, with pages for all of its tokens."""
-        while self.waiting and self.waiting[0].request.finish_reason:
-            self.waiting.popleft()
+        self._skip_ended_waiting()
         if not self.waiting or len(self.running) == self._limits.max_rows:
             return False
         progress = self.waiting[0]

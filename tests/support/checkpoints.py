@@ -31,7 +31,6 @@ CONFIG = {
     "eos_token_id": END,
 }
 QWEN3 = {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": False, "attention_bias": True}
-SLIDING = QWEN3 | {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}{{ speaker | default('assistant') }}:{% endif %}"
@@ -88,8 +87,7 @@ def _write_tokenizer(folder):
 
 
 def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    edit_json(folder / "config.json", **changes)
 
 
 def edit_json(path, **changes):
