@@ -1,5 +1,6 @@
 """LLM inference operators for JAX, under their PyTorch, vLLM, ONNX and FlashAttention-2 contracts."""
 
+from infiniops_jax.fusion import fuse
 from infiniops_jax.ops.argmax import argmax
 from infiniops_jax.ops.copy import copy
 from infiniops_jax.ops.embedding import embedding
@@ -21,6 +22,7 @@ __all__ = [
     "embedding",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
+    "fuse",
     "fused_add_rms_norm",
     "gemm",
     "reshape_and_cache_flash",

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from infiniops_jax import providers
+from infiniops_jax.fusion.custom_call import _Attributes
 
 pytestmark = pytest.mark.providers("cpu", "cuda")
 
@@ -79,3 +80,48 @@ def test_every_handler_refuses_a_call_that_lacks_its_operands(implementation):
 def test_a_missing_workspace_is_an_error(implementation):
     with pytest.raises(jax.errors.JaxRuntimeError, match="the workspace must have"):
         call(implementation, "argmax", array(1, dtype="int32"), array(1, 100_000))
+
+
+BFLOAT16 = 2
+GOOD_INPUT, GOOD_OUT = [0, BFLOAT16, 0, 2, 2, 8, 8, 1], [1, BFLOAT16, 0, 2, 2, 8, 8, 1]
+
+
+def call_run(implementation, views, aliases=(), **changes):
+    """A run of one `rms_norm`, from a [2, 8] operand to a [2, 8] result."""
+    counts = dict.fromkeys(("present", "arguments", "results"), np.int64(1))
+    step = _Attributes(counts | {"operator": "rms_norm", "folds": False, "epsilon": np.float32(0)} | changes)
+    attributes = {
+        "steps": {"0": step},
+        "views": np.array(views, np.int64),
+        "aliases": np.array(aliases, np.int64),
+    }
+    return call(implementation, "run", array(2, 8), 3 * array(2, 8), **attributes)
+
+
+def test_a_right_run_runs(implementation):
+    assert (call_run(implementation, GOOD_INPUT + GOOD_OUT) == 1).all()
+
+
+@pytest.mark.arbitrary_indices
+@pytest.mark.parametrize(
+    ("views", "settings", "text"),
+    [
+        (GOOD_INPUT, {}, "a view's buffer must be from 1 to 1, got -1"),
+        (GOOD_INPUT * 2, {}, "a view's buffer must be from 1 to 1, got 0"),
+        (GOOD_OUT * 2, {}, "result 0 overlaps another operand"),
+        ([0, 99, 0, 0], {}, "must have a dtype"),
+        ([0, BFLOAT16, 0, 9], {}, "at most 8 axes"),
+        ([0, BFLOAT16, 2, 2, 2, 8, 8, 1], {}, "must lie within its buffer of 32 bytes"),
+        ([0, BFLOAT16, 1, 1, 4, 1], {}, "must lie within"),
+        ([0, BFLOAT16, -2, 1, 4, 1], {}, "must lie within"),
+        ([0, BFLOAT16, 0, 2, 2, 8, -8, 1], {}, "must lie within"),
+        ([0, BFLOAT16, 0, 2, 2**62, 8, 0, 1], {}, "must lie within"),
+        ([0, BFLOAT16, 0, 2, 5, 2, 2**62, 1], {}, "must lie within"),
+        ([0, BFLOAT16, 0, 1, 8, 1, *GOOD_OUT], {}, r"`out` must be \[8\]"),
+        (GOOD_INPUT + GOOD_OUT, {"operator": "softmax"}, "got 'softmax'"),
+        (GOOD_INPUT + GOOD_OUT, {"aliases": [0, 1]}, "`aliases` must pair"),
+    ],
+)
+def test_a_wrong_run_is_an_error(implementation, views, settings, text):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"run: .*{text}"):
+        call_run(implementation, views, **settings)

@@ -17,4 +17,11 @@ INFINIOPS_HOST_DEVICE int32_t ArgmaxRank(float value) {
   return magnitude > kInfinity ? INT32_MAX : bits < 0 ? -magnitude : magnitude;
 }
 
+INFINIOPS_HOST_DEVICE float ValueOfRank(int32_t rank) {
+  const uint32_t bits = rank < 0 ? -static_cast<uint32_t>(rank) | 0x80000000 : rank;
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
 }  // namespace infiniops

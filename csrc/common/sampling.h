@@ -31,13 +31,7 @@ INFINIOPS_HOST_DEVICE uint32_t IndexOf(Standing standing) {
 
 INFINIOPS_HOST_DEVICE int32_t RankOf(Standing standing) { return standing >> 32 ^ 0x80000000; }
 
-INFINIOPS_HOST_DEVICE float ValueOf(Standing standing) {
-  const int32_t rank = RankOf(standing);
-  const uint32_t bits = rank < 0 ? -static_cast<uint32_t>(rank) | 0x80000000 : rank;
-  float value;
-  memcpy(&value, &bits, sizeof value);
-  return value;
-}
+INFINIOPS_HOST_DEVICE float ValueOf(Standing standing) { return ValueOfRank(RankOf(standing)); }
 
 // The floor that keeps every token.
 INFINIOPS_HOST_DEVICE Standing LowestFloor() { return StandingOf(-INFINITY, UINT32_MAX); }

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <initializer_list>
+#include <iterator>
 #include <ostream>
 #include <utility>
 
@@ -81,6 +82,13 @@ struct Rows {
   }
 };
 
+// The addresses from a tensor's first byte to past its last.
+struct Extent {
+  uintptr_t begin = 0, end = 0;
+
+  bool Overlaps(const Extent& other) const { return begin < other.end && other.begin < end; }
+};
+
 struct Tensor {
   bool present = false;  // False for an optional operand that was left out.
   void* data = nullptr;
@@ -101,6 +109,14 @@ struct Tensor {
   int rank() const { return shape.rank; }
   int64_t stride(int axis) const { return strides[axis < 0 ? axis + rank() : axis]; }
   bool empty() const { return shape.count() == 0; }
+
+  Extent extent() const {
+    if (!present || empty()) return {};
+    int64_t last = 0;
+    for (int axis = 0; axis < rank(); ++axis) last += (shape[axis] - 1) * strides[axis];
+    const auto begin = reinterpret_cast<uintptr_t>(data);
+    return {begin, begin + (last + 1) * SizeOf(dtype)};
+  }
 
   template <class T>
   T* as() const {
@@ -180,5 +196,14 @@ struct Tensor {
     return wide;
   }
 };
+
+// Whether they are the same rows in the same order, however their leading axes group them.
+inline bool SameRows(const Tensor& a, const Tensor& b) {
+  if (a.data != b.data || a.dtype != b.dtype || a.rank() == 0 || b.rank() == 0) return false;
+  const Rows<char> own = a.rows<char>(), other = b.rows<char>();
+  return a.shape[-1] == b.shape[-1] && (a.shape[-1] == 1 || a.stride(-1) == b.stride(-1)) &&
+         std::equal(own.sizes, std::end(own.sizes), other.sizes) &&
+         std::equal(own.strides, std::end(own.strides), other.strides);
+}
 
 }  // namespace infiniops

@@ -1,4 +1,4 @@
-// Fills an operator's parameters from the buffers and attributes of a custom call.
+// Fills an operator's parameters from the operands and attributes of a custom call, or of a step.
 //
 // Arguments are the operands that are present, in the order of `Bind`; bit i of the attribute
 // `present` says whether the i-th is. Results are the outputs, then the operands written in place,
@@ -6,69 +6,32 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
+#include <utility>
 #include <vector>
 
-#include "common/status.h"
-#include "common/tensor.h"
+#include "ffi/buffers.h"
 #include "ops/copy.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace infiniops::ffi {
 
-namespace xla = ::xla::ffi;
-
-inline std::optional<DType> FromXla(xla::DataType dtype) {
-  switch (dtype) {
-    case xla::F32:
-      return DType::kFloat32;
-    case xla::F16:
-      return DType::kFloat16;
-    case xla::BF16:
-      return DType::kBFloat16;
-    case xla::F8E4M3FN:
-      return DType::kFloat8E4M3;
-    case xla::F8E5M2:
-      return DType::kFloat8E5M2;
-    case xla::S32:
-      return DType::kInt32;
-    case xla::S64:
-      return DType::kInt64;
-    case xla::PRED:
-    case xla::S8:
-    case xla::U8:
-      return DType::kBytes1;
-    case xla::S16:
-    case xla::U16:
-      return DType::kBytes2;
-    case xla::U32:
-      return DType::kBytes4;
-    case xla::U64:
-    case xla::F64:
-      return DType::kBytes8;
-    default:
-      return std::nullopt;
-  }
-}
+constexpr int kWorkspaceAlignment = 16;
 
 // Keeps the first error, so that `Bind` reads as a plain list.
 class Binder {
  public:
-  Binder(xla::RemainingArgs arguments, xla::RemainingRets results, xla::Dictionary attributes)
-      : arguments_(arguments), results_(results), attributes_(attributes) {
+  Binder(const Operands& operands, xla::Dictionary attributes)
+      : arguments_(operands.arguments), results_(operands.results), attributes_(attributes) {
     Option("present", present_);
   }
 
   void Output(const char* name, Tensor& tensor) {
-    auto result = results_.get<xla::AnyBuffer>(next_result_++);
-    if (!result.has_value()) return Fail("the result `", name, "` is missing");
-    View(name, **result, tensor);
+    if (next_result_ >= results_.size()) return Fail("the result `", name, "` is missing");
+    tensor = results_[next_result_++];
   }
 
   void OptionalInput(const char* name, Tensor& tensor) {
     if (!(present_ >> next_operand_++ & 1)) return;
-    auto argument = arguments_.get<xla::AnyBuffer>(next_argument_++);
-    if (argument.has_value()) View(name, *argument, tensor);
+    if (next_argument_ < arguments_.size()) tensor = arguments_[next_argument_++];
     Require(name, tensor);
   }
 
@@ -78,16 +41,18 @@ class Binder {
   }
 
   // An operand that the entry can read from one buffer and write to another. They are the same
-  // one, unless the operand is a slice: XLA:GPU then points into the sliced array, drops the
-  // alias, and expects the result in a buffer of its own.
+  // one, unless a run still needs the operand, or it is a slice: XLA:GPU then points into the
+  // sliced array, drops the alias, and expects the result in a buffer of its own.
   void OptionalRewritten(const char* name, Tensor& before, Tensor& after) {
     OptionalInput(name, before);
     if (!before.present) return;
     Output(name, after);
+    if (before.data == after.data) in_place_.emplace_back(next_argument_ - 1, next_result_ - 1);
     if (after.shape != before.shape || after.dtype != before.dtype) {
       Fail("the result for `", name, "` must be ", before.dtype, ' ', before.shape, ", got ",
            after.dtype, ' ', after.shape);
     }
+    if (!ExpectUnitStride(name, after).ok()) Fail("the result for `", name, "` must be contiguous");
   }
 
   void Rewritten(const char* name, Tensor& before, Tensor& after) {
@@ -112,14 +77,40 @@ class Binder {
     value = *attribute;
   }
 
+  // An option that is false if the call leaves it out.
+  void Flag(const char* name, bool& value) {
+    if (attributes_.contains(name)) Option(name, value);
+  }
+
   // Takes the workspace, if there is one, and checks that nothing is left over.
   Status Finish(Tensor& workspace) {
     if (next_result_ < results_.size()) Output("workspace", workspace);
+    if (workspace.present && (workspace.rank() != 1 || workspace.stride(0) != 1 ||
+                              reinterpret_cast<uintptr_t>(workspace.data) % kWorkspaceAlignment)) {
+      Fail("the workspace must be one aligned stretch of bytes, got ", workspace.shape);
+    }
     if (next_argument_ != arguments_.size() || next_result_ != results_.size()) {
       Fail("expected ", next_argument_, " operands and ", next_result_, " results, got ",
            arguments_.size(), " and ", results_.size());
     }
     return status_;
+  }
+
+  // XLA sees to this for whole buffers. Views of one buffer could make a kernel spoil its indices.
+  Status ExpectApart() const {
+    for (size_t result = 0; result < results_.size(); ++result) {
+      const Extent written = results_[result].extent();
+      bool overlaps = false;
+      for (size_t other = 0; other < result; ++other) {
+        overlaps |= written.Overlaps(results_[other].extent());
+      }
+      for (size_t argument = 0; argument < arguments_.size(); ++argument) {
+        overlaps |= written.Overlaps(arguments_[argument].extent()) &&
+                    !std::count(in_place_.begin(), in_place_.end(), std::pair(argument, result));
+      }
+      if (overlaps) return InvalidArgument("result ", result, " overlaps another operand");
+    }
+    return {};
   }
 
  private:
@@ -132,24 +123,12 @@ class Binder {
     if (!tensor.present) Fail("the operand `", name, "` is missing");
   }
 
-  void View(const char* name, const xla::AnyBuffer& buffer, Tensor& tensor) {
-    const std::optional<DType> dtype = FromXla(buffer.element_type());
-    if (!dtype) return Fail('`', name, "` has the unsupported dtype ", buffer.element_type());
-    if (buffer.dimensions().size() > kMaxOperandRank) {
-      return Fail('`', name, "` must have at most ", kMaxOperandRank, " axes, got ",
-                  buffer.dimensions().size());
-    }
-    Shape shape;
-    for (int64_t size : buffer.dimensions()) shape = shape.Append(size);
-    tensor = Tensor::Dense(buffer.untyped_data(), *dtype, shape);
-  }
-
-  xla::RemainingArgs arguments_;
-  xla::RemainingRets results_;
+  const std::vector<Tensor>&arguments_, &results_;
   xla::Dictionary attributes_;
   int64_t present_ = 0;
   size_t next_operand_ = 0, next_argument_ = 0, next_result_ = 0;
   std::vector<Copy> copies_;
+  std::vector<std::pair<size_t, size_t>> in_place_;  // An argument and its result.
   Status status_;
 };
 

@@ -12,13 +12,17 @@ namespace {
 // Lets tests see that a call was shared with another thread.
 std::atomic<int64_t> helpers_scheduled{0};
 
-struct CpuProvider {
+struct CpuProvider : PlainProvider {
   using Resource = xla::ThreadPool;
   static constexpr bool kCapturable = false;
 
+  xla::ThreadPool pool;
+
+  explicit CpuProvider(xla::ThreadPool pool) : pool(pool) {}
+
   template <class Op>
-  static Status Run(const Op& op, xla::ThreadPool pool, const Tensor& /*workspace*/) {
-    const auto schedule = [&pool](std::function<void()> task) {
+  Status Run(const Op& op, const Tensor& /*workspace*/) {
+    const auto schedule = [this](std::function<void()> task) {
       helpers_scheduled.fetch_add(1, std::memory_order_relaxed);
       pool.Schedule(std::move(task));
     };
@@ -43,7 +47,7 @@ bool MachineHasAvx2() {
 
 INFINIOPS_MODULE(INFINIOPS_MODULE_NAME, module) {
   using namespace infiniops;
-  ffi::ExportHandlers<ffi::CpuProvider>(module, AllOperators{});
+  ffi::ExportAllHandlers<ffi::CpuProvider>(module);
   module.def("machine_has_avx2", ffi::MachineHasAvx2);
   module.def("helpers_scheduled", [] { return ffi::helpers_scheduled.load(); });
 }

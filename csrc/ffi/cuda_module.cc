@@ -8,34 +8,55 @@
 namespace infiniops::ffi {
 namespace {
 
-struct CudaProvider {
+class Entries {
+ public:
+  static constexpr bool kFolds = true;
+
+  template <class Op>
+  Status Run(const Op& op, const Tensor& workspace) {
+    INFINIOPS_TRY(device_status_);
+    context_.workspace = workspace;
+    return cuda::Run(op, context_);
+  }
+
+  template <class Fold>
+  bool Takes(const Fold& fold) const {
+    return device_status_.ok() && cuda::Takes(fold, context_.device);
+  }
+
+  void NoteWritten(const Tensor& tensor) { context_.written.push_back(tensor.extent()); }
+
+ protected:
+  cuda::Context context_ = {};
+  Status device_status_;
+};
+
+struct CudaProvider : Entries {
   using Resource = xla::PlatformStream<cudaStream_t>;
   static constexpr bool kCapturable = true;
 
-  template <class Op>
-  static Status Run(const Op& op, cudaStream_t stream, const Tensor& workspace) {
-    cuda::Context context{stream, workspace};
-    INFINIOPS_TRY(cuda::CurrentDevice(context.device));
-    return cuda::Run(op, context);
+  explicit CudaProvider(cudaStream_t stream) {
+    context_.stream = stream;
+    device_status_ = cuda::CurrentDevice(context_.device);
   }
 };
 
 // Lets a test see, with no GPU, what the entries would launch on one that it describes.
-struct Rehearsal {
+struct Rehearsal : Entries {
   using Resource = xla::DeviceOrdinal;
   static constexpr bool kCapturable = false;
 
   static inline cuda::Device device;
-  static inline std::vector<int> shared_bytes;
+  static inline std::vector<cuda::RehearsedLaunch> launches;
 
   static void Start(int multiprocessors, int shared_bytes_per_multiprocessor, bool wgmma) {
     device = {0, multiprocessors, shared_bytes_per_multiprocessor, 32 << 20, wgmma, wgmma};
-    shared_bytes.clear();
+    launches.clear();
   }
 
-  template <class Op>
-  static Status Run(const Op& op, int32_t, const Tensor& workspace) {
-    return cuda::Run(op, cuda::Context{nullptr, workspace, device, &shared_bytes});
+  explicit Rehearsal(int32_t) {
+    context_.device = device;
+    context_.rehearsal = &launches;
   }
 };
 
@@ -44,11 +65,15 @@ struct Rehearsal {
 
 NB_MODULE(_cuda, module) {
   using namespace infiniops;
-  ffi::ExportHandlers<ffi::CudaProvider>(module, AllOperators{});
+  ffi::ExportAllHandlers<ffi::CudaProvider>(module);
   auto rehearsal = module.def_submodule("rehearsal");
-  ffi::ExportHandlers<ffi::Rehearsal>(rehearsal, AllOperators{});
+  ffi::ExportAllHandlers<ffi::Rehearsal>(rehearsal);
   rehearsal.def("start", ffi::Rehearsal::Start);
-  rehearsal.def("shared_bytes", [] { return ffi::Rehearsal::shared_bytes; });
+  rehearsal.def("launches", [] { return ffi::Rehearsal::launches; });
+  nanobind::class_<cuda::RehearsedLaunch>(rehearsal, "Launch")
+      .def_ro("shared_bytes", &cuda::RehearsedLaunch::shared_bytes)
+      .def_ro("dependent", &cuda::RehearsedLaunch::dependent)
+      .def_ro("reads_early", &cuda::RehearsedLaunch::reads_early);
   module.attr("architectures") = INFINIOPS_CUDA_ARCHITECTURES;
   module.attr("gemm_max_rows") = cuda::kGemmMaxRows;
   module.def("argmax_workspace_bytes", cuda::ArgmaxWorkspaceBytes);

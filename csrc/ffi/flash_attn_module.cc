@@ -5,13 +5,17 @@
 namespace infiniops::ffi {
 namespace {
 
-struct FlashAttnProvider {
+struct FlashAttnProvider : PlainProvider {
   using Resource = xla::PlatformStream<cudaStream_t>;
   // A replay would use addresses that torch has freed since.
   static constexpr bool kCapturable = false;
 
+  cudaStream_t stream;
+
+  explicit FlashAttnProvider(cudaStream_t stream) : stream(stream) {}
+
   template <class Op>
-  static Status Run(const Op& op, cudaStream_t stream, const Tensor&) {
+  Status Run(const Op& op, const Tensor& /*workspace*/) {
     return flash_attn::Run(op, stream);
   }
 };

@@ -1,20 +1,13 @@
-// The one XLA handler, for any operator on any provider, and its export to Python.
-//
-// A `Provider` has:
-//   Resource                       what it asks XLA for: a stream, or the thread pool.
-//   kCapturable                    whether its launches may be recorded and replayed.
-//   Run(op, resource, workspace)   calls its entry for the operator.
+// The one XLA handler, for any operator or run on any provider, and its export to Python.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
 #include <atomic>
 #include <exception>
-#include <string_view>
+#include <type_traits>
 
-#include "build_options.h"
-#include "ffi/binder.h"
-#include "ops/all.h"
+#include "ffi/run.h"
 
 namespace infiniops::ffi {
 
@@ -32,15 +25,25 @@ inline xla::ErrorCode ToXla(Status::Code code) {
   }
 }
 
+// Stands where an operator would, for the custom call that has several.
+struct WholeRun {
+  static constexpr const char* kName = "run";
+};
+
 template <class Provider, class Op, class Resource>
-Status BindAndRun(Binder binder, Resource resource) try {
-  Op op;
-  Tensor workspace;
-  op.Bind(binder);
-  INFINIOPS_TRY(binder.Finish(workspace));
-  INFINIOPS_TRY(op.Validate());
-  for (const Copy& copy : binder.copies()) INFINIOPS_TRY(Provider::Run(copy, resource, workspace));
-  return op.empty() ? Status() : Provider::Run(op, resource, workspace);
+Status BindAndRun(Resource resource, xla::RemainingArgs arguments, xla::RemainingRets results,
+                  xla::Dictionary attributes) try {
+  Operands operands;
+  INFINIOPS_TRY(operands.Read(arguments, results));
+  Provider provider(resource);
+  if constexpr (std::is_same_v<Op, WholeRun>) {
+    return RunWalker<Provider>(provider, operands).Walk(attributes);
+  } else {
+    Binder binder(operands, attributes);
+    Step<Op> step;
+    INFINIOPS_TRY(step.Bind(binder));
+    return step.Run(provider);
+  }
 } catch (const std::exception& error) {
   return Internal(error.what());
 }
@@ -51,7 +54,7 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
   const auto call = [](Resource resource, xla::RemainingArgs arguments, xla::RemainingRets results,
                        xla::Dictionary attributes) {
     handler_calls.fetch_add(1, std::memory_order_relaxed);
-    const Status status = BindAndRun<Provider, Op>({arguments, results, attributes}, resource);
+    const Status status = BindAndRun<Provider, Op>(resource, arguments, results, attributes);
     if (status.ok()) return xla::Error::Success();
     return xla::Error(ToXla(status.code()), Concatenate(Op::kName, ": ", status.message()));
   };
@@ -66,20 +69,17 @@ XLA_FFI_Error* Handle(XLA_FFI_CallFrame* frame) {
   return handler->Call(frame);
 }
 
-constexpr bool IsPruned(std::string_view name) {
-  for (std::string_view pruned : build::kPrunedOperators) {
-    if (pruned == name) return true;
-  }
-  return false;
+template <class Provider, class Op>
+nanobind::capsule HandlerOf() {
+  return nanobind::capsule(reinterpret_cast<void*>(&Handle<Provider, Op>));
 }
 
-// A pruned operator's handler is never instantiated, so nothing refers to its missing entry.
 template <class Provider, class Op>
 void ExportHandler(nanobind::dict& handlers, nanobind::list& pruned) {
   if constexpr (IsPruned(Op::kName)) {
     pruned.append(Op::kName);
   } else {
-    handlers[Op::kName] = nanobind::capsule(reinterpret_cast<void*>(&Handle<Provider, Op>));
+    handlers[Op::kName] = HandlerOf<Provider, Op>();
   }
 }
 
@@ -95,6 +95,13 @@ void ExportHandlers(nanobind::module_& module, OperatorList<Ops...>) {
   module.attr("jaxlib_version") = INFINIOPS_JAXLIB_VERSION;
   module.attr("max_rank") = kMaxOperandRank;
   module.def("handler_calls", [] { return handler_calls.load(); });
+}
+
+// For a provider that has every operator, and so has runs.
+template <class Provider>
+void ExportAllHandlers(nanobind::module_& module) {
+  ExportHandlers<Provider>(module, AllOperators{});
+  module.attr("run_handler") = HandlerOf<Provider, WholeRun>();
 }
 
 }  // namespace infiniops::ffi

@@ -9,12 +9,13 @@ struct FusedAddRmsNorm {
   static constexpr const char* kName = "fused_add_rms_norm";
 
   Tensor input, residual, weight;
+  Tensor input_out, residual_out;  // Each has its operand's shape, and mostly its buffer too.
   float epsilon = 0;
 
   template <class Binder>
   void Bind(Binder& bind) {
-    bind.InPlace("input", input);
-    bind.InPlace("residual", residual);
+    bind.Rewritten("input", input, input_out);
+    bind.Rewritten("residual", residual, residual_out);
     bind.OptionalInput("weight", weight);
     bind.Option("epsilon", epsilon);
   }

@@ -2,7 +2,8 @@
 
 from infiniops_jax._primitive.application import Application, Axes, row_axes, row_by_row
 from infiniops_jax._primitive.batching import Batch, as_leading_axis
-from infiniops_jax._primitive.factory import Operator
+from infiniops_jax._primitive.factory import PLATFORMS, Operator, application_of, operator_of
+from infiniops_jax._primitive.lowering import is_partitioned
 from infiniops_jax._primitive.refs import (
     NoneForRefs,
     Operand,
@@ -12,9 +13,10 @@ from infiniops_jax._primitive.refs import (
     read,
     with_shape,
 )
-from infiniops_jax._primitive.sharding import Split, with_auto_axes
+from infiniops_jax._primitive.sharding import Split, vary_alike, with_auto_axes
 
 __all__ = [
+    "PLATFORMS",
     "Application",
     "Axes",
     "Batch",
@@ -22,13 +24,17 @@ __all__ = [
     "Operand",
     "Operator",
     "Split",
+    "application_of",
     "as_leading_axis",
     "as_result",
+    "is_partitioned",
     "is_ref",
     "is_tracing",
+    "operator_of",
     "read",
     "row_axes",
     "row_by_row",
+    "vary_alike",
     "with_auto_axes",
     "with_shape",
 ]

@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from infiniops_jax import providers
@@ -18,7 +18,9 @@ from infiniops_jax._primitive.lowering import lower
 from infiniops_jax._primitive.sharding import Split, result_types
 
 # `None` stands for every other platform.
-_PLATFORMS = ("cpu", "cuda", None)
+PLATFORMS = ("cpu", "cuda", None)
+
+_BY_PRIMITIVE: dict[Primitive, "Operator"] = {}
 
 
 @dataclass(eq=False)
@@ -54,12 +56,13 @@ class Operator:
 
     def __post_init__(self) -> None:
         self.primitive = primitive = Primitive(f"infiniops_{self.name}")
+        _BY_PRIMITIVE[primitive] = self
         primitive.multiple_results = True
         primitive.def_impl(self._run_eagerly)
         primitive.def_abstract_eval(self._abstract_eval)
-        batching.primitive_batchers[primitive] = self._batch
-        ad.primitive_jvps[primitive] = self._jvp
-        for platform in _PLATFORMS:
+        batching.primitive_batchers[primitive] = self.batch
+        ad.primitive_jvps[primitive] = self.jvp
+        for platform in PLATFORMS:
             mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform=platform)
 
     def __call__(
@@ -82,10 +85,10 @@ class Operator:
     def _abstract_eval(self, *types: Any, **params: Any) -> list[jax.core.ShapedArray]:
         return result_types(Application.of_equation(self, types, **params))
 
-    def _batch(self, arrays: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
+    def batch(self, arrays: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
         return apply_batched(Application.of_equation(self, arrays, **params), dims)
 
-    def _jvp(self, arrays: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
+    def jvp(self, arrays: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
         return apply_with_tangents(Application.of_equation(self, arrays, **params), tangents)
 
     def _lower(self, platform: str | None, ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
@@ -94,6 +97,16 @@ class Operator:
     def _run_eagerly(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
         with jax.disable_jit(False):  # A custom call exists only in a compiled program.
             return _jitted(self.primitive, tuple(params.items()))(*arrays)
+
+
+def operator_of(equation: JaxprEqn) -> Operator | None:
+    return _BY_PRIMITIVE.get(equation.primitive)
+
+
+def application_of(equation: JaxprEqn) -> Application:
+    """With types for operands."""
+    types = [atom.aval for atom in equation.invars]
+    return Application.of_equation(_BY_PRIMITIVE[equation.primitive], types, **equation.params)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -17,8 +17,7 @@ from infiniops_jax._primitive.application import Application
 def lower(
     application: Application, platform: str | None, ctx: mlir.LoweringRuleContext, values: Sequence[Any]
 ) -> Sequence[Any]:
-    mesh = sharding.mesh_of(application)
-    if platform and (mesh.empty or mesh.auto_axes) and auto_partitioning.is_possible(ctx):
+    if _is_for_the_compiler(application, platform, ctx):
         # Chosen here as well as for each shard, since an error inside the compiler loses its type.
         provider = providers.choose(application.call, platform)
         results = auto_partitioning.lower(application, provider.name, ctx, values)
@@ -30,11 +29,21 @@ def lower(
     return mlir.lower_fun(lambda *arrays: run(application.with_arrays(arrays)))(ctx, *values)
 
 
+def is_partitioned(application: Application, platform: str | None, ctx: mlir.LoweringRuleContext) -> bool:
+    """Whether the call is yet to be cut into each device's part."""
+    return _is_for_the_compiler(application, platform, ctx) or sharding.is_explicitly_sharded(application)
+
+
+def _is_for_the_compiler(
+    application: Application, platform: str | None, ctx: mlir.LoweringRuleContext
+) -> bool:
+    mesh = sharding.mesh_of(application)
+    return bool(platform and (mesh.empty or mesh.auto_axes) and auto_partitioning.is_possible(ctx))
+
+
 def _run_provider(platform: str | None, application: Application) -> Sequence[jax.Array]:
     # Under `shard_map`, a provider's loops need their carries to vary as their bodies do.
-    arrays = application.given.values()
-    varying = frozenset().union(*map(sharding.varying_axes, arrays))
-    call = application.with_arrays(sharding.vary(array, varying) for array in arrays).call
+    call = application.with_arrays(sharding.vary_alike(list(application.given.values()))).call
     return providers.choose(call, platform).run(call)
 
 

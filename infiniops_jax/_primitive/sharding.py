@@ -110,6 +110,11 @@ def vary(array: jax.Array, axes: frozenset[str]) -> jax.Array:
     return jax.lax.pcast(array, tuple(missing), to="varying") if missing else array
 
 
+def vary_alike(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    varying = frozenset().union(*map(varying_axes, arrays))
+    return [vary(array, varying) for array in arrays]
+
+
 def _type_of(array: Any) -> Any:
     return array if isinstance(array, jax.core.ShapedArray) else jax.typeof(array)
 

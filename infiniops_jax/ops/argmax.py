@@ -42,8 +42,9 @@ def argmax(
     return jnp.expand_dims(indices, searched) if check.static_flag("keepdim", keepdim) else indices
 
 
-def _outputs(input: Any, dtype: str) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(input.shape[:-1], dtype)]
+# Only `fuse` sets `with_logprobs`, which adds each index's log-probability as a second result.
+def _outputs(input: Any, dtype: str, with_logprobs: bool = False) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(input.shape[:-1], each) for each in (dtype, "float32")[: 1 + with_logprobs]]
 
 
 def first_largest(input: jax.Array, dtype: str) -> jax.Array:
@@ -52,13 +53,13 @@ def first_largest(input: jax.Array, dtype: str) -> jax.Array:
     return jnp.where(is_nan.any(-1), is_nan.argmax(-1), input.argmax(-1)).astype(dtype)
 
 
-def _definition(input: jax.Array, dtype: str) -> list[jax.Array]:
-    return [first_largest(input, dtype)]
+def _definition(input: jax.Array, dtype: str, with_logprobs: bool = False) -> list[jax.Array]:
+    return [first_largest(input, dtype), *([jax.nn.log_softmax(input).max(-1)] if with_logprobs else [])]
 
 
-def _axes(input: Any, **_: Any) -> Axes:
+def _axes(input: Any, with_logprobs: bool = False, **_: Any) -> Axes:
     rows = row_axes(input.ndim - 1)
-    return Axes({"input": (*rows, None)}, [rows])
+    return Axes({"input": (*rows, None)}, [rows] * (1 + with_logprobs))
 
 
 _OPERATOR = Operator("argmax", _definition, _outputs, axes=_axes, batched=as_leading_axis("input"))

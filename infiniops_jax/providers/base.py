@@ -47,6 +47,10 @@ class Provider:
         """Why it cannot run this call, if so."""
         return None
 
+    def stands_alone(self, call: Call) -> str | None:
+        """Why this call, which it takes, cannot be part of a run's custom call."""
+        return f"the {self.name} provider has no runs"
+
     def run(self, call: Call) -> Sequence[jax.Array]:
         """Trace the call. A provider may use any JAX operation."""
         return call.run_definition()

@@ -12,7 +12,8 @@ from infiniops_jax.providers.base import Call
 from infiniops_jax.providers.native import NativeProvider, import_extension, install_command, is_built
 
 _OLDEST_GPU = 80
-PACKET = 8  # The 16-bit values in one 16-byte load.
+_PACKET_BYTES = 16  # Of one load.
+PACKET = 8  # The 16-bit values in one.
 # XLA copies a layer out before its dot, which pays only for more rows than this.
 _MOST_ROWS_WITH_LAYER = 256
 
@@ -85,20 +86,29 @@ class CudaProvider(NativeProvider):
         return super().declines(call)
 
     def run(self, call: Call) -> Sequence[jax.Array]:
-        if call.operator == "gemm" and not self._has_gemm_kernel(call):
+        if self.stands_alone(call):
             return call.run_definition()  # XLA's dot, which is cuBLAS.
         return super().run(call)
 
-    def _has_gemm_kernel(self, call: Call) -> bool:
+    def stands_alone(self, call: Call) -> str | None:
+        if call.operator != "gemm":
+            return None
         a, b, layer = (call.operands[name] for name in ("a", "b", "layer"))
-        is_batched = b.ndim > (2 if layer is None else 3)
-        is_aligned = a.shape[-1] % PACKET == 0 and b.shape[-1] % PACKET == 0
-        if call.options["trans_a"] or is_batched or a.dtype == jnp.float32 or not is_aligned:
-            return False
-        rows = math.prod(a.shape[:-1])
-        if layer is not None:
-            return rows <= _MOST_ROWS_WITH_LAYER
-        return call.options["trans_b"] and rows <= self.module.gemm_max_rows
+        most_rows = self.module.gemm_max_rows if layer is None else _MOST_ROWS_WITH_LAYER
+        for_xla = {
+            "float32": a.dtype == jnp.float32,
+            "`trans_a`": call.options["trans_a"],
+            "a batch of weights": b.ndim > (2 if layer is None else 3),
+            f"a last axis that is no multiple of {PACKET}": a.shape[-1] % PACKET or b.shape[-1] % PACKET,
+            f"over {most_rows} rows": math.prod(a.shape[:-1]) > most_rows,
+        }
+        return next((f"with {case}, it is XLA's dot" for case, holds in for_xla.items() if holds), None)
+
+    def alignment(self, call: Call, operand: str) -> int:
+        if call.operator == "gemm":
+            return _PACKET_BYTES if operand in ("a", "b") else 1
+        is_heads = call.operator.startswith("flash_attn") and operand in ("q", "k", "v", "k_cache", "v_cache")
+        return _PACKET_BYTES if is_heads else 1
 
     def workspace_bytes(self, call: Call) -> int:
         if call.operator == "argmax":
@@ -112,7 +122,7 @@ class CudaProvider(NativeProvider):
             tokens, heads, head_size = q.shape
             longest = call.options["max_seqlen_q"], call.options["max_seqlen_k"]
             return self.module.varlen_workspace_bytes(
-                len(bounds) - 1, tokens, *longest, heads, k.shape[-2], head_size
+                bounds.shape[0] - 1, tokens, *longest, heads, k.shape[-2], head_size
             )
         if call.operator == "flash_attn_with_kvcache":
             q, cache, table = (call.operands[name] for name in ("q", "k_cache", "block_table"))

@@ -69,6 +69,15 @@ def _release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
+def attributes_of(call: Call) -> dict[str, Any]:
+    present = sum(1 << index for index, array in enumerate(call.operands.values()) if array is not None)
+    return {"present": np.int64(present)} | {
+        name: _ATTRIBUTE_TYPES[type(value)](value)
+        for name, value in call.options.items()
+        if not isinstance(value, str)  # A string names an output's dtype, which its buffer shows.
+    }
+
+
 class NativeProvider(Provider):
     """Lowers a call to the custom call `infiniops_<provider>_<operator>`."""
 
@@ -78,6 +87,8 @@ class NativeProvider(Provider):
         self.module = module
         for operator, handler in module.handlers.items():
             jax.ffi.register_ffi_target(self.target(operator), handler, platform=xla_platform)
+        if hasattr(module, "run_handler"):
+            jax.ffi.register_ffi_target(self.target("run"), module.run_handler, platform=xla_platform)
 
     def target(self, operator: str) -> str:
         return f"infiniops_{self.name}_{operator}"
@@ -89,6 +100,13 @@ class NativeProvider(Provider):
     def workspace_bytes(self, call: Call) -> int:
         return 0
 
+    def alignment(self, call: Call, operand: str) -> int:
+        """What the bytes at which the operand's rows start must be a multiple of."""
+        return 1
+
+    def stands_alone(self, call: Call) -> str | None:
+        return None if hasattr(self.module, "run_handler") else super().stands_alone(call)
+
     def declines(self, call: Call) -> str | None:
         arrays = [*call.outputs, *(array for array in call.operands.values() if array is not None)]
         if (rank := max(array.ndim for array in arrays)) > self.module.max_rank:
@@ -98,16 +116,10 @@ class NativeProvider(Provider):
     def run(self, call: Call) -> Sequence[jax.Array]:
         """Make the call that `csrc/ffi/binder.h` describes."""
         given = {name: array for name, array in call.operands.items() if array is not None}
-        present = sum(1 << index for index, name in enumerate(call.operands) if name in given)
         aliases = {list(given).index(name): len(call.outputs) + i for i, name in enumerate(call.written)}
-        attributes = {
-            name: _ATTRIBUTE_TYPES[type(value)](value)
-            for name, value in call.options.items()
-            if not isinstance(value, str)  # A string names an output's dtype, which its buffer shows.
-        }
         results = call.results
         workspace = [jax.ShapeDtypeStruct((size,), np.uint8)] if (size := self.workspace_bytes(call)) else []
         handler = jax.ffi.ffi_call(
             self.target(call.operator), results + workspace, input_output_aliases=aliases
         )
-        return handler(*given.values(), present=np.int64(present), **attributes)[: len(results)]
+        return handler(*given.values(), **attributes_of(call))[: len(results)]

@@ -3,6 +3,7 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import infiniops_jax as ops
@@ -20,7 +21,7 @@ RTX_4090, H100 = (128, 100 * KB, False), (132, 228 * KB, True)
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Makes `cuda` calls on CPU arrays, and returns the shared bytes of each kernel that they launch."""
+    """Makes `cuda` calls on CPU arrays, and returns the kernels that they launch."""
     rehearsal = providers.CUDA.module.rehearsal
 
     class Rehearsing(CudaProvider):
@@ -30,18 +31,23 @@ def launches(monkeypatch):
             return f"rehearsal_{operator}"
 
     provider = Rehearsing()
-    for operator, handler in rehearsal.handlers.items():
+    for operator, handler in (rehearsal.handlers | {"run": rehearsal.run_handler}).items():
         jax.ffi.register_ffi_target(provider.target(operator), handler, platform="cpu")
     monkeypatch.setitem(providers.PROVIDERS, "cuda", provider)
+    monkeypatch.setitem(providers.NATIVE_TO, "cpu", provider)
 
     def rehearse(device, operator, *args, **kwargs):
         rehearsal.start(*device)
         with jax.default_device(jax.devices("cpu")[0]):
             jax.block_until_ready(operator(*args, **kwargs, implementation="cuda"))
-        return rehearsal.shared_bytes()
+        return rehearsal.launches()
 
     yield rehearse
     jax.clear_caches()
+
+
+def most_shared(kernels):
+    return max(kernel.shared_bytes for kernel in kernels)
 
 
 def attention_calls(head_size):
@@ -58,13 +64,14 @@ def attention_calls(head_size):
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 def test_attention_fits_99_kb_where_there_is_no_more(launches, head_size):
     for operator, case in attention_calls(head_size):
-        assert 0 < max(launches(RTX_4090, operator, **case.arguments())) <= 99 * KB, case
+        assert 0 < most_shared(launches(RTX_4090, operator, **case.arguments())) <= 99 * KB, case
 
 
 @pytest.mark.parametrize("head_size", [64, 128, 256])
 def test_hopper_s_attention_takes_more_and_fits_too(launches, head_size):
     most = max(
-        max(launches(H100, operator, **case.arguments())) for operator, case in attention_calls(head_size)
+        most_shared(launches(H100, operator, **case.arguments()))
+        for operator, case in attention_calls(head_size)
     )
     assert 99 * KB < most <= 227 * KB
 
@@ -73,9 +80,70 @@ def test_hopper_s_attention_takes_more_and_fits_too(launches, head_size):
 @pytest.mark.parametrize("rows", [1, 16, 17, 64, 256])
 def test_gemm_fits_99_kb(launches, rng, rows, trans_b):
     a, b = draws.normal(rng, "bfloat16", rows, 256), draws.normal(rng, "bfloat16", 2, 256, 256)
-    assert max(launches(RTX_4090, ops.gemm, a, b, trans_b=trans_b, layer=1)) <= 99 * KB
+    assert most_shared(launches(RTX_4090, ops.gemm, a, b, trans_b=trans_b, layer=1)) <= 99 * KB
 
 
 @pytest.mark.parametrize("shape", [(1, 128_256), (2000, 9)])
 def test_sample_takes_two_launches_and_has_its_workspace(launches, rng, shape):
-    assert launches(RTX_4090, ops.sample, draws.normal(rng, "bfloat16", *shape), jax.random.key(0)) == [0, 0]
+    kernels = launches(RTX_4090, ops.sample, draws.normal(rng, "bfloat16", *shape), jax.random.key(0))
+    assert [kernel.shared_bytes for kernel in kernels] == [0, 0]
+
+
+@pytest.mark.parametrize("rows", [1, 2, 8, 64])
+@pytest.mark.parametrize("depth", [8, 5632, 8192])
+def test_two_of_hopper_s_gemm_blocks_fit_a_multiprocessor(launches, rows, depth):
+    @ops.fuse
+    def gated(x, weight, implementation):
+        return ops.silu_and_mul(ops.gemm(ops.rms_norm(x, None), weight))
+
+    assert 64 * KB < most_shared(launches(H100, gated, ones(rows, depth), ones(depth, 16))) <= 113 * KB
+
+
+def ones(*shape, dtype="bfloat16"):
+    return jnp.ones(shape, dtype, device=jax.devices("cpu")[0])
+
+
+@ops.fuse
+def qwen3_layer(x, weight, caches, lengths, angles, implementation):
+    def linear(x, width):
+        return ops.gemm(x, weight[:width], trans_b=True)
+
+    x, residual = ops.fused_add_rms_norm(x, x, weight[0])
+    q, k, v = jnp.split(linear(x, 256).reshape(len(x), 1, 4, 64), [2, 3], axis=2)
+    q, k = ops.rotary_embedding(
+        lengths[:, None], ops.rms_norm(q, None), ops.rms_norm(k, None), 64, angles, True
+    )
+    x = ops.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lengths)
+    x, residual = ops.fused_add_rms_norm(linear(x.reshape(len(x), -1), 128), residual, weight[0])
+    return linear(ops.silu_and_mul(linear(x, 256)), 128), residual
+
+
+@pytest.mark.parametrize(
+    ("device", "batch", "keys", "count"),
+    [
+        (H100, 1, 256, 5),
+        (H100, 2, 256, 5),
+        (H100, 1, 4096, 6),
+        (H100, 64, 256, 7),
+        (RTX_4090, 1, 256, 5),
+        (RTX_4090, 64, 256, 8),
+    ],
+)
+def test_a_layer_s_launches(launches, device, batch, keys, count):
+    """A cache that may be split adds the merge, and a large batch the two norms."""
+    arrays = ones(batch, 128), ones(256, 128), ones(batch, keys, 1, 64), ones(batch, dtype="int32")
+    caches = [jax.new_ref(arrays[2]) for _ in "kv"]
+    kernels = launches(device, qwen3_layer, *arrays[:2], caches, arrays[3], ones(9, 64, dtype="float32"))
+    assert [kernel.dependent for kernel in kernels] == [False] + [device is H100] * (count - 1)
+    assert sum(kernel.reads_early for kernel in kernels) >= 5
+
+
+@pytest.mark.parametrize("rows", [1, 8])
+def test_weights_that_the_run_writes_are_not_read_early(launches, rows):
+    @ops.fuse
+    def products(x, weight, implementation):
+        made = ops.silu_and_mul(weight)
+        return [ops.gemm(x, each, trans_b=True) for each in (weight[:, :64], made, made[8:])]
+
+    kernels = launches(H100, products, ones(rows, 64), ones(32, 128))
+    assert [kernel.reads_early for kernel in kernels[1:]] == [True, False, False]

@@ -33,6 +33,27 @@ def test_linear_layer(run, normal, dtype, rows, width, depth):
     check(run(gemm, a, weight, trans_b=True), dtype, a, weight.T)
 
 
+@pytest.mark.parametrize("trans_b", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "width", "depth"),
+    [
+        # Each tile of the one-row kernel, and a depth that is too much for it.
+        pytest.param(1, 24, 1032, marks=pytest.mark.smoke),
+        (1, 16, 10248),
+        (1, 16, 16392),
+        (1, 8, 32776),
+        # Every number of splits that a cluster has, then a grid of several waves.
+        *((20, 64 * (220 // splits) - 8, 584) for splits in range(2, 9)),
+        (8, 30_000, 72),
+        (33, 136, 9000),
+        (64, 200, 4096),
+    ],
+)
+def test_a_decode_batch_with_a_bias(run, normal, rows, width, depth, trans_b):
+    a, b, c = normal("bfloat16", rows, depth), normal("bfloat16", depth, width), normal("bfloat16", width)
+    check(run(gemm, a, b.T if trans_b else b, c, trans_b=trans_b), "bfloat16", a, b, c)
+
+
 @pytest.mark.parametrize(("trans_a", "trans_b"), [(False, False), (True, False), (True, True)])
 def test_transposes(run, normal, trans_a, trans_b):
     a, b = normal("bfloat16", 5, 24), normal("bfloat16", 24, 19)

@@ -43,3 +43,20 @@ def assert_rounded(actual, exact, dtype, terms=None, noise=FLOAT32_NOISE):
 def assert_same_bits(actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     np.testing.assert_array_equal(*(np.asarray(x).view(f"u{x.dtype.itemsize}") for x in (actual, expected)))
+
+
+def assert_close_to_plain(fused, plain, implementation):
+    """A tree of results with `fuse`, against one without.
+
+    On CPU the kernels are the same, and so are the bits. On a GPU, a fold adds up a norm's squares in
+    another order, and attention may split elsewhere. Each can turn a rounding, which later operators pass
+    on. So an array may be off by two units in the last place of its largest value.
+    """
+    for actual, expected in zip(*map(jax.tree.leaves, jax.device_get((fused, plain))), strict=True):
+        if implementation == "cpu":
+            assert_same_bits(actual, expected)
+            continue
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        wide = expected.astype(np.float64)
+        tolerance = 2 * float(jnp.finfo(expected.dtype).eps) * np.nanmax(abs(wide), initial=0)
+        np.testing.assert_allclose(actual.astype(np.float64), wide, rtol=0, atol=tolerance)

@@ -3,10 +3,33 @@
 import math
 import re
 from collections import Counter
+from typing import NamedTuple
 
 
 def custom_calls(compiled):
     return Counter(re.findall(r'custom_call_target="(\w+)"', compiled.as_text()))
+
+
+class Step(NamedTuple):
+    operator: str
+    folds: bool
+
+
+def runs_of(program):
+    """The steps of each run in a lowered or compiled program."""
+    step = r'"(\d+)" = \{[^{}]*?folds = (\w+)[^{}]*?operator = "(\w+)"'
+    found = (re.findall(step, line) for line in program.as_text().splitlines())
+    ordered = (sorted(steps, key=lambda step: int(step[0])) for steps in found if steps)
+    return [[Step(operator, folds == "true") for _, folds, operator in steps] for steps in ordered]
+
+
+def operator_calls(compiled):
+    """As `custom_calls`, but a run counts as the calls that its steps would be."""
+    calls = custom_calls(compiled)
+    for target in [name for name in calls if name.endswith("_run")]:
+        del calls[target]
+        calls.update(target.removesuffix("run") + step.operator for run in runs_of(compiled) for step in run)
+    return calls
 
 
 def makers_of(compiled, shapes):

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "common/float_order.h"
 #include "providers/cpu/parallel.h"
 #include "providers/cpu/simd/elements.h"
@@ -25,14 +27,30 @@ int64_t FirstLargest(const T* values, int64_t length) {
   return best_index;
 }
 
+template <class T>
+float LogSoftmaxAt(const T* values, int64_t length, int64_t largest_index) {
+  float largest;
+  Convert(values + largest_index, 1, &largest);
+  double mass = 0;
+  ForEachVector(length, [&](int64_t i, int count) {
+    const Floats weights = Exp(Load(values + i, count) - largest);
+    if (count == kLanes) mass += Sum(weights);
+    for (int lane = 0; count < kLanes && lane < count; ++lane) mass += weights[lane];
+  });
+  return std::isfinite(largest) ? -std::log(mass) : kNan;
+}
+
 }  // namespace
 
 Status Run(const Argmax& op, const Context& context) {
   return DispatchFloat(op.input.dtype, [&](auto element) {
     const auto inputs = op.input.rows<const decltype(element)>();
     const auto outs = op.out.rows<char>(0);
+    const auto logprobs = op.logprobs.rows<float>(0);
     return ForEach(context, op.out.shape.count(), op.input.shape[-1], [&](int64_t row) {
       const int64_t index = FirstLargest(inputs[row], op.input.shape[-1]);
+      if (op.logprobs.present)
+        *logprobs[row] = LogSoftmaxAt(inputs[row], op.input.shape[-1], index);
       if (op.out.dtype == DType::kInt64) {
         *reinterpret_cast<int64_t*>(outs[row]) = index;
       } else {

@@ -6,14 +6,16 @@ namespace infiniops::cpu {
 Status Run(const FusedAddRmsNorm& op, const Context& context) {
   return DispatchFloat(op.input.dtype, [&](auto element) {
     using T = decltype(element);
-    const auto inputs = op.input.rows<T>(), residuals = op.residual.rows<T>();
+    const auto inputs = op.input.rows<const T>(), residuals = op.residual.rows<const T>();
+    const auto outs = op.input_out.rows<T>(), sums = op.residual_out.rows<T>();
     const int64_t width = op.input.shape[-1];
     return ForEach(context, op.input.shape.DropLast().count(), 2 * width, [&](int64_t row) {
-      T *input = inputs[row], *residual = residuals[row];
+      const T *input = inputs[row], *residual = residuals[row];
+      T* const sum = sums[row];
       ForEachVector(width, [&](int64_t i, int count) {
-        Store(residual + i, Load(input + i, count) + Load(residual + i, count), count);
+        Store(sum + i, Load(input + i, count) + Load(residual + i, count), count);
       });
-      NormalizeRow(residual, op.weight.as<const T>(), width, op.epsilon, input);
+      NormalizeRow(sum, op.weight.as<const T>(), width, op.epsilon, outs[row]);
     });
   });
 }

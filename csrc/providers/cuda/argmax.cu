@@ -1,8 +1,10 @@
 // A long row is cut into splits, a block each. A second kernel picks the best of their candidates.
+#include <cfloat>
+
 #include "common/float_order.h"
 #include "providers/cuda/elements.cuh"
 #include "providers/cuda/plans.h"
-#include "providers/cuda/ptx/dependent_launch.cuh"
+#include "providers/cuda/ptx/scalar.cuh"
 
 namespace infiniops::cuda {
 namespace {
@@ -12,15 +14,17 @@ constexpr int kMaxThreads = 256;
 struct Outputs {
   Rows<char> indices;
   bool is_int64;
+  Rows<float> logprobs;         // Its data is null if they were not asked for.
   ArgmaxCandidate* candidates;  // [rows, splits]
   int splits;
 
-  __device__ void Store(int64_t row, int64_t index) const {
+  __device__ void Store(int64_t row, const ArgmaxCandidate& best) const {
     if (is_int64) {
-      *reinterpret_cast<int64_t*>(indices[row]) = index;
+      *reinterpret_cast<int64_t*>(indices[row]) = best.index;
     } else {
-      *reinterpret_cast<int32_t*>(indices[row]) = static_cast<int32_t>(index);
+      *reinterpret_cast<int32_t*>(indices[row]) = static_cast<int32_t>(best.index);
     }
+    if (logprobs.data) *logprobs[row] = isfinite(ValueOfRank(best.rank)) ? -logf(best.mass) : NAN;
   }
 };
 
@@ -31,26 +35,51 @@ struct SearchParams {
   Outputs outputs;
 };
 
-__device__ __forceinline__ ArgmaxCandidate Worst() { return {INT64_MAX, INT32_MIN}; }
+// As -inf, but behind every real one.
+__device__ __forceinline__ ArgmaxCandidate Worst() { return {INT64_MAX, ArgmaxRank(-INFINITY), 0}; }
+
+// exp(value - largest), where both may be -inf.
+__device__ __forceinline__ float Weight(float value, float largest) {
+  return ptx::Exp2((value - fmaxf(largest, -FLT_MAX)) * kLog2E);
+}
 
 __device__ __forceinline__ ArgmaxCandidate Better(ArgmaxCandidate a, ArgmaxCandidate b) {
-  return b.rank > a.rank || (b.rank == a.rank && b.index < a.index) ? b : a;
+  const bool second = b.rank > a.rank || (b.rank == a.rank && b.index < a.index);
+  ArgmaxCandidate best = second ? b : a;
+  const ArgmaxCandidate other = second ? a : b;
+  best.mass += other.mass * Weight(ValueOfRank(other.rank), ValueOfRank(best.rank));
+  return best;
 }
 
 __device__ __forceinline__ ArgmaxCandidate WarpBest(ArgmaxCandidate best) {
 #pragma unroll
   for (int step = kWarpSize / 2; step > 0; step /= 2) {
     best = Better(best, {__shfl_xor_sync(kFullWarp, best.index, step),
-                         __shfl_xor_sync(kFullWarp, best.rank, step)});
+                         __shfl_xor_sync(kFullWarp, best.rank, step),
+                         __shfl_xor_sync(kFullWarp, best.mass, step)});
   }
   return best;
 }
 
-template <class T, int kWidth>
+// The best of a packet that starts at `index`.
+template <bool kWeighs, class T, int kWidth>
+__device__ __forceinline__ ArgmaxCandidate BestOf(const Packet<T, kWidth>& packet, int64_t index) {
+  int first = 0, top = ArgmaxRank(packet[0]);
+#pragma unroll
+  for (int i = 1; i < kWidth; ++i) {
+    if (const int rank = ArgmaxRank(packet[i]); rank > top) top = rank, first = i;
+  }
+  float mass = 0;
+#pragma unroll
+  for (int i = 0; kWeighs && i < kWidth; ++i) mass += Weight(packet[i], ValueOfRank(top));
+  return {index + first, top, mass};
+}
+
+template <class T, int kWidth, bool kWeighs>
 __global__ void __launch_bounds__(kMaxThreads)
     SearchKernel(const __grid_constant__ SearchParams<T> params) {
   __shared__ ArgmaxCandidate warp_bests[kMaxThreads / kWarpSize];
-  ptx::AllowNextKernel();
+  BeginKernel();
   const int64_t row = blockIdx.x;
   const T* values = params.input[row];
 
@@ -61,40 +90,38 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int64_t thread = blockIdx.y * blockDim.x + threadIdx.x;
 
   ArgmaxCandidate best = Worst();
-  const auto offer = [&](int64_t index, float value) {  // In rising order of index.
-    if (const int32_t rank = ArgmaxRank(value); rank > best.rank) best = {index, rank};
+  const auto offer = [&](const auto& packet, int64_t index) {
+    best = Better(best, BestOf<kWeighs>(packet, index));
   };
-  if (thread < lead) offer(thread, static_cast<float>(values[thread]));
-#pragma unroll 2
+  if (thread < lead) offer(Packet<T, 1>::Load(values, thread), thread);
+#pragma unroll 4
   for (int64_t index = thread; index < packets; index += gridDim.y * blockDim.x) {
-    const auto packet = Packet<T, kWidth>::Load(values + lead, index);
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) offer(lead + index * kWidth + i, packet[i]);
+    offer(Packet<T, kWidth>::Load(values + lead, index), lead + index * kWidth);
   }
   if (rest + thread < params.length)
-    offer(rest + thread, static_cast<float>(values[rest + thread]));
+    offer(Packet<T, 1>::Load(values, rest + thread), rest + thread);
 
   best = WarpBest(best);
   if (threadIdx.x % kWarpSize == 0) warp_bests[threadIdx.x / kWarpSize] = best;
   __syncthreads();
+  if (threadIdx.x >= kWarpSize) return;
+  best = WarpBest(threadIdx.x < blockDim.x / kWarpSize ? warp_bests[threadIdx.x] : Worst());
   if (threadIdx.x > 0) return;
-  for (unsigned warp = 1; warp < blockDim.x / kWarpSize; ++warp)
-    best = Better(best, warp_bests[warp]);
   if (params.outputs.splits == 1) {
-    params.outputs.Store(row, best.index);
+    params.outputs.Store(row, best);
   } else {
     params.outputs.candidates[row * params.outputs.splits + blockIdx.y] = best;
   }
 }
 
 __global__ void __launch_bounds__(kWarpSize) PickKernel(const __grid_constant__ Outputs outputs) {
-  ptx::WaitForPreviousKernel();
+  BeginKernel();
   ArgmaxCandidate best = Worst();
   for (int split = threadIdx.x; split < outputs.splits; split += kWarpSize) {
     best = Better(best, outputs.candidates[blockIdx.x * outputs.splits + split]);
   }
   best = WarpBest(best);
-  if (threadIdx.x == 0) outputs.Store(blockIdx.x, best.index);
+  if (threadIdx.x == 0) outputs.Store(blockIdx.x, best);
 }
 
 }  // namespace
@@ -103,20 +130,20 @@ Status Run(const Argmax& op, const Context& context) {
   const int64_t rows = op.out.shape.count(), length = op.input.shape[-1];
   INFINIOPS_TRY(ExpectWorkspace(context, ArgmaxWorkspaceBytes(rows, length)));
   const Outputs outputs{op.out.rows<char>(0), op.out.dtype == DType::kInt64,
-                        context.workspace.as<ArgmaxCandidate>(), ArgmaxSplits(rows, length)};
+                        op.logprobs.rows<float>(0), context.workspace.as<ArgmaxCandidate>(),
+                        ArgmaxSplits(rows, length)};
   INFINIOPS_TRY(DispatchFloat(op.input.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     constexpr int kWidth = kPacketBytes / sizeof(T);
     LaunchShape shape{
         rows, dim3(std::min<int64_t>(RoundUp(CeilDiv(length, kWidth), kWarpSize), kMaxThreads))};
     shape.blocks_y = outputs.splits;
-    return Launch<SearchKernel<T, kWidth>>(
-        context, shape, SearchParams<T>{op.input.rows<const T>(), length, outputs});
+    const SearchParams<T> params{op.input.rows<const T>(), length, outputs};
+    return op.logprobs.present ? Launch<SearchKernel<T, kWidth, true>>(context, shape, params)
+                               : Launch<SearchKernel<T, kWidth, false>>(context, shape, params);
   }));
   if (outputs.splits == 1) return {};
-  LaunchShape shape{rows, dim3(kWarpSize)};
-  shape.dependent = true;
-  return Launch<PickKernel>(context, shape, outputs);
+  return Launch<PickKernel>(context, {rows, dim3(kWarpSize)}, outputs);
 }
 
 }  // namespace infiniops::cuda

@@ -39,7 +39,8 @@ Status LaunchAll(const Call& call, const Source& source, const Context& context)
     params.kv[side].bytes = SlotArray<char>::Of(tensor, op.layer.present);
     if (params.transport >= Transport::kGather) continue;
     const int box_keys = params.transport == Transport::kTileBoxes ? Shape::kKeys : kRunKeys;
-    INFINIOPS_TRY(MapSlots(tensor, op.layer.present, box_keys, params.kv[side].map));
+    INFINIOPS_TRY(
+        BoxedSlots(tensor, op.layer.present, box_keys).Encode(params.kv[side].map, context));
   }
 
   // Each half of the L2 keeps its own copy of what its multiprocessors read.
@@ -47,20 +48,13 @@ Status LaunchAll(const Call& call, const Source& source, const Context& context)
   const SourcedPlannerParams<Source> planner{
       {params.workspace, params.layer, op.mask(), params.q.group, Divisor::Of(Shape::kKeys),
        Shape::kRows, static_cast<int>(bounds.tiles), partials, call.max_pieces, blocks,
-       context.device.l2_bytes / 2 / step_bytes},
+       context.device.l2_bytes / 2 / step_bytes, call.early},
       source};
-  LaunchShape planning{1, dim3(kPlannerThreads)};
-  planning.dependent = call.follows_append;
-  INFINIOPS_TRY(Launch<PlannerKernel<Source>>(context, planning, planner));
-
-  LaunchShape attending{blocks, dim3(Shape::kThreads), SharedMemory<Shape>::kBytes};
-  attending.dependent = true;
+  INFINIOPS_TRY(Launch<PlannerKernel<Source>>(context, {1, dim3(kPlannerThreads)}, planner));
+  const LaunchShape attending{blocks, dim3(Shape::kThreads), SharedMemory<Shape>::kBytes};
   INFINIOPS_TRY((Launch<AttentionKernel<T, Shape>>(context, attending, params)));
   if (partials == 0) return {};
-
-  LaunchShape merging{blocks, dim3(kMergeWarps * kWarpSize)};
-  merging.dependent = true;
-  return Launch<MergeKernel<T>>(context, merging,
+  return Launch<MergeKernel<T>>(context, {blocks, dim3(kMergeWarps * kWarpSize)},
                                 MergeParams<T>{params.outputs, params.workspace, head_size});
 }
 

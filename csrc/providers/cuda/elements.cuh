@@ -12,6 +12,7 @@
 namespace infiniops::cuda {
 
 constexpr int kPacketBytes = 16;
+constexpr float kLog2E = 1.4426950408889634f;
 
 // Arguments of the Dispatch functions' callbacks.
 template <class T>
@@ -55,6 +56,11 @@ struct Packet {
   __device__ __forceinline__ void Set(int i, float value) { values[i] = static_cast<T>(value); }
 };
 
+template <class T>
+__device__ __forceinline__ float Rounded(float value) {
+  return static_cast<float>(static_cast<T>(value));
+}
+
 // Two floats rounded to a 16-bit type, `low` at the lower address.
 template <class T>
 __device__ __forceinline__ uint32_t PackPair(float low, float high) {
@@ -62,6 +68,15 @@ __device__ __forceinline__ uint32_t PackPair(float low, float high) {
     return BitCast<uint32_t>(__floats2half2_rn(low, high));
   } else {
     return BitCast<uint32_t>(__floats2bfloat162_rn(low, high));
+  }
+}
+
+template <class T>
+__device__ __forceinline__ float2 UnpackPair(uint32_t word) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __half22float2(BitCast<__half2>(word));
+  } else {
+    return make_float2(__uint_as_float(word << 16), __uint_as_float(word & 0xFFFF0000));
   }
 }
 

@@ -35,6 +35,7 @@ struct LimitParams {
 template <class T>
 __global__ void __launch_bounds__(kLimitWarps* kWarpSize)
     LimitNormKernel(const __grid_constant__ LimitParams<T> params) {
+  BeginKernel();
   const int64_t token = int64_t{blockIdx.x} * kLimitWarps + threadIdx.y;
   if (token >= params.tokens) return;
   const int id = *params.ids[token];

@@ -20,23 +20,42 @@ Status RunOnHopper(const FlashAttnWithKvcache& op, const KvcachePlan& plan,
                       : attention::Append<false>(op, turned_queries, context));
   }
   const attention::hopper::Call call{
-      op,         turned_queries.present ? turned_queries : op.q,
-      op.k_cache, op.v_cache,
-      plan.tasks, op.num_splits ? static_cast<int>(op.num_splits) : op.kMaxSplits,
-      appends};
+      op,
+      turned_queries.present ? turned_queries : op.q,
+      op.k_cache,
+      op.v_cache,
+      plan.tasks,
+      EarlyReads::Of(context, op.layer, op.cache_seqlens, op.cache_batch_idx, op.cache_leftpad),
+      op.num_splits ? static_cast<int>(op.num_splits) : op.kMaxSplits};
   const Divisor sequence_tiles = Divisor::Of(plan.tasks.tiles / op.q.shape[0]);
   return Attend(call, attention::hopper::CachedSource{op.sequences(), sequence_tiles}, context);
+}
+
+KvcachePlan PlanOf(const FlashAttnWithKvcache& op) {
+  const Shape& q = op.q.shape;
+  return KvcachePlan(q[0], q[1], q[2], op.k_cache.shape[-2], q[3], op.sequences().capacity,
+                     op.rotary_cos.present);
+}
+
+Status Decode(const FlashAttnWithKvcache& op, const AttentionFold* fold, const Context& context) {
+  return IsFloat8(op.k_cache.dtype) ? attention::Decode<true>(op, fold, context)
+                                    : attention::Decode<false>(op, fold, context);
 }
 
 }  // namespace
 
 Status Run(const FlashAttnWithKvcache& op, const Context& context) {
-  const Shape& q = op.q.shape;
-  const KvcachePlan plan(q[0], q[1], q[2], op.k_cache.shape[-2], q[3], op.sequences().capacity,
-                         op.rotary_cos.present);
+  const KvcachePlan plan = PlanOf(op);
   if (context.device.wgmma && plan.has_many_rows) return RunOnHopper(op, plan, context);
-  return IsFloat8(op.k_cache.dtype) ? attention::Decode<true>(op, context)
-                                    : attention::Decode<false>(op, context);
+  return Decode(op, nullptr, context);
+}
+
+bool Takes(const AttentionFold& fold, const Device&) {
+  return !PlanOf(fold.attention).has_many_rows && attention::CanFoldHeads(fold);
+}
+
+Status Run(const AttentionFold& fold, const Context& context) {
+  return Decode(fold.attention, &fold, context);
 }
 
 }  // namespace infiniops::cuda

@@ -2,6 +2,6 @@
 
 namespace infiniops::cuda::attention {
 
-template Status Decode<true>(const FlashAttnWithKvcache&, const Context&);
+template Status Decode<true>(const FlashAttnWithKvcache&, const AttentionFold*, const Context&);
 
 }  // namespace infiniops::cuda::attention

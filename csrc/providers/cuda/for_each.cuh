@@ -18,6 +18,7 @@ struct ForEachParams {
 template <class Body, int kBlocks>
 __global__ void __launch_bounds__(kForEachThreads, kBlocks)
     ForEachKernel(const __grid_constant__ ForEachParams<Body> params) {
+  BeginKernel();
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (row >= params.rows) return;
 #pragma unroll 1

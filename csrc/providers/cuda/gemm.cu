@@ -1,22 +1,50 @@
+#include "providers/cuda/gemm/hopper/multiply.cuh"
 #include "providers/cuda/gemm/streaming.cuh"
 #include "providers/cuda/gemm/tiled.cuh"
+#include "providers/cuda/gemm/vector.cuh"
 
 namespace infiniops::cuda {
+namespace {
 
-Status Run(const Gemm& op, const Context& context) {
+Status ExpectKernel(const Gemm& op) {
   if (op.trans_a || op.batched() || !FitWholePackets(op.a, op.b)) {
     return InvalidArgument(
         "the CUDA kernels take no `trans_a` and no batch, and last axes that are a multiple of 8, "
         "got ",
         op.a.shape, " and ", op.b.shape);
   }
-  INFINIOPS_TRY(
-      ExpectCountFits("each side of the product", std::max({op.rows(), op.width(), op.depth()})));
+  return ExpectCountFits("each side of the product", std::max({op.rows(), op.width(), op.depth()}));
+}
+
+}  // namespace
+
+bool Takes(const GemmFold& fold, const Device& device) {
+  const Gemm& op = fold.gemm;
+  if (op.a.dtype == DType::kFloat32 || op.b.empty() || !ExpectKernel(op).ok() ||
+      !gemm::AreMatrices(op.a, fold.gate ? fold.gate->out : op.out) ||
+      (fold.norm && !gemm::CanFold(*fold.norm)) || (fold.gate && op.out.dtype != op.a.dtype)) {
+    return false;
+  }
+  // A norm that is too long for the vector kernel runs before it.
+  if (gemm::IsForVectorKernel(op)) return !fold.norm || op.depth() <= gemm::kMaxUsualDepth;
+  return device.wgmma && gemm::hopper::Takes(fold);
+}
+
+Status Run(const GemmFold& fold, const Context& context) {
+  if (!gemm::IsForVectorKernel(fold.gemm)) return gemm::hopper::Multiply(fold, context);
+  return DispatchHalf(fold.gemm.a.dtype, [&](auto type) {
+    return gemm::MultiplyVector<typename decltype(type)::type>(fold, context);
+  });
+}
+
+Status Run(const Gemm& op, const Context& context) {
+  if (const GemmFold alone{{}, op}; Takes(alone, context.device)) return Run(alone, context);
+  INFINIOPS_TRY(ExpectKernel(op));
   return DispatchHalf(op.a.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     using gemm::LaunchStreaming, gemm::LaunchTiled, gemm::StreamingTile;
     if (op.rows() > 32) return LaunchTiled<T, 4>(op, context);
-    if (op.rows() > kGemmMaxRows) return LaunchTiled<T, 2>(op, context);
+    if (op.rows() > 16) return LaunchTiled<T, 2>(op, context);
     if (!op.trans_b) return LaunchTiled<T, 1>(op, context);
     // The fastest tiles on an H200, over the layers of Llama 8B and 1B. With more rows, a block
     // needs more columns to pay for reading the activations.

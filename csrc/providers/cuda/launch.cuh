@@ -1,12 +1,21 @@
 // The one way to launch a kernel. Every kernel takes one struct of parameters.
+//
+// From sm_90 on, each kernel of a custom call but the first may start while earlier ones still run.
+// So every kernel begins with BeginKernel or EarlyReads::Begin, and waits for the one before:
+//   - before it writes to global memory;
+//   - before it reads anything that EarlyReads::Of has not cleared;
+//   - before it ends, in at least one block, so that waiting for it is waiting for all before it.
+// `__restrict__` and `__ldg` would let the compiler move a load above the wait.
 #pragma once
 
 #include <cuda_runtime.h>
 
 #include <atomic>
 #include <climits>
+#include <utility>
 
 #include "providers/cuda/provider.h"
+#include "providers/cuda/ptx/dependent_launch.cuh"
 
 namespace infiniops::cuda {
 
@@ -57,20 +66,65 @@ inline Status ExpectWorkspace(const Context& context, int64_t bytes) {
   return InvalidArgument("the workspace must have ", bytes, " bytes, got ", given);
 }
 
+// For a kernel that reads nothing before its wait.
+__device__ __forceinline__ void BeginKernel() {
+  ptx::AllowNextKernel();
+  ptx::WaitForPreviousKernel();
+}
+
+// Lets a kernel, and the later ones of its operator, read some operands before they wait. It goes
+// in the parameters, as `early`.
+struct EarlyReads {
+  bool allowed;  // Whether no earlier operator of the call writes any of them.
+
+  template <class... Tensors>
+  static EarlyReads Of(const Context& context, const Tensors&... tensors) {
+    for (const Extent& read : {tensors.extent()...}) {
+      for (const Extent& written : context.written) {
+        if (read.Overlaps(written)) return {false};
+      }
+    }
+    return {true};
+  }
+
+  __device__ __forceinline__ void Begin() const {
+    if (!allowed) ptx::WaitForPreviousKernel();
+    ptx::AllowNextKernel();
+  }
+};
+
+template <class Params>
+auto ReadsEarly(const Params& params, int) -> decltype(params.early.allowed) {
+  return params.early.allowed;
+}
+
+template <class Params>
+bool ReadsEarly(const Params&, ...) {
+  return false;
+}
+
 struct LaunchShape {
   int64_t blocks;
   dim3 threads;
-  int shared_bytes = 0;  // Dynamic. One kernel always asks for the same amount.
+  int shared_bytes = 0;  // Dynamic. A kernel that has some has no static ones.
   unsigned blocks_y = 1;
-  // The kernel may start before the one before it ends, and calls WaitForPreviousKernel first.
-  bool dependent = false;
+  unsigned cluster_blocks = 1;  // More need sm_90.
+  // Asks for little shared memory, and so for a large L1, where loads into registers wait. Kernels
+  // that split the two alike can also share a multiprocessor sooner.
+  bool wants_l1 = false;
 };
 
+constexpr int kSharedPercentBesideL1 = 14;
+
+// What the driver keeps of a multiprocessor's shared memory for each block.
+constexpr int kReservedSharedBytes = 1024;
+
 template <auto kKernel>
-Status AllowSharedBytes(const Device& device, int bytes) {
+Status AllowSharedBytes(const Device& device) {
   static std::atomic<uint64_t> devices_done{0};
   const uint64_t bit = device.ordinal < 64 ? uint64_t{1} << device.ordinal : 0;
   if (devices_done.load() & bit) return {};
+  const int bytes = device.shared_bytes_per_multiprocessor - kReservedSharedBytes;
   INFINIOPS_TRY(
       Check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
             "reserving shared memory"));
@@ -83,24 +137,36 @@ Status Launch(const Context& context, const LaunchShape& shape, const Params& pa
   if (shape.blocks > INT_MAX) {
     return InvalidArgument("the call needs ", shape.blocks, " blocks, and a grid has ", INT_MAX);
   }
+  const bool dependent =
+      std::exchange(context.has_launched, true) && context.device.dependent_launch;
   if (context.rehearsal) {
-    context.rehearsal->push_back(shape.shared_bytes);
+    context.rehearsal->push_back({shape.shared_bytes, dependent, ReadsEarly(params, 0)});
     return {};
   }
-  if (shape.shared_bytes > 0)
-    INFINIOPS_TRY(AllowSharedBytes<kKernel>(context.device, shape.shared_bytes));
+  if (shape.shared_bytes > 0) INFINIOPS_TRY(AllowSharedBytes<kKernel>(context.device));
 
-  cudaLaunchAttribute early_start = {};
-  early_start.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early_start.val.programmaticStreamSerializationAllowed = 1;
-
+  cudaLaunchAttribute attributes[3] = {};
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(static_cast<unsigned>(shape.blocks), shape.blocks_y);
   config.blockDim = shape.threads;
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = context.stream;
-  config.attrs = &early_start;
-  config.numAttrs = shape.dependent && context.device.dependent_launch;
+  config.attrs = attributes;
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[config.numAttrs].id = id;
+    return attributes[config.numAttrs++].val;
+  };
+  if (dependent) {
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed =
+        1;
+  }
+  if (shape.cluster_blocks > 1) {
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {shape.cluster_blocks, 1, 1};
+  }
+  if (shape.wants_l1) {
+    add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
+        kSharedPercentBesideL1;
+  }
   return Check(cudaLaunchKernelEx(&config, kKernel, params), "launching a kernel");
 }
 

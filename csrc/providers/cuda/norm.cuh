@@ -14,10 +14,12 @@ template <class T>
 struct NormParams {
   Rows<T> out;
   Rows<const T> input;
-  Rows<T> residual;  // Unused by the plain norm.
-  const T* weight;   // May be null.
+  Rows<const T> residual;  // Unused by the plain norm, as is `sum`.
+  Rows<T> sum;
+  const T* weight;  // May be null.
   int64_t rows, width;
   float epsilon;
+  EarlyReads early;  // Of the weight.
 };
 
 // Over threadIdx.x. A block with rows longer than a warp has only one row.
@@ -35,10 +37,12 @@ template <class T, int kWidth, bool kAddsResidual>
 __global__ void __launch_bounds__(kMaxThreads)
     NormKernel(const __grid_constant__ NormParams<T> params) {
   using Values = Packet<T, kWidth>;
+  params.early.Begin();
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (row >= params.rows) return;
   const T* input = params.input[row];
-  T* residual = kAddsResidual ? params.residual[row] : nullptr;
+  const T* residual = kAddsResidual ? params.residual[row] : nullptr;
+  T* sum = kAddsResidual ? params.sum[row] : nullptr;
   T* out = params.out[row];
   const int64_t packets = params.width / kWidth;
 
@@ -49,7 +53,7 @@ __global__ void __launch_bounds__(kMaxThreads)
       const Values old = Values::Load(residual, index);
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) values.Set(i, values[i] + old[i]);
-      values.Store(residual, index);
+      values.Store(sum, index);
     }
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) squares += values[i] * values[i];
@@ -66,10 +70,9 @@ __global__ void __launch_bounds__(kMaxThreads)
   // A thread's first packet stays in registers, so a row of up to 8 KB takes one trip to memory.
   const bool has_first = threadIdx.x < packets;
   Values first = {}, first_weight = {};
-  if (has_first) {
-    first_weight = load_weight(threadIdx.x);
-    first = gather(threadIdx.x);
-  }
+  if (has_first) first_weight = load_weight(threadIdx.x);
+  ptx::WaitForPreviousKernel();
+  if (has_first) first = gather(threadIdx.x);
   for (int64_t index = threadIdx.x + blockDim.x; index < packets; index += blockDim.x)
     gather(index);
 
@@ -81,23 +84,25 @@ __global__ void __launch_bounds__(kMaxThreads)
   };
   if (has_first) scatter(threadIdx.x, first, first_weight);
   for (int64_t index = threadIdx.x + blockDim.x; index < packets; index += blockDim.x) {
-    scatter(index, Values::Load(kAddsResidual ? residual : input, index), load_weight(index));
+    scatter(index, Values::Load(kAddsResidual ? sum : input, index), load_weight(index));
   }
 }
 
 template <bool kAddsResidual>
-Status Normalize(const Tensor& out, const Tensor& input, const Tensor& residual,
+Status Normalize(const Tensor& out, const Tensor& input, const Tensor& residual, const Tensor& sum,
                  const Tensor& weight, float epsilon, const Context& context) {
-  const bool wide = FitWholePackets(out, input, residual, weight);
+  const bool wide = FitWholePackets(out, input, residual, sum, weight);
   return DispatchPackets(out.dtype, wide, [&](auto type, auto width) {
     using T = typename decltype(type)::type;
     const NormParams<T> params{out.rows<T>(),
                                input.rows<const T>(),
-                               residual.rows<T>(),
+                               residual.rows<const T>(),
+                               sum.rows<T>(),
                                weight.as<const T>(),
                                out.shape.DropLast().count(),
                                out.shape[-1],
-                               epsilon};
+                               epsilon,
+                               EarlyReads::Of(context, weight)};
     const unsigned threads =
         std::min<int64_t>(RoundUp(params.width / width, kWarpSize), kMaxThreads);
     const unsigned rows_per_block = threads == kWarpSize ? kShortRowsPerBlock : 1;

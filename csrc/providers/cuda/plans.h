@@ -10,12 +10,13 @@
 
 namespace infiniops::cuda {
 
-// gemm's streaming kernel takes this many rows, one tensor-core tile.
-constexpr int kGemmMaxRows = 16;
+// Up to this many rows, a gemm's time is that of reading its weights.
+constexpr int kGemmMaxRows = 64;
 
 struct ArgmaxCandidate {
   int64_t index;
   int32_t rank;
+  float mass;  // Of all that it has beaten or tied, and itself, with its own as 1.
 };
 
 // How many blocks share one row: enough to fill a GPU, while each has 4,096 values to read.

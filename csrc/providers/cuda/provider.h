@@ -6,6 +6,8 @@
 
 #include <vector>
 
+#include "folds/attention.h"
+#include "folds/gemm.h"
 #include "ops/all.h"
 
 namespace infiniops::cuda {
@@ -23,12 +25,19 @@ struct Device {
 // Fails if this build has no code for the device.
 Status CurrentDevice(Device& device);
 
+struct RehearsedLaunch {
+  int shared_bytes;
+  bool dependent, reads_early;
+};
+
+// One custom call's. launch.cuh says how its kernels overlap.
 struct Context {
   cudaStream_t stream;
   Tensor workspace;  // Bytes that arrive full of junk. plans.h says who needs how many.
   Device device;
-  // If set, nothing is launched: this gets the dynamic shared bytes of each kernel instead.
-  std::vector<int>* rehearsal = nullptr;
+  std::vector<Extent> written;  // By the operators before this one.
+  mutable bool has_launched = false;
+  std::vector<RehearsedLaunch>* rehearsal = nullptr;  // If set, launches are only listed there.
 };
 
 Status Run(const Argmax& op, const Context& context);
@@ -43,5 +52,11 @@ Status Run(const RmsNorm& op, const Context& context);
 Status Run(const RotaryEmbedding& op, const Context& context);
 Status Run(const Sample& op, const Context& context);
 Status Run(const SiluAndMul& op, const Context& context);
+
+// A fold that the device does not take runs as its operators.
+bool Takes(const AttentionFold& fold, const Device& device);
+bool Takes(const GemmFold& fold, const Device& device);
+Status Run(const AttentionFold& fold, const Context& context);
+Status Run(const GemmFold& fold, const Context& context);
 
 }  // namespace infiniops::cuda

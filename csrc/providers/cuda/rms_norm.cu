@@ -3,7 +3,7 @@
 namespace infiniops::cuda {
 
 Status Run(const RmsNorm& op, const Context& context) {
-  return norm::Normalize</*kAddsResidual=*/false>(op.out, op.input, Tensor{}, op.weight, op.epsilon,
+  return norm::Normalize</*kAddsResidual=*/false>(op.out, op.input, {}, {}, op.weight, op.epsilon,
                                                   context);
 }
 

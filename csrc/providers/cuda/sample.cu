@@ -1,7 +1,6 @@
 // The whole GPU sums up each chunk of logits. Then a block a row draws from those summaries, which
 // are all that a row with no filter needs.
 #include "providers/cuda/plans.h"
-#include "providers/cuda/ptx/dependent_launch.cuh"
 #include "providers/cuda/sample/row.cuh"
 
 namespace infiniops::cuda {
@@ -20,12 +19,14 @@ struct Params {
   Summary* summaries;  // [rows, chunks]
   int vocabulary, chunks;
   Divisor row_blocks;  // Of the first kernel.
+  EarlyReads early;    // Of the key and the options.
 };
 
 template <class T>
 __global__ void __launch_bounds__(kSummaryWarps* kWarpSize)
     SummaryKernel(const __grid_constant__ Params<T> params) {
-  ptx::AllowNextKernel();
+  params.early.Begin();
+  ptx::WaitForPreviousKernel();
   const int64_t row = params.row_blocks.Quotient(blockIdx.x);
   const int first = params.row_blocks.Remainder(blockIdx.x) * kSummaryWarps + WarpIndex();
   const T* logits = params.logits[row];
@@ -42,8 +43,9 @@ __global__ void __launch_bounds__(kSummaryWarps* kWarpSize)
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) DrawKernel(const __grid_constant__ Params<T> params) {
+  params.early.Begin();
   const int64_t index = blockIdx.x;
-  const SampleOptions options = params.rows.Options(index);  // The first kernel leaves them alone.
+  const SampleOptions options = params.rows.Options(index);
   ptx::WaitForPreviousKernel();
   const Row<T> row(params.logits[index], params.summaries + index * params.chunks,
                    params.vocabulary, SampleOptions::Scale(options.temperature));
@@ -67,12 +69,11 @@ Status Run(const Sample& op, const Context& context) {
                            context.workspace.as<Summary>(),
                            vocabulary,
                            chunks,
-                           Divisor::Of(row_blocks)};
+                           Divisor::Of(row_blocks),
+                           EarlyReads::Of(context, op.key, op.temperature, op.top_k, op.top_p)};
     INFINIOPS_TRY(Launch<SummaryKernel<T>>(
         context, {rows * row_blocks, dim3(kSummaryWarps * kWarpSize)}, params));
-    LaunchShape shape{rows, dim3(kThreads)};
-    shape.dependent = true;
-    return Launch<DrawKernel<T>>(context, shape, params);
+    return Launch<DrawKernel<T>>(context, {rows, dim3(kThreads)}, params);
   });
 }
 

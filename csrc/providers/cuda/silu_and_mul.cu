@@ -1,4 +1,5 @@
 #include "providers/cuda/for_each.cuh"
+#include "providers/cuda/gate.cuh"
 
 namespace infiniops::cuda {
 namespace {
@@ -15,13 +16,7 @@ struct Gate {
     const auto up = Packet<T, kWidth>::Load(source + half, column);
     Packet<T, kWidth> result;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      // Where exp overflows the quotient is a zero, which is right. The fast forms are some
-      // units off in float32's last place, far below a 16-bit type's.
-      const float silu = sizeof(T) == 2 ? __fdividef(gate[i], 1.0f + __expf(-gate[i]))
-                                        : gate[i] / (1.0f + expf(-gate[i]));
-      result.Set(i, silu * up[i]);
-    }
+    for (int i = 0; i < kWidth; ++i) result.Set(i, SiluTimes<T>(gate[i], up[i]));
     result.Store(out[row], column);
   }
 };

@@ -18,9 +18,8 @@ __global__ void AfterPreviousKernel(const Params params) {
 template <auto kBody, class Params>
 Status Launch(const Context& context, int64_t blocks, const Params& params) {
   constexpr int kThreads = 128;
-  cuda::LaunchShape shape{blocks, kThreads};
-  shape.dependent = true;
-  return cuda::Launch<AfterPreviousKernel<kBody, Params>>(context, shape, params);
+  context.has_launched = true;
+  return cuda::Launch<AfterPreviousKernel<kBody, Params>>(context, {blocks, kThreads}, params);
 }
 
 }  // namespace infiniops::flash_attn

@@ -4,7 +4,6 @@
 #include "providers/cuda/attention/decode_caches.cuh"
 #include "providers/cuda/attention/operands.cuh"
 #include "providers/cuda/for_each.cuh"
-#include "providers/cuda/ptx/dependent_launch.cuh"
 
 namespace infiniops::cuda::attention {
 
@@ -20,7 +19,6 @@ struct AppendBody {
   int kv_heads;
 
   __device__ __forceinline__ void operator()(int64_t row, int64_t column) const {
-    ptx::AllowNextKernel();
     const int index = tokens.Quotient(row), token = tokens.Remainder(row);
     const int head = packets.Quotient(column), packet = packets.Remainder(column);
     const auto sequence = sequences.Get(index);

@@ -16,23 +16,36 @@ namespace infiniops::cuda::attention {
 template <class T, class Tile>
 __global__ void __maxnreg__(Tile::kRegisters)
     DecodeKernel(const __grid_constant__ DecodeParams<T, typename Tile::Cache> params) {
-  ptx::AllowNextKernel();
+  params.early.Begin();
   DecodeBlock<T, Tile>{params, LaneRows(params.plan, params.plan.lanes.Remainder(blockIdx.x))}
       .Run();
 }
 
+inline EarlyReads EarlyReadsOf(const FlashAttnWithKvcache& op, const AttentionFold* fold,
+                               const Context& context) {
+  if (fold && !EarlyReads::Of(context, fold->rotary.positions, fold->rotary.cos_sin_cache,
+                              WeightOf(fold->q_norm), WeightOf(fold->k_norm))
+                   .allowed) {
+    return {false};
+  }
+  return EarlyReads::Of(context, op.k_cache, op.v_cache, op.block_table, op.cache_seqlens,
+                        op.cache_batch_idx, op.cache_leftpad, op.layer);
+}
+
 template <class T, class Tile>
-Status LaunchDecode(const FlashAttnWithKvcache& op, const Context& context) {
+Status LaunchDecode(const FlashAttnWithKvcache& op, const AttentionFold* fold,
+                    const Context& context) {
   using Cache = typename Tile::Cache;
   const int queries = op.q.shape[1], heads = op.q.shape[2], head_size = op.q.shape[3];
   const int kv_heads = op.k_cache.shape[-2];
   const DecodePlan plan(queries, heads, kv_heads);
   INFINIOPS_TRY(ExpectWorkspace(context, plan.WorkspaceBytes(head_size)));
 
-  // One wave: the driver keeps 1 KB of shared memory for each block.
+  // One wave.
   const Device& device = context.device;
-  const int resident = device.multiprocessors * std::max(1, device.shared_bytes_per_multiprocessor /
-                                                                (Tile::kSharedBytes + 1024));
+  const int resident =
+      device.multiprocessors * std::max(1, device.shared_bytes_per_multiprocessor /
+                                               (Tile::kSharedBytes + kReservedSharedBytes));
   const CachedSequences sequences = op.sequences();
   const int wave = plan.Shares(resident, sequences.batch * op.num_splits);
   const int64_t most_tiles = std::max(CeilDiv(sequences.capacity, Tile::kKeys), 1);
@@ -41,8 +54,11 @@ Status LaunchDecode(const FlashAttnWithKvcache& op, const Context& context) {
   const bool may_split =
       op.num_splits != 1 && !always_whole && most_tiles * sequences.batch < INT_MAX / 2;
   const int shares = may_split ? wave : sequences.batch;
-  const Sharing sharing{sequences, Divisor::Of(shares), CeilDiv(sequences.batch, shares),
-                        may_split};
+  constexpr int64_t kSharesToSpare = 8;
+  const EarlyReads early = EarlyReadsOf(op, fold, context);
+  const bool starts_early = early.allowed && context.has_launched && device.dependent_launch;
+  const Sharing sharing{sequences, Divisor::Of(shares), CeilDiv(sequences.batch, shares), may_split,
+                        starts_early && shares >= kSharesToSpare * sequences.batch};
   const bool merges = may_split && shares > 1;
   const auto workspace =
       merges ? DecodeWorkspace::Of(context.workspace, plan, shares, head_size) : DecodeWorkspace{};
@@ -55,7 +71,10 @@ Status LaunchDecode(const FlashAttnWithKvcache& op, const Context& context) {
                                       QueryRows<T>::Of(op.q, kv_heads),
                                       InBase2(op.scoring()),
                                       outputs,
-                                      workspace};
+                                      workspace,
+                                      fold ? FoldedHeads<T>::Of(*fold) : FoldedHeads<T>{},
+                                      early,
+                                      EarlyReads::Of(context, op.q).allowed};
   const LaunchShape decode{int64_t{shares} * plan.lanes.value, dim3(Tile::kThreads),
                            Tile::kSharedBytes};
   INFINIOPS_TRY((Launch<DecodeKernel<T, Tile>>(context, decode, params)));
@@ -63,22 +82,24 @@ Status LaunchDecode(const FlashAttnWithKvcache& op, const Context& context) {
 
   LaunchShape merge{CeilDiv(plan.ShareRows() * head_size / 4, kMergeThreads), dim3(kMergeThreads)};
   merge.blocks_y = shares - 1;
-  merge.dependent = true;
+  merge.wants_l1 = sharing.splits_freely;  // As the one-row gemm that is likely to follow.
   return Launch<MergeKernel<T, Tile::kKeys>>(
       context, merge,
       MergeParams<T>{sharing, plan, outputs, workspace, Divisor::Of(head_size / 4)});
 }
 
+// `fold` is null, or has `op`.
 template <bool kFloat8>
-Status Decode(const FlashAttnWithKvcache& op, const Context& context) {
+Status Decode(const FlashAttnWithKvcache& op, const AttentionFold* fold, const Context& context) {
   const auto launch = [&](auto type, auto cache, auto dim) {
     using Tile = DecodeTile<typename decltype(cache)::type, decltype(dim)::value>;
-    return LaunchDecode<typename decltype(type)::type, Tile>(op, context);
+    return LaunchDecode<typename decltype(type)::type, Tile>(op, fold, context);
   };
   return DispatchAttention<kFloat8>(launch, op.q, op.k_cache, op.v_cache, op.out, op.k, op.v);
 }
 
 // In a file of its own, so that it compiles beside the rest.
-extern template Status Decode<true>(const FlashAttnWithKvcache&, const Context&);
+extern template Status Decode<true>(const FlashAttnWithKvcache&, const AttentionFold*,
+                                    const Context&);
 
 }  // namespace infiniops::cuda::attention

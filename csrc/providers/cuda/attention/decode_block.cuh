@@ -37,6 +37,7 @@ struct DecodeBlock {
     for (int stage = 0; share.left > 0;) {
       const DecodePiece piece = share.Take(params.sharing.sequences, layer);
       const SharedQueries queries = LoadQueries(piece);
+      feeder.NoteWait();
       const int keys = piece.sequence.keys, tokens = params.sharing.sequences.queries;
       const HeadScoring</*options=*/true> scoring(params.scoring, rows.kv_head, keys);
       const auto query_of = [&](int, int half) {
@@ -86,14 +87,25 @@ struct DecodeBlock {
     const int packet = threadIdx.x % kPackets;
     const bool is_read =
         packet * kPacketChannels < params.head_size && piece.sequence.kind == SequenceKind::kNormal;
+    // The warp that has the new token gets the last rows, so that the two load side by side.
+    const int busy_warp = (piece.sequence.cached_keys - piece.sequence.first_key) / Tile::kWarpKeys;
+    const unsigned thread = (threadIdx.x - (busy_warp + 1) * kWarpSize) % Tile::kThreads;
 #pragma unroll 1
-    for (int row = threadIdx.x / kPackets; row < DecodePlan::kTileRows;
+    for (int row = thread / kPackets; row < DecodePlan::kTileRows;
          row += Tile::kThreads / kPackets) {
       Values values = {};
-      if (is_read && row < rows.count) {
-        values = params.caches.rotary.TurnedQuery(
-            params.q.At(piece.index, rows.kv_head, rows.first + row), packet, piece.sequence.length,
-            params.q.Token(rows.first + row));
+      const T* const head = params.q.At(piece.index, rows.kv_head, rows.first + row);
+      const int token = params.q.Token(rows.first + row);
+      const bool has_packet = is_read && row < rows.count;
+      if (!params.folded.positions) {
+        ptx::WaitForPreviousKernel();
+        if (has_packet)
+          values = params.caches.rotary.TurnedQuery(head, packet, piece.sequence.length, token);
+      } else if (__any_sync(kFullWarp, has_packet)) {
+        const auto factors = params.folded.Load(kQueryHead, piece.index, token, packet, has_packet);
+        ptx::WaitForPreviousKernel();
+        if (has_packet) values = Values::Load(head, packet);
+        values = params.folded.template Apply<kPackets>(kQueryHead, factors, values);
       }
       if constexpr (kIsFloat8<Cache>) {
         // In ChannelOrder, the even pairs of each 16 channels come before the odd ones.
@@ -105,6 +117,7 @@ struct DecodeBlock {
         values.Store(shared.Channels(row, packet * kPacketChannels));
       }
     }
+    ptx::WaitForPreviousKernel();
     __syncthreads();
     return shared;
   }

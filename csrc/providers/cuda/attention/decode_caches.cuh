@@ -1,11 +1,10 @@
 // The caches of a decode call, its new tokens, and the tables that turn its queries and new keys.
 #pragma once
 
+#include "providers/cuda/attention/folded_heads.cuh"
 #include "providers/cuda/float8.cuh"
 
 namespace infiniops::cuda::attention {
-
-constexpr int kPacketChannels = 8;
 
 template <class T>
 struct RotaryTables {
@@ -82,6 +81,12 @@ struct DecodeCaches {
                                              int packet, const Scoring& scoring) const {
     const auto value = Packet<T, kPacketChannels>::Load(new_v.At(sequence, token, head), packet);
     const auto key = rotary.Turned(new_k.At(sequence, token, head), packet, length + token);
+    return AsInCaches(key, value, head, scoring);
+  }
+
+  static __device__ __forceinline__ Stored AsInCaches(const Packet<T, kPacketChannels>& key,
+                                                      const Packet<T, kPacketChannels>& value,
+                                                      int head, const Scoring& scoring) {
     return {AsStored<Cache>(key, scoring.k_scale[head]),
             AsStored<Cache>(value, scoring.v_scale[head])};
   }

@@ -48,6 +48,8 @@ class DecodeFeeder {
     return lane_key < at.keys && !is_read;
   }
 
+  __device__ __forceinline__ void NoteWait() { has_waited_ = true; }
+
  private:
   // This warp's part of a tile.
   struct Cursor {
@@ -72,7 +74,7 @@ class DecodeFeeder {
       tiles_ = piece.tiles, first_slot_ = piece.sequence.first_slot;
     }
     page_ = Slots().Page(cursor_.LaneKey(), cursor_.LaneKey() < cursor_.keys);
-    if (begins_piece) PrefetchQueries();
+    if (begins_piece && (params_.prefetches_queries || has_waited_)) PrefetchQueries();
   }
 
   // Later, they would queue behind all the keys that are under way.
@@ -106,12 +108,25 @@ class DecodeFeeder {
     for (int first = max(at.cached_keys - at.key, 0); first < end_row; first += kRowsAtOnce) {
       const int row = first + lane / kPackets, slot = __shfl_sync(kFullWarp, lane_slot, row);
       const bool is_new = row < end_row && slot >= 0;
+      const bool is_read = is_new && packet * kPacketChannels < params_.head_size;
+      const int token = at.key + row - at.cached_keys, head = rows_.kv_head;
+      const auto& caches = params_.caches;
       Stored stored = {};
-      if (is_new && packet * kPacketChannels < params_.head_size) {
-        stored = params_.caches.NewToken(at.sequence, length, at.key + row - at.cached_keys,
-                                         rows_.kv_head, packet, params_.scoring);
-        if (rows_.first == 0) params_.caches.Store(stored, layer_, slot, rows_.kv_head, packet);
+      if (params_.folded.positions) {
+        using Values = Packet<T, kPacketChannels>;
+        const auto factors = params_.folded.Load(kKeyHead, at.sequence, token, packet, is_read);
+        ptx::WaitForPreviousKernel();
+        Values key = {}, value = {};
+        if (is_read) key = Values::Load(caches.new_k.At(at.sequence, token, head), packet);
+        if (is_read) value = Values::Load(caches.new_v.At(at.sequence, token, head), packet);
+        key = params_.folded.template Apply<kPackets>(kKeyHead, factors, key);
+        if (is_read) stored = caches.AsInCaches(key, value, head, params_.scoring);
+      } else {
+        ptx::WaitForPreviousKernel();
+        if (is_read)
+          stored = caches.NewToken(at.sequence, length, token, head, packet, params_.scoring);
       }
+      if (is_read && rows_.first == 0) caches.Store(stored, layer_, slot, head, packet);
       if (is_new) {
         stored.k.Store(keys.Channels(row, packet * kPacketChannels));
         stored.v.Store(keys.Skip(kWarpKeys).Channels(row, packet * kPacketChannels));
@@ -131,6 +146,7 @@ class DecodeFeeder {
   int tiles_ = 0, first_slot_ = 0;
   unsigned page_;
   int scrap_ = 0;
+  bool has_waited_ = false;
 };
 
 }  // namespace infiniops::cuda::attention

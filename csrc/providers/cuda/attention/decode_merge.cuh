@@ -58,6 +58,7 @@ __global__ void __launch_bounds__(kMergeThreads)
     MergeKernel(const __grid_constant__ MergeParams<T> params) {
   using Share = DecodeShare<kTileKeys>;
   constexpr int kMostLanes = 8;
+  ptx::AllowNextKernel();  // The decode kernel has seen to what this one reads before its wait.
   const DecodePlan& plan = params.plan;
   const Share share(params.sharing, blockIdx.y + 1);
   int border = 0, pieces = 0, lanes = 0;
@@ -72,7 +73,8 @@ __global__ void __launch_bounds__(kMergeThreads)
   // Dealt out a warp at a time, since many busy warps on one multiprocessor would queue.
   const int warp = (WarpIndex() * gridDim.x + blockIdx.x) * (pieces - 1) + border;
   if (warp * kWarpSize >= columns * lanes || pieces == 0) {
-    return ptx::WaitForPreviousKernel();  // Or the call could end before that kernel.
+    if (blockIdx.x == 0 && blockIdx.y == 0) ptx::WaitForPreviousKernel();
+    return;
   }
 
   const int wanted = (warp * kWarpSize + threadIdx.x % kWarpSize) / lanes;

@@ -46,6 +46,9 @@ struct DecodeParams {
   Scoring scoring;
   Outputs<T> outputs;
   DecodeWorkspace workspace;
+  FoldedHeads<T> folded;
+  EarlyReads early;  // Of all but the queries and the new tokens.
+  bool prefetches_queries;
 };
 
 }  // namespace infiniops::cuda::attention

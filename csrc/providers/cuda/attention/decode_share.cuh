@@ -10,6 +10,9 @@ struct Sharing {
   Divisor shares;
   int sequences_per_share;  // If none is split.
   bool may_split;           // If so, all tiles together fit an int.
+  // Whether to split however little there is. That pays where the blocks have started early, since
+  // each then has all its keys by the time that the queries come.
+  bool splits_freely;
 };
 
 struct DecodePiece {
@@ -66,11 +69,12 @@ struct DecodeShare {
       for (int i = 0; i < run; i += 4) count(i), count(i + 1), count(i + 2), count(i + 3);
     }
     const int total = __reduce_add_sync(kFullWarp, own);
-    const int even = max(sharing.shares.Quotient(total - 1) + 1, kLeastTiles);
+    const int even =
+        max(sharing.shares.Quotient(total - 1) + 1, sharing.splits_freely ? 1 : kLeastTiles);
     // Where cutting would save less than it costs, shares have whole sequences.
     longest = __reduce_max_sync(kFullWarp, longest);
     const int each = sharing.sequences_per_share;
-    if (int64_t{longest} * each <= even + even / 16 + kPieceTiles) return;
+    if (int64_t{longest} * each <= even + even / 16 + !sharing.splits_freely * kPieceTiles) return;
     size = even;
     first_tile = share * size;
     left = min(size, total - first_tile);

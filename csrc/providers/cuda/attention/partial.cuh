@@ -4,7 +4,6 @@
 
 #include "providers/cuda/attention/operands.cuh"
 #include "providers/cuda/attention/softmax.cuh"
-#include "providers/cuda/ptx/dependent_launch.cuh"
 
 namespace infiniops::cuda::attention {
 

@@ -115,6 +115,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor
   using SharedQueries = typename Tile::SharedQueries;
   using SharedKeys = typename Tile::SharedKeys;
   using Attention = WarpAttention<T, Cache, Tile::kDim, Tile::kRowTiles, Tile::kKeys>;
+  BeginKernel();
   const int warp = WarpIndex();
 
   // Last tile first: under a causal mask it is the longest, and short ones then fill the gaps.

@@ -1,13 +1,11 @@
 // From the products of queries and keys to scores: scale, softcap, ALiBi and mask.
 #pragma once
 
-#include "providers/cuda/launch.cuh"
+#include "providers/cuda/elements.cuh"
 
 namespace infiniops::cuda::attention {
 
 // Scores are kept in base 2, since the hardware's exponential is.
-constexpr float kLog2E = 1.4426950408889634f;
-
 inline Scoring InBase2(Scoring scoring) {
   scoring.scale *= kLog2E;
   scoring.softcap *= kLog2E;

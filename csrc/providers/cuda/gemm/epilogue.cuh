@@ -23,14 +23,26 @@ struct Epilogue {
             op.beta};
   }
 
-  __device__ __forceinline__ void Store(int row, int column, float sum) const {
+  __device__ __forceinline__ const T* BiasOf(int row) const {
+    return bias.data ? bias[row] : nullptr;
+  }
+
+  __device__ __forceinline__ float Finish(const T* row_bias, int column, float sum) const {
     sum *= alpha;
-    if (bias.data) sum += beta * static_cast<float>(bias[row][column * bias_step]);
+    if (row_bias) sum += beta * static_cast<float>(row_bias[column * bias_step]);
+    return sum;
+  }
+
+  __device__ __forceinline__ void Put(char* out_row, int column, float value) const {
     if (out_is_float32) {
-      reinterpret_cast<float*>(out[row])[column] = sum;
+      reinterpret_cast<float*>(out_row)[column] = value;
     } else {
-      reinterpret_cast<T*>(out[row])[column] = static_cast<T>(sum);
+      reinterpret_cast<T*>(out_row)[column] = static_cast<T>(value);
     }
+  }
+
+  __device__ __forceinline__ void Store(int row, int column, float sum) const {
+    Put(out[row], column, Finish(BiasOf(row), column, sum));
   }
 };
 

@@ -10,7 +10,6 @@
 #pragma once
 
 #include "providers/cuda/gemm/epilogue.cuh"
-#include "providers/cuda/plans.h"
 #include "providers/cuda/ptx/mma.cuh"
 #include "providers/cuda/ptx/scalar.cuh"
 
@@ -24,8 +23,9 @@ struct StreamingParams {
   int64_t weight_layer_stride, weight_row_stride;
   LayerIndex layer;
   int rows, width, depth_packets;
+  EarlyReads early;  // Of the weights.
 
-  static StreamingParams Of(const Gemm& op) {
+  static StreamingParams Of(const Gemm& op, const Context& context) {
     constexpr int kWidth = kPacketBytes / sizeof(T);
     return {Epilogue<T>::Of(op),
             op.a.rows<const uint4>(),
@@ -35,7 +35,8 @@ struct StreamingParams {
             LayerOf(op.layer, op.b),
             static_cast<int>(op.rows()),
             static_cast<int>(op.width()),
-            static_cast<int>(op.depth() / kWidth)};
+            static_cast<int>(op.depth() / kWidth),
+            EarlyReads::Of(context, op.b, op.layer)};
   }
 };
 
@@ -58,6 +59,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   const int warp = threadIdx.x / kWarpSize, lane = threadIdx.x % kWarpSize;
   const int lane_row = lane / 8, lane_packet = lane % 8;
   const int first_column = blockIdx.x * Tile::kColumns;
+  params.early.Begin();
   const int layer = params.layer.Read();
 
   // Rows past either edge repeat a row inside it, and their sums are dropped.
@@ -84,11 +86,16 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
       const int packet = start + 8 * load + lane_packet;
 #pragma unroll
       for (int quad = 0; quad < Tile::kColumnQuads; ++quad) {
-        if (packet < depth) w[load][quad] = ptx::LoadStreaming(weights[quad] + packet);
+        w[load][quad] = ptx::LoadStreaming(weights[quad] + packet, packet < depth);
       }
+    }
+    ptx::WaitForPreviousKernel();
+#pragma unroll
+    for (int load = 0; load < Tile::kLoads; ++load) {
+      const int packet = start + 8 * load + lane_packet;
 #pragma unroll
       for (int quad = 0; quad < Tile::kRowQuads; ++quad) {
-        if (packet < depth) x[load][quad] = __ldg(activations[quad] + packet);
+        if (packet < depth) x[load][quad] = activations[quad][packet];
       }
     }
 #pragma unroll
@@ -108,6 +115,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     }
   }
 
+  ptx::WaitForPreviousKernel();  // This warp may have had no turn.
   // A lane has one half of a row of activations against both halves of a row of weights.
   const bool second_half = lane_packet >= 4;
 #pragma unroll
@@ -135,7 +143,7 @@ template <class T, class Tile>
 Status LaunchStreaming(const Gemm& op, const Context& context) {
   return Launch<StreamingKernel<T, Tile>>(
       context, {CeilDiv(op.width(), Tile::kColumns), dim3(Tile::kThreads)},
-      StreamingParams<T>::Of(op));
+      StreamingParams<T>::Of(op, context));
 }
 
 }  // namespace infiniops::cuda::gemm

@@ -40,6 +40,7 @@ __global__ void __launch_bounds__(Tile::kThreads)
     TiledKernel(const __grid_constant__ TiledParams<T> params) {
   using Activations = typename Tile::Activations;
   using Weights = typename Tile::Weights;
+  BeginKernel();
   const int warp = WarpIndex(), lane = threadIdx.x % kWarpSize;
   // Neighbouring blocks have the same weights, which then come from memory once.
   const int first_row = blockIdx.x % params.row_blocks * Tile::kRows;

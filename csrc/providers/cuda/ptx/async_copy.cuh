@@ -11,6 +11,12 @@ __device__ __forceinline__ char* DynamicShared() {
   return dynamic_shared;
 }
 
+// The same, aligned as TMA's and wgmma's swizzle needs.
+__device__ __forceinline__ char* SwizzledShared() {
+  extern __shared__ __align__(1024) char swizzled_shared[];
+  return swizzled_shared;
+}
+
 __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

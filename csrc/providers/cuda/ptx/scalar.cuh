@@ -20,12 +20,15 @@ __device__ __forceinline__ void StoreIf(bool wanted, void* target, uint4 v) {
       "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(int{wanted}));
 }
 
-// Loads read-only data that is used once, leaving the L1 to what is used again.
-__device__ __forceinline__ uint4 LoadStreaming(const uint4* source) {
-  uint4 v;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(source));
+// Loads data that is used once, leaving the L1 to what is used again; or zeros, if not `wanted`.
+__device__ __forceinline__ uint4 LoadStreaming(const uint4* source, bool wanted) {
+  uint4 v = make_uint4(0, 0, 0, 0);
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n"
+      "@p ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];\n}"
+      : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+      : "l"(source), "r"(int{wanted})
+      : "memory");
   return v;
 }
 

@@ -9,20 +9,32 @@
 
 namespace infiniops::cuda::ptx {
 
-// An operand in shared memory: panels of 128-byte rows under the 128-byte swizzle.
+// An operand in shared memory, as the two halves of its descriptor.
 struct SharedOperand {
-  uint32_t low;  // Of the descriptor. The rest is the same for all.
+  uint32_t low, high;
 
-  // `address` is a multiple of 1,024. `panel_bytes` counts only where a product spans panels.
+  // Panels of 128-byte rows under the 128-byte swizzle. `address` is a multiple of 1,024.
+  // `panel_bytes` counts only where a product spans panels.
   static __device__ __forceinline__ SharedOperand At(uint32_t address, int panel_bytes) {
-    return {static_cast<uint32_t>(Uniform(address / 16 + (panel_bytes / 16 << 16)))};
+    constexpr uint32_t kEightRows = 1024 / 16, kSwizzle128 = 1u << 30;
+    return {Low(address, panel_bytes), kSwizzle128 | kEightRows};
   }
 
-  __device__ __forceinline__ SharedOperand Skip(int bytes) const { return {low + bytes / 16}; }
+  // Eight rows, whose packets of 16 bytes lie side by side, and `gap_bytes` from their next ones.
+  static __device__ __forceinline__ SharedOperand Unswizzled(uint32_t address, int gap_bytes) {
+    return {Low(address, gap_bytes), static_cast<uint32_t>(gap_bytes / 16)};
+  }
 
-  __device__ __forceinline__ uint64_t Descriptor() const {
-    constexpr uint64_t kEightRows = uint64_t{1024 / 16} << 32, kSwizzle128 = uint64_t{1} << 62;
-    return kSwizzle128 | kEightRows | low;
+  __device__ __forceinline__ SharedOperand Skip(int bytes) const {
+    return {low + bytes / 16, high};
+  }
+
+  __device__ __forceinline__ uint64_t Descriptor() const { return uint64_t{high} << 32 | low; }
+
+ private:
+  // In a cluster, an address's high bits name the block.
+  static __device__ __forceinline__ uint32_t Low(uint32_t address, int gap_bytes) {
+    return Uniform(address % (1 << 18) / 16 + (gap_bytes / 16 << 16));
   }
 };
 
@@ -30,9 +42,10 @@ struct SharedOperand {
 #define INFINIOPS_SUMS_16(b) \
   INFINIOPS_SUMS_4(b), INFINIOPS_SUMS_4(b + 1), INFINIOPS_SUMS_4(b + 2), INFINIOPS_SUMS_4(b + 3)
 #define INFINIOPS_SUMS_32(b) INFINIOPS_SUMS_16(b), INFINIOPS_SUMS_16(b + 4)
-#define INFINIOPS_NAMES_32                                                                \
-  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, " \
-  "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define INFINIOPS_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define INFINIOPS_NAMES_32 \
+  INFINIOPS_NAMES_16       \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define INFINIOPS_NAMES_64                                                                  \
   INFINIOPS_NAMES_32                                                                        \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
@@ -71,17 +84,28 @@ __device__ __forceinline__ void StartProduct(float (*sums)[4], const Fragment& a
 #undef INFINIOPS_INPUTS
 }
 
-template <class T, int kColumns, bool kTransposed>
+// The rows of `a` in shared memory are its rows, or its 16 columns if `kTransposedA`.
+template <class T, int kColumns, bool kTransposed, bool kTransposedA = false>
 __device__ __forceinline__ void StartProduct(float (*sums)[4], SharedOperand a, SharedOperand b,
                                              bool adds) {
-#define INFINIOPS_INPUTS \
-  "l"(a.Descriptor()), "l"(b.Descriptor()), "r"(int{adds}), "n"(int{kTransposed})
-  if constexpr (kColumns == 64) {
-    INFINIOPS_WGMMA("64", "%34", "{" INFINIOPS_NAMES_32 "}, %32, %33, adds, 1, 1, 0, %35",
+#define INFINIOPS_INPUTS                                                            \
+  "l"(a.Descriptor()), "l"(b.Descriptor()), "r"(int{adds}), "n"(int{kTransposedA}), \
+      "n"(int{kTransposed})
+  if constexpr (kColumns == 8) {
+    INFINIOPS_WGMMA("8", "%6", "{%0, %1, %2, %3}, %4, %5, adds, 1, 1, %7, %8",
+                    INFINIOPS_SUMS_4(0) : INFINIOPS_INPUTS)
+  } else if constexpr (kColumns == 16) {
+    INFINIOPS_WGMMA("16", "%10", "{%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, adds, 1, 1, %11, %12",
+                    INFINIOPS_SUMS_4(0), INFINIOPS_SUMS_4(1) : INFINIOPS_INPUTS)
+  } else if constexpr (kColumns == 32) {
+    INFINIOPS_WGMMA("32", "%18", "{" INFINIOPS_NAMES_16 "}, %16, %17, adds, 1, 1, %19, %20",
+                    INFINIOPS_SUMS_16(0) : INFINIOPS_INPUTS)
+  } else if constexpr (kColumns == 64) {
+    INFINIOPS_WGMMA("64", "%34", "{" INFINIOPS_NAMES_32 "}, %32, %33, adds, 1, 1, %35, %36",
                     INFINIOPS_SUMS_32(0) : INFINIOPS_INPUTS)
   } else {
     static_assert(kColumns == 128);
-    INFINIOPS_WGMMA("128", "%66", "{" INFINIOPS_NAMES_64 "}, %64, %65, adds, 1, 1, 0, %67",
+    INFINIOPS_WGMMA("128", "%66", "{" INFINIOPS_NAMES_64 "}, %64, %65, adds, 1, 1, %67, %68",
                     INFINIOPS_SUMS_32(0), INFINIOPS_SUMS_32(8) : INFINIOPS_INPUTS)
   }
 #undef INFINIOPS_INPUTS
@@ -91,6 +115,7 @@ __device__ __forceinline__ void StartProduct(float (*sums)[4], SharedOperand a, 
 #undef INFINIOPS_WGMMA_OF
 #undef INFINIOPS_NAMES_64
 #undef INFINIOPS_NAMES_32
+#undef INFINIOPS_NAMES_16
 #undef INFINIOPS_SUMS_32
 #undef INFINIOPS_SUMS_16
 #undef INFINIOPS_SUMS_4

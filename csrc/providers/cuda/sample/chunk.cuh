@@ -10,7 +10,6 @@ namespace infiniops::cuda::sampling {
 constexpr int kChunk = Sample::kChunk;
 
 __device__ __forceinline__ float Weight(float logit, float largest, float scale) {
-  constexpr float kLog2E = 1.44269504f;
   return ptx::Exp2((logit - largest) * (scale * kLog2E));
 }
 

@@ -10,8 +10,8 @@ struct Call {
   const AttentionOperator& op;
   const Tensor &q, &k, &v;
   TaskBounds bounds;
+  EarlyReads early;                                   // Of `layer`, and of what the source reads.
   int max_pieces = FlashAttnWithKvcache::kMaxSplits;  // Of one tile.
-  bool follows_append = false;                        // Whether the call has launched a kernel.
 };
 
 // `Source` is PackedSource or CachedSource.
@@ -24,7 +24,8 @@ inline Status Attend(const FlashAttnVarlenFunc& op, const Context& context) {
                                            op.max_seqlen_k, heads, kv_heads, head_size);
   const PackedSource source{op.sequences(), Divisor::Of(TaskBounds::TileRows(head_size)),
                             static_cast<int>(heads / kv_heads)};
-  return Attend({op, op.q, op.k, op.v, bounds}, source, context);
+  const auto early = EarlyReads::Of(context, op.layer, op.cu_seqlens_q, op.cu_seqlens_k);
+  return Attend({op, op.q, op.k, op.v, bounds, early}, source, context);
 }
 
 }  // namespace infiniops::cuda::attention::hopper

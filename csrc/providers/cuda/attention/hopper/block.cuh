@@ -112,11 +112,7 @@ struct SharedMemory {
   static constexpr int kTurnBarriersAt = kValueBarriersAt + KeyRing::kBarrierBytes;
   static constexpr int kBytes = kTurnBarriersAt + 2 * ptx::Barrier::kBytes;
 
-  // The swizzle needs this alignment.
-  static __device__ __forceinline__ char* Base() {
-    extern __shared__ __align__(1024) char swizzled_shared[];
-    return swizzled_shared;
-  }
+  static __device__ __forceinline__ char* Base() { return ptx::SwizzledShared(); }
   static __device__ __forceinline__ uint32_t Address(int offset) {
     return ptx::SharedAddress(Base()) + offset;
   }

@@ -3,7 +3,6 @@
 
 #include "providers/cuda/attention/hopper/task.cuh"
 #include "providers/cuda/attention/partial.cuh"
-#include "providers/cuda/ptx/dependent_launch.cuh"
 
 namespace infiniops::cuda::attention::hopper {
 
@@ -21,7 +20,7 @@ template <class T>
 __global__ void __launch_bounds__(kMergeWarps* kWarpSize)
     MergeKernel(const __grid_constant__ MergeParams<T> params) {
   const Workspace& workspace = params.workspace;
-  ptx::WaitForPreviousKernel();
+  BeginKernel();
   const unsigned heads = workspace.header->split_tiles * workspace.kv_heads;
   for (unsigned unit = WarpIndex() * gridDim.x + blockIdx.x; unit < heads * workspace.partial_rows;
        unit += gridDim.x * kMergeWarps) {

@@ -4,7 +4,6 @@
 
 #include "providers/cuda/attention/hopper/sources.cuh"
 #include "providers/cuda/attention/hopper/task.cuh"
-#include "providers/cuda/ptx/dependent_launch.cuh"
 
 namespace infiniops::cuda::attention::hopper {
 
@@ -17,6 +16,7 @@ struct PlannerParams {
   int partials, max_pieces;  // Of all tiles, and of one.
   int blocks;                // Of the kernel that takes the tasks.
   float cached_steps;        // How many steps' K and V the L2 holds.
+  EarlyReads early;
 };
 
 // A thread for each bin of the sort: sections of the batch, and in each, classes of length.
@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(kPlannerThreads)
   __shared__ int bins[kPlannerThreads], tails[kPlannerWarps], section_sizes[kSections];
   __shared__ int partials, split_tiles;
   __shared__ Census censuses[kPlannerWarps];
-  ptx::AllowNextKernel();
+  params.early.Begin();
   const int warp = WarpIndex(), lane = threadIdx.x % kWarpSize;
   const bool has_layer = params.layer.Read() != LayerIndex::kBad;
 
@@ -185,6 +185,7 @@ __global__ void __launch_bounds__(kPlannerThreads)
   bins[threadIdx.x] = through - own;
   if (lane == kWarpSize - 1) section_sizes[warp] = through;
   __syncthreads();
+  ptx::WaitForPreviousKernel();
 
   for_each_tile([&](const PlannedTile& planned) {
     Task task = planned.task;
@@ -213,7 +214,6 @@ __global__ void __launch_bounds__(kPlannerThreads)
   if (threadIdx.x == 0) {
     *params.workspace.header = {params.blocks, tasks, strategy.section_heads, split_tiles};
   }
-  ptx::WaitForPreviousKernel();  // So that the next kernel, by waiting for this one, has too.
 }
 
 }  // namespace infiniops::cuda::attention::hopper

@@ -1,0 +1,136 @@
+#include "providers/cuda/gemm/hopper/kernel.cuh"
+#include "providers/cuda/gemm/hopper/multiply.cuh"
+#include "providers/cuda/plans.h"
+#include "providers/cuda/tensor_map.cuh"
+
+namespace infiniops::cuda::gemm::hopper {
+namespace {
+
+constexpr int kMaxNormBytes = 33 * 1024;  // Two stages fit beside that.
+
+// Of the places for blocks, if a cluster has more than two. Such clusters cannot use every
+// multiprocessor of a group, and one block too many would take a wave of its own.
+constexpr int kUsablePercent = 84;
+// Of shared memory. They let a small kernel between two products start beside the first.
+constexpr int kLeftBytes = 6144;
+
+int PaddedRows(int64_t rows) { return rows <= 8 ? 8 : rows <= 16 ? 16 : rows <= 32 ? 32 : 64; }
+
+struct Plan {
+  int tiles;
+  Layout layout;
+  LaunchShape shape;
+};
+
+// The blocks fill each multiprocessor's shared memory once, as nearly as they can. So each
+// multiprocessor gets the same work, and the next kernel's blocks start as these end.
+Plan MakePlan(const GemmFold& fold, const Device& device) {
+  const Gemm& op = fold.gemm;
+  const int rows = PaddedRows(op.rows()), tiles = fold.gate ? 2 : 1;
+  const int width = op.width() / tiles, clusters = CeilDiv(width, kTileColumns);
+  Layout layout;
+  layout.panels = CeilDiv(op.depth(), kPanelDepth);
+  layout.panel_bytes = tiles * kTileBytes + (fold.norm ? 0 : rows * kPanelRowBytes);
+
+  const auto splits_for = [&](int neighbours) {
+    const int room = neighbours * device.multiprocessors;
+    const int splits =
+        std::max(std::clamp(room / clusters, 1, 2), room * kUsablePercent / 100 / clusters);
+    return std::min({splits, kMaxSplits, layout.panels});
+  };
+  // Two blocks on a multiprocessor, or three if they fill it better and have room for a ring.
+  const int neighbours = rows <= 16 && 2 * splits_for(3) > 3 * splits_for(2) ? 3 : 2;
+  layout.splits = Divisor::Of(splits_for(neighbours));
+
+  const int bytes =
+      (device.shared_bytes_per_multiprocessor - kLeftBytes) / neighbours - kReservedSharedBytes;
+  const int norm_bytes =
+      fold.norm ? NormBytes(op.rows(), CeilDiv(layout.panels, layout.splits.value)) : 0;
+  const int ring_panels =
+      (bytes - norm_bytes - static_cast<int>(sizeof(Controls))) / layout.panel_bytes;
+  layout.stage_panels = ring_panels >= 4 ? 2 : 1;
+  layout.stages = std::min(ring_panels / layout.stage_panels, kMaxStages);
+  layout.norm_at = layout.stages * layout.stage_panels * layout.panel_bytes;
+  layout.controls_at = layout.norm_at + norm_bytes;
+
+  LaunchShape shape{int64_t{clusters} * layout.splits.value, dim3(kThreads), bytes};
+  shape.cluster_blocks = layout.splits.value;
+  return {tiles, layout, shape};
+}
+
+template <class T>
+Status Describe(const GemmFold& fold, const Context& context, Params<T>& params) {
+  const Gemm& op = fold.gemm;
+  const int64_t layers = op.layer.present ? op.b.shape[0] : 1;
+  constexpr int64_t kBytes = sizeof(T);
+  const BoxedTensor weights{op.b.data,
+                            {op.b.shape[-1], op.b.shape[-2], layers, 1},
+                            {0, op.b.stride(-2) * kBytes, op.b.stride(0) * kBytes},
+                            {kPanelDepth, kTileColumns, 1, 1},
+                            CU_TENSOR_MAP_L2_PROMOTION_L2_128B};
+  INFINIOPS_TRY(weights.Encode(params.weights, context));
+  if (fold.norm) return {};
+  const BoxedTensor activations{op.a.data,
+                                {op.depth(), op.rows(), 1, 1},
+                                {0, op.a.rows<char>().strides[0]},
+                                {kPanelDepth, PaddedRows(op.rows()), 1, 1},
+                                CU_TENSOR_MAP_L2_PROMOTION_L2_128B};
+  return activations.Encode(params.activations, context);
+}
+
+template <class T, int kRows>
+Status LaunchRows(const Plan& plan, bool depth_last, const Params<T>& params,
+                  const Context& context) {
+  const auto launch = [&](auto tiles, auto layout) {
+    using Shape = BlockShape<kRows, decltype(tiles)::value, decltype(layout)::value>;
+    return Launch<ProductKernel<T, Shape>>(context, plan.shape, params);
+  };
+  const auto with_tiles = [&](auto tiles) {
+    return depth_last ? launch(tiles, std::true_type{}) : launch(tiles, std::false_type{});
+  };
+  return plan.tiles == 1 ? with_tiles(Constant<1>{}) : with_tiles(Constant<2>{});
+}
+
+}  // namespace
+
+bool Takes(const GemmFold& fold) {
+  const Gemm& op = fold.gemm;
+  if (op.rows() > kGemmMaxRows) return false;
+  if (fold.norm && (op.rows() > kMaxNormRows ||
+                    NormBytes(op.rows(), CeilDiv(op.depth(), kPanelDepth)) > kMaxNormBytes)) {
+    return false;
+  }
+  // TMA's boxes start on a packet.
+  return !fold.gate || (op.trans_b || op.width() / 2 % kPacketDepth == 0);
+}
+
+Status Multiply(const GemmFold& fold, const Context& context) {
+  const Gemm& op = fold.gemm;
+  const Plan plan = MakePlan(fold, context.device);
+  const Tensor& out = fold.gate ? fold.gate->out : op.out;
+  return DispatchHalf(op.a.dtype, [&](auto type) {
+    using T = typename decltype(type)::type;
+    Params<T> params{
+        {},
+        {},
+        plan.layout,
+        FoldedNorm<T>::Of(fold.norm),
+        {Epilogue<T>::Of(op), Matrix<char>::Of(out), static_cast<int>(op.rows()),
+         static_cast<int>(out.shape[-1]), out.RowsAlignedTo(Output<T>::kQuad * SizeOf(out.dtype))},
+        LayerOf(op.layer, op.b),
+        EarlyReads::Of(context, op.b, op.layer, fold.norm ? fold.norm->weight : Tensor{})};
+    INFINIOPS_TRY(Describe(fold, context, params));
+    switch (PaddedRows(op.rows())) {
+      case 8:
+        return LaunchRows<T, 8>(plan, op.trans_b, params, context);
+      case 16:
+        return LaunchRows<T, 16>(plan, op.trans_b, params, context);
+      case 32:
+        return LaunchRows<T, 32>(plan, op.trans_b, params, context);
+      default:
+        return LaunchRows<T, 64>(plan, op.trans_b, params, context);
+    }
+  });
+}
+
+}  // namespace infiniops::cuda::gemm::hopper

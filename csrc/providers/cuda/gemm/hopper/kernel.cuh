@@ -1,0 +1,158 @@
+// gemm for up to 64 rows on Hopper, in a build for sm_90a. The time is that of reading the weights.
+//
+//   tile    64 columns of the result. Their weights are wgmma's rows, in either layout.
+//   panel   64 depths of a block's tile, and of the activations.
+//   split   a block's part of the depth. A cluster has all the splits of its tile.
+//
+// One thread has TMA fill a ring of panels, and fills it with weights before it waits for the
+// kernel before. So memory stays busy while that kernel ends. Four warps, the consumers, multiply.
+#pragma once
+
+#include "providers/cuda/gemm/hopper/norm.cuh"
+#include "providers/cuda/gemm/hopper/output.cuh"
+#include "providers/cuda/ptx/wgmma.cuh"
+
+namespace infiniops::cuda::gemm::hopper {
+
+template <class T>
+struct Params {
+  CUtensorMap weights, activations;
+  Layout layout;
+  FoldedNorm<T> norm;
+  Output<T> output;
+  LayerIndex layer;
+  EarlyReads early;  // Of the weights, the norm's too.
+};
+
+template <class T, class Shape>
+__device__ __forceinline__ void Produce(const Params<T>& params, const Share& share, int layer) {
+  const Layout& layout = params.layout;
+  const auto panels_from = [&](int first) {
+    return min(share.panels - first, layout.stage_panels);
+  };
+  const auto load_weights = [&](const Stage& stage, int first) {
+    stage.Full().ArriveExpecting(panels_from(first) * layout.panel_bytes);
+#pragma unroll 1
+    for (int panel = 0; panel < panels_from(first); ++panel) {
+      const int depth = (share.first_panel + first + panel) * kPanelDepth;
+#pragma unroll
+      for (int tile = 0; tile < Shape::kTiles; ++tile) {
+        const int column = share.first_column + tile * params.output.width;
+        const int4 corner = Shape::kDepthLast ? make_int4(depth, column, layer, 0)
+                                              : make_int4(column, depth, layer, 0);
+        ptx::CopyBoxOnce(stage.Panel(panel) + tile * kTileBytes, params.weights, corner,
+                         stage.Full());
+      }
+    }
+  };
+  const auto load_activations = [&](const Stage& stage, int first) {
+#pragma unroll 1
+    for (int panel = 0; !params.norm.present() && panel < panels_from(first); ++panel) {
+      ptx::CopyBox(stage.Panel(panel) + Shape::kTiles * kTileBytes, params.activations,
+                   make_int4((share.first_panel + first + panel) * kPanelDepth, 0, 0, 0),
+                   stage.Full());
+    }
+  };
+
+  const int ring_panels = min(layout.stages * layout.stage_panels, share.panels);
+  Stage early{layout}, stage{layout};
+#pragma unroll 1
+  for (int first = 0; first < ring_panels; first += layout.stage_panels, early.Advance()) {
+    load_weights(early, first);
+  }
+  if (!params.norm.present()) ptx::PrefetchTensorMap(params.activations);
+  ptx::WaitForPreviousKernel();
+#pragma unroll 1
+  for (int first = 0; first < share.panels; first += layout.stage_panels, stage.Advance()) {
+    if (first >= ring_panels) {
+      stage.Empty().Wait(stage.phase ^ 1);
+      load_weights(stage, first);
+    }
+    load_activations(stage, first);
+  }
+}
+
+template <class T, class Shape>
+__device__ __forceinline__ void Consume(const Params<T>& params, const Share& share) {
+  using ptx::SharedOperand;
+  constexpr int kStepDepth = 16, kStepBytes = kStepDepth * sizeof(T);
+  constexpr int kWeightStepBytes = Shape::kDepthLast ? kStepBytes : kStepDepth * kPanelRowBytes;
+  const Layout& layout = params.layout;
+  const bool is_normed = Shape::kRows == 8 && params.norm.present();
+  const int normed_step_bytes = params.norm.rows * kStepBytes;
+  SharedOperand normed = SharedOperand::Unswizzled(
+      ptx::SharedAddress(ptx::SwizzledShared()) + layout.norm_at, normed_step_bytes / 2);
+  is_normed ? SharedNorm<T>{params.norm}.Prepare(layout, share) : ptx::WaitForPreviousKernel();
+
+  typename Shape::Sums sums = {};
+  Stage stage{layout};
+#pragma unroll 1
+  for (int left = share.panels; left > 0; left -= layout.stage_panels, stage.Advance()) {
+    stage.Full().Wait(stage.phase);
+#pragma unroll 1
+    for (int panel = 0; panel < min(left, layout.stage_panels); ++panel) {
+      const auto weights = SharedOperand::At(stage.Panel(panel), 0);
+      const auto activations = is_normed ? normed : weights.Skip(Shape::kTiles * kTileBytes);
+      normed = normed.Skip(kPanelDepth / kStepDepth * normed_step_bytes);
+      ptx::BeginProducts();
+#pragma unroll
+      for (int step = 0; step < kPanelDepth / kStepDepth; ++step) {
+#pragma unroll
+        for (int tile = 0; tile < Shape::kTiles; ++tile) {
+          ptx::StartProduct<T, Shape::kRows, false, !Shape::kDepthLast>(
+              sums[tile], weights.Skip(tile * kTileBytes + step * kWeightStepBytes),
+              activations.Skip(step * (is_normed ? normed_step_bytes : kStepBytes)), true);
+        }
+      }
+      ptx::CommitProducts();
+      ptx::WaitForProducts<0>();
+#pragma unroll
+      for (auto& tile_sums : sums) ptx::Pin(tile_sums);
+    }
+    if (threadIdx.x % kWarpSize == 0) stage.Empty().Arrive();
+  }
+  SyncConsumers();
+  params.output.template Publish<Shape>(sums);
+}
+
+template <class T, class Shape>
+__global__ void __launch_bounds__(kThreads, 3)
+    ProductKernel(const __grid_constant__ Params<T> params) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  const Layout& layout = params.layout;
+  const int warp = WarpIndex();
+  if (warp == kConsumerWarps && ptx::ElectOne()) ptx::PrefetchTensorMap(params.weights);
+  if (threadIdx.x < layout.stages) {
+    const Stage stage{layout, static_cast<int>(threadIdx.x)};
+    stage.Full().Init(1);
+    stage.Empty().Init(kConsumerWarps);
+    ptx::FenceAsyncProxy();
+  }
+  __syncthreads();
+  params.early.Begin();
+  const Share share(layout);
+  // A bad layer's boxes lie outside the weights, and are never read.
+  const int layer = params.layer.Read();
+  if (warp < kConsumerWarps) {
+    Consume<T, Shape>(params, share);
+  } else {
+    if (ptx::ElectOne()) Produce<T, Shape>(params, share, layer);
+    __syncwarp();
+    ptx::WaitForPreviousKernel();
+  }
+
+  if (layout.splits.value > 1) {
+    ptx::ArriveInCluster();
+    ptx::WaitForCluster();
+  } else {
+    __syncthreads();
+  }
+  params.output.template Collect<Shape>(layout, share, layer == LayerIndex::kBad);
+  if (layout.splits.value > 1) {  // The others may still be reading this block's sums.
+    ptx::ArriveInClusterRelaxed();
+    ptx::WaitForCluster();
+  }
+#endif
+}
+
+}  // namespace infiniops::cuda::gemm::hopper

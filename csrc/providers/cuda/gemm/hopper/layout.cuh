@@ -1,0 +1,85 @@
+// How Hopper's gemm cuts up a product, and a block's shared memory. kernel.cuh explains the terms.
+#pragma once
+
+#include "providers/cuda/gemm/folded_norm.cuh"
+#include "providers/cuda/ptx/async_copy.cuh"
+#include "providers/cuda/ptx/barrier.cuh"
+
+namespace infiniops::cuda::gemm::hopper {
+
+constexpr int kPanelDepth = 64, kPanelRowBytes = 128, kTileColumns = 64;
+constexpr int kTileBytes = kTileColumns * kPanelRowBytes;
+constexpr int kPanelPackets = kPanelDepth / kPacketDepth;
+constexpr int kConsumerWarps = 4, kConsumers = kConsumerWarps * kWarpSize;
+constexpr int kThreads = kConsumers + kWarpSize;
+constexpr int kMaxSplits = 8;  // The largest cluster that every Hopper GPU takes.
+constexpr int kMaxStages = 16;
+constexpr int kMaxNormRows = 2;  // With more, a kernel of its own is faster.
+
+// A second tile is the partner of a gate. `kDepthLast` says that the weights are [width, depth].
+template <int kRowsValue, int kTilesValue, bool kDepthLastValue>
+struct BlockShape {
+  static constexpr int kRows = kRowsValue, kTiles = kTilesValue;
+  static constexpr bool kDepthLast = kDepthLastValue;
+  using Sums = float[kTiles][kRows / 8][4];
+};
+
+// The floats of one row of a block's sums. The padding spreads rows over the banks.
+INFINIOPS_HOST_DEVICE constexpr int SumsRowFloats(int tiles) { return tiles * kTileColumns + 4; }
+
+struct Layout {
+  int panels;
+  Divisor splits;
+
+  // The ring comes first, and later holds the sums. Then the norm's part, and the Controls.
+  int stage_panels, stages, panel_bytes;
+  int norm_at, controls_at;
+};
+
+struct Controls {
+  uint64_t full[kMaxStages], empty[kMaxStages];
+  float warp_squares[kMaxNormRows][kConsumerWarps];
+};
+
+__device__ __forceinline__ void SyncConsumers() { ptx::WaitAtNamedBarrier(1, kConsumers); }
+
+// What one block does.
+struct Share {
+  int split, first_column, first_panel, panels;
+
+  __device__ __forceinline__ Share(const Layout& layout) {
+    split = layout.splits.Remainder(blockIdx.x);
+    first_column = layout.splits.Quotient(blockIdx.x) * kTileColumns;
+    first_panel = layout.splits.Quotient(split * layout.panels);
+    panels = layout.splits.Quotient((split + 1) * layout.panels) - first_panel;
+  }
+};
+
+// A place in the ring.
+struct Stage {
+  const Layout& layout;
+  int index = 0, phase = 0;
+
+  static __device__ __forceinline__ Controls& ControlsOf(const Layout& layout) {
+    return *reinterpret_cast<Controls*>(ptx::SwizzledShared() + layout.controls_at);
+  }
+
+  __device__ __forceinline__ ptx::Barrier Full() const {
+    return {ptx::SharedAddress(&ControlsOf(layout).full[index])};
+  }
+  __device__ __forceinline__ ptx::Barrier Empty() const {
+    return {ptx::SharedAddress(&ControlsOf(layout).empty[index])};
+  }
+
+  // A panel has its tiles of weights, then its activations.
+  __device__ __forceinline__ uint32_t Panel(int panel) const {
+    return ptx::SharedAddress(ptx::SwizzledShared()) +
+           (index * layout.stage_panels + panel) * layout.panel_bytes;
+  }
+
+  __device__ __forceinline__ void Advance() {
+    if (++index == layout.stages) index = 0, phase ^= 1;
+  }
+};
+
+}  // namespace infiniops::cuda::gemm::hopper

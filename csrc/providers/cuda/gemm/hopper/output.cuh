@@ -1,0 +1,103 @@
+// Adds up the sums of a cluster's blocks, in a fixed order, and stores the result.
+#pragma once
+
+#include "providers/cuda/gate.cuh"
+#include "providers/cuda/gemm/epilogue.cuh"
+#include "providers/cuda/gemm/hopper/layout.cuh"
+#include "providers/cuda/ptx/cluster.cuh"
+
+namespace infiniops::cuda::gemm::hopper {
+
+template <class T>
+struct Output {
+  static constexpr int kQuad = 4, kTileQuads = kTileColumns / kQuad;
+
+  Epilogue<T> epilogue;
+  Matrix<char> out;  // The gemm's, or the gate's.
+  int rows, width;
+  bool quads_are_aligned;
+
+  // For the consumers, once all are done with the ring.
+  template <class Shape>
+  __device__ __forceinline__ void Publish(const typename Shape::Sums& sums) const {
+    const int lane = threadIdx.x % kWarpSize, first_column = 16 * WarpIndex() + lane / 4;
+#pragma unroll
+    for (int tile = 0; tile < Shape::kTiles; ++tile) {
+#pragma unroll
+      for (int i = 0; i < Shape::kRows / 2; ++i) {
+        const int row = i / 4 * 8 + lane % 4 * 2 + i % 2, column = first_column + i / 2 % 2 * 8;
+        if (row < rows) *SumAt<Shape>(row, tile, column) = sums[tile][i / 4][i % 4];
+      }
+    }
+  }
+
+  // For all threads, once every block has published.
+  template <class Shape>
+  __device__ __forceinline__ void Collect(const Layout& layout, const Share& share,
+                                          bool poisoned) const {
+    const int splits = layout.splits.value;
+#pragma unroll 1
+    for (int item = share.split * kThreads + threadIdx.x; item < rows * kTileQuads;
+         item += splits * kThreads) {
+      const int row = item / kTileQuads, within = item % kTileQuads * kQuad;
+      const int column = share.first_column + within;
+      if (column >= width) continue;
+      const T* const bias = epilogue.BiasOf(row);
+      const auto finished = [&](int tile) {
+        Packet<float, kQuad> quad = Total(SumAt<Shape>(row, tile, within), splits);
+#pragma unroll
+        for (int i = 0; i < kQuad; ++i) {
+          const int own = min(column + i, width - 1) + tile * width;
+          quad.values[i] = epilogue.Finish(bias, own, poisoned ? NAN : quad[i]);
+        }
+        return quad;
+      };
+      Packet<float, kQuad> quad = finished(0);
+      if constexpr (Shape::kTiles == 2) {
+        const Packet<float, kQuad> up = finished(1);
+#pragma unroll
+        for (int i = 0; i < kQuad; ++i)
+          quad.values[i] = SiluTimes<T>(Rounded<T>(quad[i]), Rounded<T>(up[i]));
+      }
+      epilogue.out_is_float32 ? Store<float>(row, column, quad) : Store<T>(row, column, quad);
+    }
+  }
+
+ private:
+  template <class Shape>
+  static __device__ __forceinline__ float* SumAt(int row, int tile, int column) {
+    return reinterpret_cast<float*>(ptx::SwizzledShared()) + row * SumsRowFloats(Shape::kTiles) +
+           tile * kTileColumns + column;
+  }
+
+  static __device__ __forceinline__ Packet<float, kQuad> Total(const float* own, int splits) {
+    if (splits == 1) return Packet<float, kQuad>::Load(own);
+    float4 parts[kMaxSplits] = {};
+#pragma unroll
+    for (int split = 0; split < kMaxSplits; ++split) {
+      if (split < splits) parts[split] = ptx::LoadFromBlock(ptx::SharedAddress(own), split);
+    }
+    Packet<float, kQuad> total = {};
+#pragma unroll
+    for (const float4& part : parts) {
+      total = {{total[0] + part.x, total[1] + part.y, total[2] + part.z, total[3] + part.w}};
+    }
+    return total;
+  }
+
+  template <class Out>
+  __device__ __forceinline__ void Store(int row, int column,
+                                        const Packet<float, kQuad>& quad) const {
+    Out* const target = reinterpret_cast<Out*>(out[row]) + column;
+    Packet<Out, kQuad> rounded;
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) rounded.Set(i, quad[i]);
+    if (quads_are_aligned) return rounded.Store(target);
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      if (column + i < width) target[i] = rounded.values[i];
+    }
+  }
+};
+
+}  // namespace infiniops::cuda::gemm::hopper

@@ -1,0 +1,238 @@
+// gemm for one row of activations and [width, depth] weights.
+//
+// The grid is as large as the weights, so the hardware evens the work out. A block has a few
+// columns of the result, and a thread a few packets of the depth. It loads all its weights into
+// registers, and only then waits for the kernel before.
+//
+// Each lane gives mma its own weights and the activations at the same depths. So the products that
+// count lie on the diagonal, one for each four lanes.
+#pragma once
+
+#include "providers/cuda/gate.cuh"
+#include "providers/cuda/gemm/epilogue.cuh"
+#include "providers/cuda/gemm/folded_norm.cuh"
+#include "providers/cuda/ptx/mma.cuh"
+#include "providers/cuda/ptx/scalar.cuh"
+
+namespace infiniops::cuda::gemm {
+
+constexpr int kVectorMaxWarps = 16;
+
+template <class T>
+struct VectorParams {
+  Matrix<const uint4> weights;
+  int64_t layer_stride;
+  LayerIndex layer;
+  EarlyReads early;  // Of the weights, the norm's too.
+  int packets;       // Of the depth.
+  int width;         // Of `out`.
+  int block_columns;
+  bool gates;        // If so, a block's weights are each gate's, then its partner's.
+  int64_t steps[2];  // From the weights of a block's even and odd columns to the next.
+  const uint4* activations;
+  FoldedNorm<T> norm;
+  char* out;  // The gemm's, or the gate's.
+  Epilogue<T> epilogue;
+};
+
+template <int kColumnsValue, int kLoadsValue>
+struct VectorTile {
+  static constexpr int kColumns = kColumnsValue, kLoads = kLoadsValue;
+  static constexpr int kMaxDepth = kVectorMaxWarps * kWarpSize * kLoads * kPacketDepth;
+};
+
+// The fastest on an H200, by depth.
+using ShortTile = VectorTile<8, 2>;
+using UsualTile = VectorTile<4, 4>;
+using DeepTile = VectorTile<2, 4>;
+using DeepestTile = VectorTile<2, 8>;
+constexpr int kMaxShortDepth = 1024;   // Twice that with a norm, which more columns pay for.
+constexpr int kMaxUsualDepth = 10240;  // Past it, a multiprocessor has registers for one block.
+
+template <class T, class Tile, bool kNorms>
+struct VectorBlock {
+  using Activations = uint4[Tile::kLoads];
+  static constexpr int kDiagonal = 8;
+  // Its weights, what a norm has beside the activations, and the rest.
+  static constexpr int kRegisters =
+      4 * Tile::kLoads * (Tile::kColumns + 1 + 2 * kNorms) + 16 + 16 * kNorms;
+
+  struct Shared {
+    float sums[kVectorMaxWarps][Tile::kColumns][kDiagonal];
+    float squares[kVectorMaxWarps];
+  };
+
+  const VectorParams<T>& params;
+  Shared& shared;
+
+  __device__ __forceinline__ void Run() const {
+    const int layer = params.layer.Read(), lane = threadIdx.x % kWarpSize;
+    uint4 weights[Tile::kColumns][Tile::kLoads];
+    const uint4* source =
+        params.weights[FirstColumn()] + max(layer, 0) * params.layer_stride + PacketOf(0);
+#pragma unroll
+    for (int column = 0; column < Tile::kColumns; source += params.steps[column++ % 2]) {
+#pragma unroll
+      for (int load = 0; load < Tile::kLoads; ++load) {
+        weights[column][load] = ptx::LoadStreaming(source + load * kWarpSize, Has(load));
+      }
+    }
+
+    Activations x = {};
+    if constexpr (kNorms) {
+      LoadNormed(x);
+    } else {
+      ptx::WaitForPreviousKernel();
+      Load(params.activations, x);
+    }
+
+#pragma unroll
+    for (int column = 0; column < Tile::kColumns; ++column) {
+      float sums[4] = {};
+#pragma unroll
+      for (int load = 0; load < Tile::kLoads; ++load) {
+        const uint4 own = x[load], weight = weights[column][load];
+        ptx::MultiplyAdd<T>(sums, {{own.x, own.x, own.y, own.y}}, weight.x, weight.y);
+        ptx::MultiplyAdd<T>(sums, {{own.z, own.z, own.w, own.w}}, weight.z, weight.w);
+      }
+      if (lane % 4 == lane / 8) {
+        shared.sums[threadIdx.x / kWarpSize][column][lane / 4] = lane / 4 % 2 ? sums[1] : sums[0];
+      }
+    }
+    __syncthreads();
+    Store(layer == LayerIndex::kBad);
+  }
+
+ private:
+  static __device__ __forceinline__ int PacketOf(int load) {
+    return (threadIdx.x / kWarpSize * Tile::kLoads + load) * kWarpSize + threadIdx.x % kWarpSize;
+  }
+
+  __device__ __forceinline__ bool Has(int load) const { return PacketOf(load) < params.packets; }
+
+  // Of `out`. The last block moves back from the edge, and leaves the overlap to the one before.
+  __device__ __forceinline__ int FirstColumn() const {
+    return min(static_cast<int>(blockIdx.x) * params.block_columns,
+               params.width - params.block_columns);
+  }
+
+  __device__ __forceinline__ void Load(const uint4* source, Activations& x) const {
+#pragma unroll
+    for (int load = 0; load < Tile::kLoads; ++load) {
+      if (Has(load) && source) x[load] = source[PacketOf(load)];
+    }
+  }
+
+  __device__ __forceinline__ void LoadNormed(Activations& x) const {
+    const FoldedNorm<T>& norm = params.norm;
+    Activations factors, old = {};
+#pragma unroll
+    for (uint4& factor : factors) factor = norm.Ones();
+    Load(norm.weight, factors);
+    ptx::WaitForPreviousKernel();
+    Load(norm.input.data, x);
+    Load(norm.residual.data, old);
+    float squares = 0;
+#pragma unroll
+    for (int load = 0; load < Tile::kLoads; ++load) {
+      x[load] = norm.Add(x[load], old[load]);
+      squares += norm.Squares(x[load]);
+    }
+    squares = WarpSum(squares);
+    const int lane = threadIdx.x % kWarpSize;
+    if (lane == 0) shared.squares[threadIdx.x / kWarpSize] = squares;
+    __syncthreads();
+    const float scale =
+        norm.Scale(WarpSum(lane * kWarpSize < blockDim.x ? shared.squares[lane] : 0));
+#pragma unroll
+    for (int load = 0; load < Tile::kLoads; ++load) {
+      if (!Has(load)) continue;
+      const uint4 sum = x[load];
+      x[load] = norm.Scaled(sum, scale, factors[load]);
+      if (blockIdx.x > 0) continue;
+      norm.out.data[PacketOf(load)] = x[load];
+      if (norm.sum.data) norm.sum.data[PacketOf(load)] = sum;
+    }
+  }
+
+  // Eight lanes add up one element.
+  __device__ __forceinline__ void Store(bool poisoned) const {
+    constexpr int kParts = Tile::kColumns * kDiagonal;
+#pragma unroll 1
+    for (int part = threadIdx.x; part < RoundUp(kParts, kWarpSize); part += blockDim.x) {
+      const int column = min(part, kParts - 1) / kDiagonal;
+      const bool gates = params.gates;
+      const int out_column = FirstColumn() + (column >> gates);
+      float sum = poisoned ? NAN : 0.0f;
+#pragma unroll 4
+      for (int warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
+        sum += shared.sums[warp][column][part % kDiagonal];
+      }
+#pragma unroll
+      for (int gap = 1; gap < kDiagonal; gap *= 2) sum += __shfl_xor_sync(kFullWarp, sum, gap);
+      sum = params.epilogue.Finish(params.epilogue.bias.data,
+                                   out_column + (column & gates) * params.width, sum);
+      const float partner = __shfl_xor_sync(kFullWarp, sum, kDiagonal);
+      if (part >= kParts || part % (kDiagonal << gates) ||
+          out_column < blockIdx.x * params.block_columns)
+        continue;
+      if (gates) sum = SiluTimes<T>(Rounded<T>(sum), Rounded<T>(partner));
+      params.epilogue.Put(params.out, out_column, sum);
+    }
+  }
+};
+
+template <class T, class Tile, bool kNorms>
+__global__ void __maxnreg__(std::min(128, VectorBlock<T, Tile, kNorms>::kRegisters))
+    VectorKernel(const __grid_constant__ VectorParams<T> params) {
+  using Block = VectorBlock<T, Tile, kNorms>;
+  __shared__ typename Block::Shared shared;
+  params.early.Begin();
+  Block{params, shared}.Run();
+}
+
+template <class T, class Tile, bool kNorms>
+Status LaunchVector(const GemmFold& fold, const Context& context) {
+  const Gemm& op = fold.gemm;
+  const Tensor& out = fold.gate ? fold.gate->out : op.out;
+  const int width = out.shape[-1], packets = op.depth() / kPacketDepth;
+  const int64_t stride = op.b.stride(-2) / kPacketDepth;
+  const VectorParams<T> params{
+      {op.b.as<const uint4>(), stride},
+      op.layer.present ? op.b.stride(0) / kPacketDepth : 0,
+      LayerOf(op.layer, op.b),
+      EarlyReads::Of(context, op.b, op.layer, fold.norm ? fold.norm->weight : Tensor{}),
+      packets,
+      width,
+      fold.gate ? Tile::kColumns / 2 : Tile::kColumns,
+      fold.gate.has_value(),
+      {fold.gate ? width * stride : stride, fold.gate ? (1 - width) * stride : stride},
+      op.a.as<const uint4>(),
+      FoldedNorm<T>::Of(fold.norm),
+      out.as<char>(),
+      Epilogue<T>::Of(op)};
+  LaunchShape shape{CeilDiv(op.width(), Tile::kColumns),
+                    dim3(RoundUp(CeilDiv(packets, Tile::kLoads), kWarpSize))};
+  shape.wants_l1 = true;
+  return Launch<VectorKernel<T, Tile, kNorms>>(context, shape, params);
+}
+
+inline bool IsForVectorKernel(const Gemm& op) {
+  return op.rows() == 1 && op.trans_b && op.width() >= ShortTile::kColumns &&
+         op.depth() <= DeepestTile::kMaxDepth;
+}
+
+template <class T>
+Status MultiplyVector(const GemmFold& fold, const Context& context) {
+  const int64_t depth = fold.gemm.depth();
+  if (fold.norm) {
+    return depth <= 2 * kMaxShortDepth ? LaunchVector<T, ShortTile, true>(fold, context)
+                                       : LaunchVector<T, UsualTile, true>(fold, context);
+  }
+  if (depth <= kMaxShortDepth) return LaunchVector<T, ShortTile, false>(fold, context);
+  if (depth <= kMaxUsualDepth) return LaunchVector<T, UsualTile, false>(fold, context);
+  if (depth <= DeepTile::kMaxDepth) return LaunchVector<T, DeepTile, false>(fold, context);
+  return LaunchVector<T, DeepestTile, false>(fold, context);
+}
+
+}  // namespace infiniops::cuda::gemm

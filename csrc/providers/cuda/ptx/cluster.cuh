@@ -1,0 +1,36 @@
+// Blocks that can read each other's shared memory, from sm_90 on.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace infiniops::cuda::ptx {
+
+// What a thread did before it arrived is done for all that have waited.
+__device__ __forceinline__ void ArriveInCluster() {
+  asm volatile("barrier.cluster.arrive.release;" ::: "memory");
+}
+
+// The same, but it orders no memory, and so need not wait for this thread's stores.
+__device__ __forceinline__ void ArriveInClusterRelaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__device__ __forceinline__ void WaitForCluster() {
+  asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
+}
+
+// What the cluster's block `rank` has at this block's shared `address`.
+__device__ __forceinline__ float4 LoadFromBlock(uint32_t address, int rank) {
+  float4 v;
+  asm volatile(
+      "{\n.reg .b32 remote;\nmapa.shared::cluster.u32 remote, %4, %5;\n"
+      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote];\n}"
+      : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+      : "r"(address), "r"(rank)
+      : "memory");
+  return v;
+}
+
+}  // namespace infiniops::cuda::ptx

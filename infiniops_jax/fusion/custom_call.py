@@ -1,0 +1,64 @@
+"""Makes the custom call that `csrc/ffi/run.h` describes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr
+
+from infiniops_jax.fusion.memory import lay_out
+from infiniops_jax.fusion.steps import Operand, list_steps
+
+# `DType`. After these come the other types of 1, 2, 4 and 8 bytes.
+_DTYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int32", "int64")
+
+
+class _Attributes(dict[str, Any]):
+    """JAX hashes a custom call's attributes, and makes only the outermost dictionary hashable."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self.items()))
+
+
+def call_run(provider: Any, jaxpr: Jaxpr, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    program = list_steps(provider, jaxpr)
+    places, scratch_bytes = lay_out(program)
+    inputs = [places[value] for value in program.inputs]
+    results = [place for place in dict.fromkeys(places.values()) if place.is_result]
+    buffers = {place: index for index, place in enumerate([*inputs, *results])}
+    scratch = len(inputs) + len(results)
+
+    def encode(operand: Operand) -> list[int]:
+        place, view, dtype = places[operand.value], operand.view, operand.value.dtype
+        code = (
+            _DTYPES.index(dtype.name)
+            if dtype.name in _DTYPES
+            else len(_DTYPES) - 1 + dtype.itemsize.bit_length()
+        )
+        offset = place.offset + view.offset * dtype.itemsize
+        return [buffers.get(place, scratch), code, offset, len(view.shape), *view.shape, *view.strides]
+
+    views, steps = [], {}
+    for index, step in enumerate(program.steps):
+        for operand in (*step.arguments.values(), *(value.whole for value in step.results)):
+            views += encode(operand)
+        counts = {"arguments": np.int64(len(step.arguments)), "results": np.int64(len(step.results))}
+        steps[str(index)] = _Attributes(
+            step.attributes, operator=step.operator, folds=np.bool_(step.folds), **counts
+        )
+
+    aliases = {inputs.index(place): index for index, place in enumerate(results) if place.is_input}
+    types = [
+        jax.ShapeDtypeStruct(each.shape, each.dtype)
+        for each in (p.values[0 if p.is_input else -1] for p in results)
+    ]
+    if not buffers.keys() >= set(places.values()):
+        types.append(jax.ShapeDtypeStruct((scratch_bytes,), np.uint8))
+    made = jax.ffi.ffi_call(provider.target("run"), types, input_output_aliases=aliases)(
+        *arrays,
+        steps=steps,
+        views=np.array(views, np.int64),
+        aliases=np.array(list(aliases.items()), np.int64).ravel(),
+    )
+    return [made[results.index(places[value])].reshape(value.shape) for value in program.outputs]

@@ -1,0 +1,85 @@
+"""Gives each value of a run its place: in an operand, in a result, or in the one scratch result."""
+
+import itertools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from infiniops_jax.fusion.steps import Program, Step, Value
+
+_ALIGNMENT = 256
+
+
+@dataclass(eq=False)
+class Place:
+    """Holds one value after another, each written over the one before."""
+
+    values: list[Value]
+    is_input: bool = False
+    first: int = 0  # The first and last kernel that may use it.
+    last: int = 0
+    offset: int = 0  # In the scratch result, if it lies there.
+
+    @property
+    def is_result(self) -> bool:
+        return len(self.values) > 1 if self.is_input else self.values[-1].leaves
+
+
+class Memory(NamedTuple):
+    places: dict[Value, Place]
+    scratch_bytes: int
+
+
+def lay_out(program: Program) -> Memory:
+    # Steps that may fold count as one kernel, so that none of their buffers is reused among them.
+    kernels = dict(
+        zip(
+            program.steps, itertools.accumulate((not s.folds for s in program.steps), initial=0), strict=False
+        )
+    )
+    places = {value: Place([value], is_input=True) for value in program.inputs}
+    origins = dict(places)  # The input, if any, of which a value is a later state.
+
+    def is_free(place: Place, step: Step) -> bool:
+        """Whether the step may write over what the place holds."""
+        held = place.values[-1]
+        if held.leaves:
+            return False
+        # Each block of a gemm reads all that a folded norm does, so the norm cannot be in place.
+        if (step.folds and step.operator == "fused_add_rms_norm") or held is not step.replaces[value].value:
+            return all(kernels[reader] < kernels[step] for reader in held.readers)
+        return held.readers[-1] is step and held.readers.count(step) == 1
+
+    for step in program.steps:
+        for value in step.results:
+            old = step.replaces.get(value)
+            options = [origins.get(old.value), places[old.value]] if old and old.is_whole else []
+            if options and options[0]:
+                origins[value] = options[0]
+            place = next(
+                (each for each in options if each and is_free(each, step)), Place([], first=kernels[step])
+            )
+            place.values.append(value)
+            place.last = max(kernels[reader] for reader in (step, *value.readers))
+            places[value] = place
+
+    scratch = [
+        place for place in dict.fromkeys(places.values()) if not place.is_input and not place.is_result
+    ]
+    return Memory(places, _pack(scratch))
+
+
+def _pack(places: list[Place]) -> int:
+    """Puts each, in order, in the first gap that holds it. Returns the bytes that they need."""
+    live: list[Place] = []
+    for place in places:
+        live = sorted((other for other in live if other.last >= place.first), key=lambda other: other.offset)
+        for other in live:
+            if place.offset + _bytes(place) <= other.offset:
+                break
+            place.offset = max(place.offset, other.offset + _bytes(other))
+        live.append(place)
+    return max((place.offset + _bytes(place) for place in places), default=0)
+
+
+def _bytes(place: Place) -> int:
+    return -(-place.values[0].bytes // _ALIGNMENT) * _ALIGNMENT

@@ -1,0 +1,164 @@
+"""Sorts a list of equations into runs, and the rest. It knows nothing of any operator or kernel."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jax.extend import source_info_util
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
+
+from infiniops_jax.fusion.jaxprs import Atom, as_jaxpr, renamed, variables
+from infiniops_jax.fusion.views import is_view
+
+_logger = logging.getLogger("infiniops_jax")
+
+
+@dataclass(eq=False)
+class Run:
+    """Operators, and the views that they read. Its outputs are operators' results, and never views."""
+
+    equations: list[JaxprEqn] = field(default_factory=list)
+    inputs: dict[Var, Atom] = field(default_factory=dict)  # What each is outside.
+    outputs: list[Var] = field(default_factory=list)
+    ended_by: JaxprEqn | None = None  # `None` if it reaches the end of the list.
+
+    @property
+    def jaxpr(self) -> Jaxpr:
+        return as_jaxpr(list(self.inputs), self.equations, self.outputs)
+
+    def ending(self, otherwise: str) -> str:
+        return short_name(self.ended_by) if self.ended_by else otherwise
+
+    def log(self, kind: str, ending: str) -> None:
+        if not _logger.isEnabledFor(logging.DEBUG):
+            return
+        names = Counter(short_name(each) for each in self.equations if not is_view(each))
+        place = self.ended_by and source_info_util.summarize(self.ended_by.source_info)
+        contents = ", ".join(f"{count} {name}" for name, count in names.items())
+        _logger.debug(
+            "fuse: %s of %s ends at `%s`%s", kind, contents, ending, f", from {place}" if place else ""
+        )
+
+
+def short_name(equation: JaxprEqn) -> str:
+    name = equation.params["name"] if equation.primitive.name == "jit" else equation.primitive.name
+    return name.removeprefix("infiniops_")
+
+
+def find_runs(
+    equations: Sequence[JaxprEqn], outputs: Sequence[Atom], joins: Callable[[JaxprEqn], bool]
+) -> tuple[list[JaxprEqn | Run], list[Atom]]:
+    """The same computation as runs and other equations, and its outputs.
+
+    An equation that `joins` goes in the open run. Any other goes before that run, unless it needs a
+    value from it, and so ends it.
+    """
+    finder = _Finder()
+    used = {var for equation in equations for var in variables(equation.invars)} | set(variables(outputs))
+    for original in equations:
+        equation = original.replace(invars=renamed(original.invars, finder.same_as))
+        if is_view(equation):
+            finder.views.update(dict.fromkeys(equation.outvars, equation))
+        elif joins(equation):
+            finder.join(equation)
+        elif _is_whole(equation, "get"):
+            finder.get(equation)
+        elif _is_whole(equation, "swap") and equation.outvars[0] not in used:
+            finder.swap(equation)
+        else:
+            finder.emit(equation)
+    finder.close(None)
+    outputs = renamed(outputs, finder.same_as)
+    finder.make_views(outputs)
+
+    needed = set(variables(outputs))
+    for item in finder.items:
+        needed.update(variables(item.inputs.values() if isinstance(item, Run) else item.invars))
+    for run in (item for item in finder.items if isinstance(item, Run)):
+        results = (var for each in run.equations if not is_view(each) for var in each.outvars)
+        run.outputs = [var for var in results if var in needed]
+    return finder.items, outputs
+
+
+def _is_whole(equation: JaxprEqn, name: str) -> bool:
+    """Whether it is a `get` or a `swap` of all of a Ref."""
+    return equation.primitive.name == name and equation.params["tree"].num_nodes == 1
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.items: list[JaxprEqn | Run] = []
+        self.views: dict[Var, JaxprEqn] = {}  # Each is made only where it is read, in a run or outside.
+        self.same_as: dict[Var, Atom] = {}
+        self._views_made: set[Var] = set()
+        self._contents: dict[Any, Atom] = {}  # What each Ref is known to hold.
+        self._open()
+
+    def _open(self) -> None:
+        self._run = Run()
+        self._inside: set[Var] = set()  # What the run makes.
+        self._constants: dict[tuple[int, Any], Var] = {}
+        self._swaps: dict[Any, JaxprEqn] = {}  # The last of each Ref, put off until after the run.
+
+    def join(self, equation: JaxprEqn) -> None:
+        self._run.equations.append(equation.replace(invars=[self._bring_in(a) for a in equation.invars]))
+        self._inside.update(equation.outvars)
+
+    def get(self, equation: JaxprEqn) -> None:
+        (ref,), (value,) = equation.invars, equation.outvars
+        if ref in self._contents:
+            self.same_as[value] = self._contents[ref]
+        else:
+            self.emit(equation)
+            self._contents[ref] = value
+
+    def swap(self, equation: JaxprEqn) -> None:
+        ref, value = equation.invars
+        if ref in self._swaps or self._is_from_run(value):
+            self._swaps[ref] = equation
+        else:
+            self.emit(equation)
+        self._contents[ref] = value
+
+    def emit(self, equation: JaxprEqn) -> None:
+        if any(var in self._swaps or self._is_from_run(var) for var in variables(equation.invars)):
+            self.close(equation)
+        for var in variables(equation.invars):
+            self._contents.pop(var, None)
+        self._append(equation)
+
+    def close(self, ended_by: JaxprEqn | None) -> None:
+        self._run.ended_by = ended_by
+        if self._run.equations:
+            self.items.append(self._run)
+        for swap in self._swaps.values():
+            self._append(swap)
+        self._open()
+
+    def make_views(self, atoms: Sequence[Atom]) -> None:
+        for var in variables(atoms):
+            if var in self.views and var not in self._views_made:
+                self._views_made.update(self.views[var].outvars)
+                self._append(self.views[var])
+
+    def _append(self, equation: JaxprEqn) -> None:
+        self.make_views(equation.invars)
+        self.items.append(equation)
+
+    def _is_from_run(self, atom: Atom) -> bool:
+        while isinstance(atom, Var) and atom in self.views:
+            atom = self.views[atom].invars[0]
+        return isinstance(atom, Var) and atom in self._inside
+
+    def _bring_in(self, atom: Atom) -> Var:
+        if isinstance(atom, Literal):
+            var = self._constants.setdefault((id(atom.val), atom.aval), Var(atom.aval))
+            self._run.inputs[var] = atom
+            return var
+        if atom not in self._inside and atom in self.views:
+            self.join(self.views[atom])
+        elif atom not in self._inside:
+            self._run.inputs[atom] = atom
+        return atom

@@ -1,0 +1,84 @@
+"""The operations that move no data inside a run, and the strides that they make."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from jax.extend.core import JaxprEqn
+
+MAX_RANK = 8  # `kMaxOperandRank`.
+
+
+@dataclass(frozen=True)
+class View:
+    """Some elements of a dense array. The strides and the offset count elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int = 0
+
+    @classmethod
+    def dense(cls, shape: Sequence[int], offset: int = 0) -> Self:
+        return cls(tuple(shape), tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))), offset)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_dense(self) -> bool:
+        return self == View.dense(self.shape, self.offset)
+
+    def reshaped(self, shape: Sequence[int]) -> "View | None":
+        """`None` if no strides give that shape."""
+        if self.size == 0:
+            return View.dense(shape)
+        axes = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size > 1]
+        strides, stride, left = [], 1, 1  # `left` is what remains of a stretch of evenly spaced elements.
+        for size in reversed(shape):
+            if left == 1 and size > 1:
+                left, stride = axes.pop()
+                while axes and axes[-1][1] == left * stride:
+                    left *= axes.pop()[0]
+            if left % size:
+                return None
+            strides.append(stride)
+            stride, left = stride * size, left // size
+        return View(tuple(shape), tuple(reversed(strides)), self.offset)
+
+    def sliced(self, starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> "View | None":
+        offset = self.offset + sum(start * stride for start, stride in zip(starts, self.strides, strict=True))
+        strides = tuple(step * stride for step, stride in zip(steps, self.strides, strict=True))
+        # That gives the axes of size 1 the strides that they would have if it were dense.
+        return View(tuple(shape), strides, offset).reshaped(shape)
+
+
+def is_view(equation: JaxprEqn) -> bool:
+    name = equation.primitive.name
+    if name not in ("reshape", "squeeze", "broadcast_in_dim", "slice", "split", "unstack"):
+        return False
+    types: list[Any] = [atom.aval for atom in (*equation.invars, *equation.outvars)]
+    if len(equation.invars) > 1 or len(types) == 1 or any(each.ndim > MAX_RANK for each in types):
+        return False
+    if name == "broadcast_in_dim":
+        axes = list(equation.params["broadcast_dimensions"])
+        return axes == sorted(axes) and types[0].size == types[1].size
+    return equation.params.get("dimensions") is None if name == "reshape" else True
+
+
+def apply_view(equation: JaxprEqn, view: View) -> list[View | None]:
+    """Each of its results, or `None` for one that needs its operand dense."""
+    name, params = equation.primitive.name, equation.params
+    types: list[Any] = [var.aval for var in equation.outvars]
+    shapes, ones = [each.shape for each in types], [1] * len(view.shape)
+    if name == "slice":
+        return [view.sliced(params["start_indices"], params["strides"] or ones, shapes[0])]
+    if name not in ("split", "unstack"):
+        return [view.reshaped(shapes[0])]
+    axis, starts, parts = params["axis"], [0] * len(ones), []
+    for shape, size in zip(shapes, params.get("sizes", [1] * len(shapes)), strict=True):
+        part = view.sliced(starts, ones, (*view.shape[:axis], int(size), *view.shape[axis + 1 :]))
+        parts.append(part and part.reshaped(shape))
+        starts[axis] += int(size)
+    return parts
