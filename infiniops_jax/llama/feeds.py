@@ -40,7 +40,10 @@ class PrefillFeed(NamedTuple):
     draws: Draws | None
 
 
-def lay_out(step: Step, page_size: int) -> DecodeFeed | PrefillFeed:
+Feed = DecodeFeed | PrefillFeed
+
+
+def lay_out(step: Step, page_size: int) -> Feed:
     pieces, (rows, padded_tokens, table_width) = step.pieces, step.shape
     table = np.zeros((rows, table_width), np.int32)
     for row, piece in enumerate(pieces):
@@ -68,12 +71,12 @@ def lay_out(step: Step, page_size: int) -> DecodeFeed | PrefillFeed:
     )
 
 
-def pack(feed: PrefillFeed) -> np.ndarray:
+def pack(feed: Feed) -> np.ndarray:
     """One transfer in place of several, each of which costs the host 0.1 ms."""
     return np.concatenate([part.view(np.int32).ravel() for part in jax.tree.leaves(feed)])
 
 
-def unpack(packed: jax.Array, like: PrefillFeed) -> PrefillFeed:
+def unpack(like: Feed, packed: jax.Array) -> Feed:
     parts, structure = jax.tree.flatten(like)
     flat = jnp.split(packed, np.cumsum([part.size for part in parts[:-1]]))
     arrays = [x.view(part.dtype).reshape(part.shape) for x, part in zip(flat, parts, strict=True)]

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec
 from infiniops_jax.llama import steps
 from infiniops_jax.llama.config import Config
 from infiniops_jax.llama.device import AXIS, Devices
-from infiniops_jax.llama.feeds import DecodeFeed, PrefillFeed, lay_out, pack, unpack
+from infiniops_jax.llama.feeds import Feed, lay_out, pack, unpack
 from infiniops_jax.llama.model import Operators, Weights
 from infiniops_jax.llama.scheduler import Step
 from infiniops_jax.llama.shapes import Limits
@@ -21,12 +21,14 @@ from infiniops_jax.llama.shapes import Limits
 _logger = logging.getLogger("infiniops_jax.llama")
 
 _report = jax.jit(steps.report, donate_argnums=0, keep_unused=True)
+_refill = jax.jit(unpack, donate_argnums=0, keep_unused=True)
 
 
 class Runner:
     """If a step's buffers moved, XLA would record its graph again.
 
-    So a step that repeats allocates nothing: its feed stays on the device, and results go round a ring.
+    So each kind of step keeps its feed's buffers, one that repeats sends nothing, and results go round
+    a ring.
     """
 
     def __init__(
@@ -57,6 +59,8 @@ class Runner:
         self.state = steps.State([], blank())
         self._pool_pages = 0
         self._feed: Any = None
+        self._kind: Any = None  # Of that feed: its shape, and whether it samples.
+        self._idle_feeds: dict[Any, Feed] = {}
         self._unreported = 0
         self._reports: deque[tuple[jax.Array, int]] = deque()  # Each with its number of new steps.
         self._unread: list[tuple[list[int], list[float]]] = []  # Newest first.
@@ -65,13 +69,10 @@ class Runner:
     def launch(self, step: Step, pool_pages: int) -> None:
         if self._pool_pages < pool_pages:
             self._grow_caches(pool_pages)
-        feed = self._feed if step.repeats else lay_out(step, self._limits.page_size)
-        if isinstance(feed, PrefillFeed):
-            packed = self._devices.replicate(pack(feed))
-            self.state = self._compiled_for(step, feed, packed)(self.weights, self.state, packed)
-        else:
-            feed = feed if step.repeats else jax.tree.map(self._devices.replicate, feed)
-            self.state, self._feed = self._compiled_for(step, feed, feed)(self.weights, self.state, feed)
+        if not step.repeats:
+            self._send(lay_out(step, self._limits.page_size), step)
+        result = self._compiled_for(step)(self.weights, self.state, self._feed)
+        self.state, self._feed = (result, self._feed) if step.shape.tokens else result
         self._unreported += 1
         if not step.repeats or self._unreported == self._limits.steps_per_report:
             self._send_report()
@@ -93,24 +94,30 @@ class Runner:
         self._reports.append((report, self._unreported))
         self._unreported = 0
 
-    def _compiled_for(self, step: Step, feed: DecodeFeed | PrefillFeed, sent: Any) -> jax.stages.Compiled:
-        key = step.shape, self._pool_pages, feed.draws is not None
+    def _send(self, feed: Feed, step: Step) -> None:
+        """Into the buffers that the last step of its kind had."""
+        if self._feed is not None:
+            self._idle_feeds[self._kind] = self._feed
+        self._kind = step.shape, feed.draws is not None
+        if self._kind in self._idle_feeds:
+            packed = self._devices.replicate(pack(feed)) if self._devices.size > 1 else pack(feed)
+            self._feed = _refill(self._idle_feeds.pop(self._kind), packed)
+        else:
+            self._feed = jax.tree.map(self._devices.replicate, feed)
+
+    def _compiled_for(self, step: Step) -> jax.stages.Compiled:
+        key, tokens = (*self._kind, self._pool_pages), step.shape.tokens
         if key not in self.compiled:
-            kind = "prefill" if step.shape.tokens else "decode"
+            kind = "prefill" if tokens else "decode"
             _logger.info(
-                "Compiling the %s step (batch %d, tokens %d)", kind, step.shape.rows, len(feed.tokens)
+                "Compiling the %s step (batch %d, tokens %d)", kind, step.shape.rows, len(self._feed.tokens)
             )
-            self.compiled[key] = self._jit(feed).lower(self.weights, self.state, sent).compile()
+            self.compiled[key] = self._jit(not tokens).lower(self.weights, self.state, self._feed).compile()
         return self.compiled[key]
 
-    def _jit(self, feed: DecodeFeed | PrefillFeed) -> Any:
-        def prefill(weights: Weights, state: steps.State, packed: jax.Array) -> steps.State:
-            return steps.prefill(config, ops, weights, state, unpack(packed, like))
-
+    def _jit(self, decodes: bool) -> Any:
         # JAX's caches may keep the function, so it must not refer to this runner's arrays.
-        config, ops, like = self._config, self._ops, jax.eval_shape(lambda feed: feed, feed)
-        decodes = isinstance(feed, DecodeFeed)
-        step: Any = partial(steps.decode, config, ops) if decodes else prefill
+        step: Any = partial(steps.decode if decodes else steps.prefill, self._config, self._ops)
         if self._devices.size > 1:
             weights, state = jax.tree.map(lambda array: array.sharding.spec, (self.weights, self.state))
             step = jax.shard_map(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+import infiniops_jax
 from infiniops_jax.llama.config import Config
 from infiniops_jax.llama.feeds import DecodeFeed, Draws, PrefillFeed
 from infiniops_jax.llama.model import Cache, Decode, Operators, Prefill, Weights, forward
@@ -18,8 +19,8 @@ class State(NamedTuple):
 
 def prefill(config: Config, ops: Operators, weights: Weights, state: State, feed: PrefillFeed) -> State:
     batch = Prefill(_resolve(feed.tokens, state), *feed[1:-1])
-    logits, caches = forward(config, ops, weights, batch, state.caches)
-    tokens, logprobs = _pick(ops, logits, feed.draws, feed.positions[feed.last_tokens])
+    positions = feed.positions[feed.last_tokens]
+    tokens, logprobs, caches = _next_tokens(config, ops, weights, batch, state.caches, feed.draws, positions)
     return State(caches, _results_with(tokens, logprobs, state))
 
 
@@ -28,8 +29,9 @@ def decode(
 ) -> tuple[State, DecodeFeed]:
     """Also gives the feed of the step after, so that the host sends nothing while the rows stay."""
     batch = Decode(_resolve(feed.tokens, state), feed.lengths.clip(0), feed.lengths, feed.block_table)
-    logits, caches = forward(config, ops, weights, batch, state.caches)
-    tokens, logprobs = _pick(ops, logits, feed.draws, batch.positions)
+    tokens, logprobs, caches = _next_tokens(
+        config, ops, weights, batch, state.caches, feed.draws, batch.positions
+    )
     next_feed = feed._replace(tokens=tokens, lengths=feed.lengths + (feed.lengths >= 0))
     return State(caches, _results_with(tokens, logprobs, state)), next_feed
 
@@ -43,19 +45,29 @@ def _resolve(tokens: jax.Array, state: State) -> jax.Array:
     return jnp.where(tokens < 0, state.results[0, 0].take(~tokens, mode="clip"), tokens)
 
 
+@infiniops_jax.fuse
+def _next_tokens(
+    config: Config,
+    ops: Operators,
+    weights: Weights,
+    batch: Prefill | Decode,
+    caches: list[Cache],
+    draws: Draws | None,
+    positions: jax.Array,
+) -> tuple[jax.Array, jax.Array, list[Cache]]:
+    logits, caches = forward(config, ops, weights, batch, caches)
+    tokens, logprobs = _pick(ops, logits, draws, positions)
+    return tokens.astype(jnp.int32), logprobs, caches
+
+
 def _pick(
     ops: Operators, logits: jax.Array, draws: Draws | None, positions: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     if draws is None:
-        tokens = ops.argmax(logits, -1).astype(jnp.int32)
-        chosen = jnp.take_along_axis(logits, tokens[:, None], 1, mode="promise_in_bounds")
-        return tokens, -jnp.log(jnp.exp(logits - chosen).sum(-1))
+        return ops.argmax(logits, -1), jax.nn.log_softmax(logits).max(-1)
     seeds = jax.random.wrap_key_data(draws.seeds, impl="threefry2x32")
     keys = jax.vmap(jax.random.fold_in)(seeds, positions)
-    tokens, logprobs = ops.sample(
-        logits, keys, temperature=draws.temperature, top_k=draws.top_k, top_p=draws.top_p
-    )
-    return tokens.astype(jnp.int32), logprobs
+    return ops.sample(logits, keys, temperature=draws.temperature, top_k=draws.top_k, top_p=draws.top_p)
 
 
 def _results_with(tokens: jax.Array, logprobs: jax.Array, state: State) -> jax.Array:

@@ -10,7 +10,7 @@ from infiniops_jax import providers
 from infiniops_jax.llama import LLM, steps
 from infiniops_jax.llama.options import Options
 from support.checkpoints import QWEN3, reference_logprobs, write_checkpoint
-from support.hlo import custom_calls, makers_of
+from support.hlo import custom_calls, makers_of, operator_calls
 
 pytestmark = pytest.mark.providers("cpu", "cuda")
 
@@ -47,7 +47,8 @@ def test_it_is_the_diagram_and_copies_no_cache_or_weight(implementation, tmp_pat
         "silu_and_mul": LAYERS,
         "argmax": 1,
     }
-    assert custom_calls(decode) == {f"infiniops_{implementation}_{name}": n for name, n in diagram.items()}
+    assert custom_calls(decode) == {f"infiniops_{implementation}_run": 1}
+    assert operator_calls(decode) == {f"infiniops_{implementation}_{name}": n for name, n in diagram.items()}
 
     caches = jax.tree.leaves(state.caches)
     matrices = [array for array in jax.tree.leaves(runner.weights) if array.ndim == 2]
@@ -64,7 +65,7 @@ def test_it_is_the_diagram_and_copies_no_cache_or_weight(implementation, tmp_pat
 
 def test_sampling_takes_the_place_of_argmax_and_sorts_nothing(implementation, checkpoint):
     _, decode, _ = start(checkpoint, implementation, [[1, 2, 3]], temperature=1, top_k=5, top_p=0.5)
-    calls = custom_calls(decode)
+    calls = operator_calls(decode)
     assert (calls[f"infiniops_{implementation}_sample"], calls[f"infiniops_{implementation}_argmax"]) == (
         1,
         0,
