@@ -75,3 +75,16 @@ def time_prefill(
         for _ in range(PREFILL_LAYERS)
     ]
     return timed(lambda layers: [attend(*qkv) for qkv in layers], layers) / len(layers)
+
+
+def time_gemm(product: Callable[..., jax.Array], work: Work, wrap: Callable[..., Any] = lambda f: f) -> float:
+    """The time of one product(a, b, bias), among many on weights of their own."""
+    (rows, depth, width), count = work.sizes, int(2e9 // work.bytes)
+    shape = (depth, width) if work.option else (width, depth)
+    layers = [(normal(rows, depth), normal(*shape), normal(width)) for _ in range(count)]
+    # Separate activations keep XLA from joining the products, and one result keeps the host's part small.
+    products = wrap(lambda layers: [product(*layer) for layer in layers])
+    return (
+        timed(lambda layers: sum(y[0, 0] for y in jax.lax.optimization_barrier(products(layers))), layers)
+        / count
+    )

@@ -1,4 +1,4 @@
-"""infiniops_jax: the attention operators under `jax.jit`, and the models through `LLM.generate`."""
+"""infiniops_jax: attention and `gemm` under `jax.jit`, and the models through `LLM.generate`."""
 
 import functools
 import json
@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax_timing import time_decode, time_prefill
-from workloads import HEADS, KV_HEADS, VOCABULARY, Model, Work, block_table, bounds, serve
+from jax_timing import time_decode, time_gemm, time_prefill
+from workloads import HEADS, KV_HEADS, Model, Work, block_table, bounds, serve
 
 import infiniops_jax as ops
 from infiniops_jax import providers
@@ -84,10 +84,15 @@ def chunked(work: Work, implementation: str = "cuda") -> float:
     return time_decode(_varlen(work, table, implementation), work, (*kv_axes, *work.heads.kv_shape), dtype)
 
 
+def gemm(work: Work) -> float:
+    product = functools.partial(ops.gemm, trans_b=not work.option, implementation="cuda")
+    return time_gemm(product, work, ops.fuse)
+
+
 def make_llm(model: Model, prefix_caching: bool = False) -> LLM:
     config = {
-        "model_type": "llama",
-        "vocab_size": VOCABULARY,
+        "model_type": model.family,
+        "vocab_size": model.vocabulary,
         "hidden_size": model.hidden,
         "intermediate_size": model.mlp,
         "num_hidden_layers": model.layers,
@@ -137,6 +142,7 @@ _BY_KIND: dict[str, Callable[..., Any]] = {
     "decode": decode,
     "prefill": prefill,
     "chunked": chunked,
+    "gemm": gemm,
     "step": step,
     "prompt": prompt,
 }

@@ -1,4 +1,4 @@
-"""What JAX itself offers: cuDNN and Pallas attention, and a Llama step in plain jax.numpy."""
+"""What JAX itself offers: cuDNN and Pallas attention, XLA's dot, and a Llama step in plain jax.numpy."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax_timing import normal, time_decode, time_prefill, timed
+from jax_timing import normal, time_decode, time_gemm, time_prefill, timed
 from workloads import HEADS, KV_HEADS, VOCABULARY, Model, Work, block_table, seconds, serve
 
 
@@ -42,6 +42,10 @@ def prefill_cudnn(work: Work) -> float:
     attend = partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
     axes = len(work.lengths), work.lengths[0]
     return time_prefill(attend, work, axes, axes)
+
+
+def gemm_dot(work: Work) -> float:
+    return time_gemm(lambda a, b, c: a @ b.T + c, work)
 
 
 @functools.lru_cache(maxsize=1)
@@ -123,6 +127,7 @@ _PEERS = {
     "matmul": {"jax": probe_matmul},
     "decode": {"jax-cudnn": decode_cudnn, "jax-pallas": decode_pallas},
     "prefill": {"jax-cudnn": prefill_cudnn},
+    "gemm": {"jax-dot": gemm_dot},
     "step": {"jax-plain": step_plain},
 }
 

@@ -273,9 +273,9 @@ def takes(who: str, work: Work) -> bool:
 
 
 def contenders(work: Work) -> Iterator[tuple[str, Callable[[], Any]]]:
-    function, names = _PEERS[work.kind]
+    function, names = _PEERS.get(work.kind, (None, []))
     for who in names:
-        if takes(who, work):
+        if function and takes(who, work):
             yield who, partial(function, who, work)
 
 

@@ -39,13 +39,15 @@ USUAL_HEADS = Heads()
 
 @dataclass(frozen=True)
 class Model:
-    """The shape of Llama 3.1 8B, or of Llama 3.2 1B."""
+    """The shape of Llama 3.1 8B, of Llama 3.2 1B, or of Qwen3-4B. The peers have only the first two."""
 
     name: str
     layers: int
     hidden: int
     mlp: int
     head_size: int
+    vocabulary: int = VOCABULARY
+    family: str = "llama"
 
     @property
     def heads(self) -> Heads:
@@ -57,7 +59,7 @@ class Model:
 
     @property
     def head_weights(self) -> int:
-        return VOCABULARY * self.hidden
+        return self.vocabulary * self.hidden
 
 
 @dataclass(frozen=True)
@@ -76,13 +78,14 @@ class Work:
     page_size: int = 0  # 0 for packed keys.
     table_keys: int = 0  # The block table is padded to hold this many keys a row.
     model: Any = None
-    option: str = ""  # One of ours.py's OPTIONS.
+    sizes: Sequence[int] = ()  # A gemm's rows, depth and width.
+    option: str = ""  # One of ours.py's OPTIONS, or a gemm's layout.
     base: str = ""  # If set, the work is compared with our own time on that one, and with no peer.
 
     @property
     def uniform(self) -> bool:
         """Whether every sequence has as many queries as the others."""
-        return len(set(self.queries)) == 1
+        return len(set(self.queries)) <= 1
 
 
 def kv_bytes(lengths: Sequence[int], heads: Heads) -> int:
@@ -120,6 +123,11 @@ def _with(option: str, work: Work, base: Work | None = None, share: float = 1) -
     return _variant(option, work, base, option=option, **left)
 
 
+def _gemm(rows: int, depth: int, width: int) -> Work:
+    read, name = 2 * depth * width, f"gemm {rows}x{depth}x{width}"
+    return Work("gemm", name, read / 1e9, "GB/s", read, rows * read, sizes=(rows, depth, width))
+
+
 def _step(model: Model, batch: int, mean_context: int) -> Work:
     lengths, weights = [mean_context] * batch, model.layer_weights + model.head_weights
     read, flops = 2 * weights + model.layers * kv_bytes(lengths, model.heads), 2 * batch * weights
@@ -136,6 +144,7 @@ def _prompt(model: Model, length: int) -> Work:
 
 
 LARGE, SMALL = Model("8B", 32, 4096, 14336, 128), Model("1B", 16, 2048, 8192, 64)
+QWEN = Model("Qwen3-4B", 36, 2560, 9728, 128, 151936, "qwen3")
 _PROBE_BYTES, _PROBE_FLOPS = 2**32, 2 * 8192**3
 _RAGGED = [32768] + [256 + 24 * i for i in range(63)]
 _SHORT, _LONG = decode_work("1x4k", [4096]), decode_work("1x32k", [32768])
@@ -149,6 +158,16 @@ MAIN_DECODES = [
     decode_work("ragged", _RAGGED),
 ]
 MAIN_PREFILLS = [_prefill("1x2k", [2048]), _prefill("8x1k", [1024] * 8), _PROMPT, _prefill("1x32k", [32768])]
+_GEMMS = [
+    _gemm(rows, *shape) for shape in [(4096, 4096), (14336, 4096), (4096, 28672)] for rows in (1, 16, 64)
+]
+MODELS = [
+    *(_step(LARGE, *shape) for shape in [(1, 160), (16, 160), (64, 160), (16, 4096)]),
+    _prompt(LARGE, 2048),
+    *(_step(SMALL, *shape) for shape in [(1, 160), (64, 160)]),
+    _prompt(SMALL, 2048),
+    _step(QWEN, 1, 160),
+]
 WORKLOADS = [
     Work("read", "limit read", _PROBE_BYTES / 1e9, "GB/s", bytes=_PROBE_BYTES),
     Work("matmul", "limit matmul", _PROBE_FLOPS / 1e12, "TFLOP/s", flops=_PROBE_FLOPS),
@@ -176,10 +195,9 @@ WORKLOADS = [
     *(_variant("in a table for 128k keys", work, table_keys=131072) for work in (_SHORT, _BATCH)),
     *(_variant("paged", work, page_size=PAGE_SIZE) for work in MAIN_PREFILLS),
     _variant("pages of 1", _PROMPT, page_size=1),
-    *(_step(LARGE, *shape) for shape in [(1, 160), (16, 160), (64, 160), (16, 4096)]),
-    _prompt(LARGE, 2048),
-    *(_step(SMALL, *shape) for shape in [(1, 160), (64, 160)]),
-    _prompt(SMALL, 2048),
+    *_GEMMS,
+    *(_variant("[in, out]", work, option="[in, out]") for work in _GEMMS),
+    *MODELS,
 ]
 PREFILL_LAYERS = 4
 
@@ -229,10 +247,11 @@ def serve(
     """An engine's main: time who it has for each workload, and print one JSON line for each.
 
     A measurement gives seconds, or seconds and a note. One that fails is reported as such.
-    Work with a base is only for an engine that runs `variants`.
+    Work with a base, and Qwen3, is only for an engine that runs `variants`.
     """
     for work in selected(sys.argv[1:]):
-        for who, measure in contenders(work) if variants or not work.base else ():
+        is_for_peers = not work.base and work.model is not QWEN
+        for who, measure in contenders(work) if variants or is_for_peers else ():
             record: dict[str, Any] = {"work": work.name, "who": who}
             try:
                 outcome = measure()
