@@ -1,4 +1,6 @@
+import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -29,3 +31,13 @@ def test_tensor_parallel_gives_the_text_of_one_device(capsys, monkeypatch, tmp_p
         runpy.run_path(str(EXAMPLES / "tensor_parallel.py"))
         results = LLM(folder).generate(["The capital of France is", "Water boils at"], max_new_tokens=16)
     assert capsys.readouterr().out == "".join(f"{result.text}\n" for result in results)
+
+
+def test_the_fused_decoder_is_one_run_and_gives_the_plain_one_s_tokens():
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / "fused_decoder.py"], capture_output=True, text=True, check=True
+    )
+    plain, fused = re.findall(r"\[.*\]", done.stdout)
+    assert plain == fused
+    assert len(set(plain.split())) > 4
+    assert re.findall(r"fuse: a run .* ends at (.*)", done.stderr) == ["`return`"]
