@@ -20,7 +20,7 @@ def blocks(page, language):
 
 
 @pytest.mark.providers("cpu", "cuda")
-@pytest.mark.parametrize("page", ["porting.md", "in-place.md"])
+@pytest.mark.parametrize("page", ["porting.md", "in-place.md", "fuse.md"])
 def test_a_pages_code_runs(implementation, page):
     code = blocks(page, "python")
     assert code
@@ -28,8 +28,8 @@ def test_a_pages_code_runs(implementation, page):
 
 
 def bare_signature(function):
-    *parameters, last = inspect.signature(function).parameters.values()
-    assert last.name == "implementation"
+    parameters = list(inspect.signature(function).parameters.values())
+    assert function is ops.fuse or parameters.pop().name == "implementation"
     bare = [parameter.replace(annotation=inspect.Parameter.empty) for parameter in parameters]
     return f"{function.__name__}{inspect.Signature(bare)}"
 
@@ -92,13 +92,12 @@ CALLS = {
     "Attention in float32": attention("float32"),
     "Attention with a head size": attention(head_size=60),
     "Derivatives of attention": list(map(derivative, attention())),
-    "16-bit `gemm` of up to 16": [gemm(1), gemm(16, width=5, dtype="float16")],
+    "16-bit `gemm` of up to 64": [gemm(1), gemm(64, width=5, dtype="float16"), gemm(1, trans_b=False)],
     "16-bit `gemm` of up to 256": [gemm(256, layer=0), gemm(1, trans_b=False, layer=0)],
     "Those two": [gemm(1, depth=12), gemm(1, width=12, trans_b=False, layer=0)],
     "Any other `gemm`": [
-        gemm(17),
+        gemm(65),
         gemm(257, layer=0),
-        gemm(1, trans_b=False),
         gemm(1, dtype="float32"),
         partial(ops.gemm, ones(8, 8), ones(8, 8), trans_a=True, trans_b=True),
         partial(ops.gemm, TOKEN, TOKEN, trans_b=True),

@@ -99,14 +99,14 @@ class CudaProvider(NativeProvider):
             "float32": a.dtype == jnp.float32,
             "`trans_a`": call.options["trans_a"],
             "a batch of weights": b.ndim > (2 if layer is None else 3),
-            f"a last axis that is no multiple of {PACKET}": a.shape[-1] % PACKET or b.shape[-1] % PACKET,
+            f"a depth that is no multiple of {PACKET}": a.shape[-1] % PACKET,
             f"over {most_rows} rows": math.prod(a.shape[:-1]) > most_rows,
         }
         return next((f"with {case}, it is XLA's dot" for case, holds in for_xla.items() if holds), None)
 
     def alignment(self, call: Call, operand: str) -> int:
         if call.operator == "gemm":
-            return _PACKET_BYTES if operand in ("a", "b") else 1
+            return _PACKET_BYTES if operand == "a" or (operand == "b" and call.options["trans_b"]) else 1
         is_heads = call.operator.startswith("flash_attn") and operand in ("q", "k", "v", "k_cache", "v_cache")
         return _PACKET_BYTES if is_heads else 1
 

@@ -7,9 +7,9 @@ namespace infiniops::cuda {
 namespace {
 
 Status ExpectKernel(const Gemm& op) {
-  if (op.trans_a || op.batched() || !FitWholePackets(op.a, op.b)) {
+  if (op.trans_a || op.batched() || !FitWholePackets(op.a, op.trans_b ? op.b : Tensor{})) {
     return InvalidArgument(
-        "the CUDA kernels take no `trans_a` and no batch, and last axes that are a multiple of 8, "
+        "the CUDA kernels take no `trans_a` and no batch, and a depth that is a multiple of 8, "
         "got ",
         op.a.shape, " and ", op.b.shape);
   }
@@ -21,7 +21,7 @@ Status ExpectKernel(const Gemm& op) {
 bool Takes(const GemmFold& fold, const Device& device) {
   const Gemm& op = fold.gemm;
   if (op.a.dtype == DType::kFloat32 || op.b.empty() || !ExpectKernel(op).ok() ||
-      !gemm::AreMatrices(op.a, fold.gate ? fold.gate->out : op.out) ||
+      !FitWholePackets(op.b) || !gemm::AreMatrices(op.a, fold.gate ? fold.gate->out : op.out) ||
       (fold.norm && !gemm::CanFold(*fold.norm)) || (fold.gate && op.out.dtype != op.a.dtype)) {
     return false;
   }

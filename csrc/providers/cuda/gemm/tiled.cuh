@@ -1,12 +1,12 @@
-// gemm for the rows of a large decode batch, and for [depth, width] weights. It serves `layer=`,
-// where XLA's dot would first copy the layer out.
+// gemm for what the other kernels leave: the rows of a large decode batch, and [depth, width]
+// weights of any width.
 //
 // A block owns 32 columns of up to 64 rows. Both operands pass through a ring of shared memory, 128
 // depths a stage, of which each warp multiplies a quarter.
 #pragma once
 
 #include "providers/cuda/gemm/epilogue.cuh"
-#include "providers/cuda/shared_tile.cuh"
+#include "providers/cuda/gemm/ragged_tile.cuh"
 
 namespace infiniops::cuda::gemm {
 
@@ -20,16 +20,20 @@ struct TiledParams {
   int rows, width, depth, row_blocks;
 };
 
-// `kDepthLast` says that the weights are [width, depth].
-template <class T, int kRowTilesValue, bool kDepthLastValue>
+enum WeightLayout { kWidthByDepth, kDepthByWidth, kDepthByRaggedWidth };
+
+template <class T, int kRowTilesValue, int kLayout>
 struct TiledTile {
   static constexpr int kRowTiles = kRowTilesValue, kRows = 16 * kRowTiles;
-  static constexpr bool kDepthLast = kDepthLastValue;
+  static constexpr bool kDepthLast = kLayout == kWidthByDepth,
+                        kRagged = kLayout == kDepthByRaggedWidth;
   static constexpr int kColumns = 32, kDepth = 128, kWarps = 4, kThreads = kWarps * kWarpSize;
   static constexpr int kWeightRows = kDepthLast ? kColumns : kDepth;
   using Activations = SharedTile<T, kDepth>;
   using Weights = SharedTile<T, kDepthLast ? kDepth : kColumns>;
-  static constexpr int kStageBytes = (kRows + kColumns) * kDepth * sizeof(T);
+  using Ragged = RaggedTile<T, kDepth, kColumns>;
+  static constexpr int kStageBytes =
+      kRows * kDepth * sizeof(T) + (kRagged ? Ragged::kBytes : kColumns * kDepth * sizeof(T));
   static constexpr int kStages = 96 * 1024 / kStageBytes, kSharedBytes = kStages * kStageBytes;
   using WarpSums = float[kWarps][kRows][kColumns + 8];  // The padding spreads rows over the banks.
   static_assert(sizeof(WarpSums) <= kSharedBytes && kSharedBytes <= kPortableSharedBytes);
@@ -63,6 +67,10 @@ __global__ void __launch_bounds__(Tile::kThreads)
   const auto weights_of = [&](int stage) {
     return Weights{activations_of(stage).Skip(Tile::kRows).base};
   };
+  const auto ragged_of = [&](int stage) {
+    return typename Tile::Ragged{weights_of(stage).base, weights + first_column,
+                                 params.weight_row_stride};
+  };
   const auto fill = [&](int stage, int start) {
     if (start < depth) {
 #pragma unroll
@@ -71,12 +79,15 @@ __global__ void __launch_bounds__(Tile::kThreads)
                                    lane_sources[i] + start, lane_row(i) < params.rows,
                                    depth - start);
       }
+      if constexpr (Tile::kRagged) {
+        ragged_of(stage).template Fill<Tile::kThreads>(start, depth, params.width - first_column);
+      }
       const int row_start = Tile::kDepthLast ? first_column : start,
                 row_end = Tile::kDepthLast ? params.width : depth;
       const int channel = Tile::kDepthLast ? start : first_column,
                 channel_end = Tile::kDepthLast ? depth : params.width;
 #pragma unroll
-      for (int row = 0; row < kWarpWeightRows; row += Weights::kFillRows) {
+      for (int row = 0; !Tile::kRagged && row < kWarpWeightRows; row += Weights::kFillRows) {
         const int own = row_start + warp * kWarpWeightRows + row + Weights::FilledRow();
         weights_of(stage)
             .Skip(warp * kWarpWeightRows)
@@ -104,7 +115,8 @@ __global__ void __launch_bounds__(Tile::kThreads)
         a[tile] = activations_of(stage).template LoadA<T>(tile, step);
 #pragma unroll
       for (int block = 0; block < Tile::kColumns / 16; ++block) {
-        const ptx::Fragment b = Tile::kDepthLast
+        const ptx::Fragment b = Tile::kRagged ? ragged_of(stage).LoadB(step, block)
+                                : Tile::kDepthLast
                                     ? weights_of(stage).template LoadB<T>(block, step)
                                     : weights_of(stage).template LoadBTransposed<T>(step, block);
 #pragma unroll
@@ -141,8 +153,8 @@ __global__ void __launch_bounds__(Tile::kThreads)
 
 template <class T, int kRowTiles>
 Status LaunchTiled(const Gemm& op, const Context& context) {
-  const auto launch = [&](auto depth_last) {
-    using Tile = TiledTile<T, kRowTiles, decltype(depth_last)::value>;
+  const auto launch = [&](auto layout) {
+    using Tile = TiledTile<T, kRowTiles, decltype(layout)::value>;
     const int rows = op.rows(), width = op.width(), row_blocks = CeilDiv(rows, Tile::kRows);
     const TiledParams<T> params{Epilogue<T>::Of(op),
                                 op.a.rows<const T>(),
@@ -158,7 +170,9 @@ Status LaunchTiled(const Gemm& op, const Context& context) {
     return Launch<TiledKernel<T, Tile>>(context, {blocks, dim3(Tile::kThreads), Tile::kSharedBytes},
                                         params);
   };
-  return op.trans_b ? launch(std::true_type{}) : launch(std::false_type{});
+  if (op.trans_b) return launch(Constant<kWidthByDepth>{});
+  return FitWholePackets(op.b) ? launch(Constant<kDepthByWidth>{})
+                               : launch(Constant<kDepthByRaggedWidth>{});
 }
 
 }  // namespace infiniops::cuda::gemm

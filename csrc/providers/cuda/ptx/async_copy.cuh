@@ -45,6 +45,13 @@ __device__ __forceinline__ void CopyHalfAsync(uint32_t target, const void* sourc
 
 #undef INFINIOPS_COPY_ASYNC
 
+// Starts a copy of the first `bytes` of 16, and writes zeros for the rest.
+__device__ __forceinline__ void CopySomeAsync(uint32_t target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(bytes)
+               : "memory");
+}
+
 // Brings the 32 bytes round `source` into the L1, by copying four of them to where nobody looks.
 // The instruction `prefetch` measured slower.
 __device__ __forceinline__ void PrefetchToL1(const void* source, uint32_t scrap) {
