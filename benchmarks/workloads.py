@@ -159,7 +159,9 @@ MAIN_DECODES = [
 ]
 MAIN_PREFILLS = [_prefill("1x2k", [2048]), _prefill("8x1k", [1024] * 8), _PROMPT, _prefill("1x32k", [32768])]
 _GEMMS = [
-    _gemm(rows, *shape) for shape in [(4096, 4096), (14336, 4096), (4096, 28672)] for rows in (1, 16, 64)
+    _gemm(rows, *shape)
+    for shape in [(4096, 4096), (14336, 4096), (4096, 28672), (4096, 50257)]
+    for rows in (1, 16, 64)
 ]
 MODELS = [
     *(_step(LARGE, *shape) for shape in [(1, 160), (16, 160), (64, 160), (16, 4096)]),

@@ -92,9 +92,13 @@ CALLS = {
     "Attention in float32": attention("float32"),
     "Attention with a head size": attention(head_size=60),
     "Derivatives of attention": list(map(derivative, attention())),
-    "16-bit `gemm` of up to 64": [gemm(1), gemm(64, width=5, dtype="float16"), gemm(1, trans_b=False)],
+    "16-bit `gemm` of up to 64": [
+        gemm(1),
+        gemm(64, width=5, dtype="float16"),
+        gemm(1, width=12, trans_b=False),
+    ],
     "16-bit `gemm` of up to 256": [gemm(256, layer=0), gemm(1, trans_b=False, layer=0)],
-    "Those two": [gemm(1, depth=12), gemm(1, width=12, trans_b=False, layer=0)],
+    "Those two": [gemm(1, depth=12), gemm(1, depth=12, trans_b=False, layer=0)],
     "Any other `gemm`": [
         gemm(65),
         gemm(257, layer=0),

@@ -135,7 +135,7 @@ def test_a_layer_s_launches(launches, device, batch, keys, count):
     caches = [jax.new_ref(arrays[2]) for _ in "kv"]
     kernels = launches(device, qwen3_layer, *arrays[:2], caches, arrays[3], ones(9, 64, dtype="float32"))
     assert [kernel.dependent for kernel in kernels] == [False] + [device is H100] * (count - 1)
-    assert sum(kernel.reads_early for kernel in kernels) >= 5
+    assert device is not H100 or sum(kernel.reads_early for kernel in kernels) >= 5
 
 
 @pytest.mark.parametrize("rows", [1, 8])

@@ -47,6 +47,11 @@ def test_linear_layer(run, normal, dtype, rows, width, depth):
         (8, 30_000, 72),
         (33, 136, 9000),
         (64, 200, 4096),
+        # As [in, out], these rows do not start on 16 bytes.
+        pytest.param(3, 77, 264, marks=pytest.mark.smoke),
+        (1, 1, 8),
+        (20, 130, 1288),
+        (64, 4100, 72),
     ],
 )
 def test_a_decode_batch_with_a_bias(run, normal, rows, width, depth, trans_b):
