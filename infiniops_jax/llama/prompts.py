@@ -1,6 +1,7 @@
 """Turns what a caller passes into token ids, or says what is wrong with it."""
 
-from collections.abc import Mapping
+from array import array
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ def is_conversation(value: Any) -> bool:
     return is_list and all(isinstance(message, Mapping) and "role" in message for message in value)
 
 
-def token_ids(prompt: Any, tokenizer: Tokenizer | None, vocabulary: int) -> list[int]:
+def token_ids(prompt: Any, tokenizer: Tokenizer | None, vocabulary: int) -> Sequence[int]:
     """For text, a `Chat` or ids. An error's message is a clause about the prompt."""
     if isinstance(prompt, str | Chat):
         if tokenizer is None:
@@ -33,4 +34,4 @@ def token_ids(prompt: Any, tokenizer: Tokenizer | None, vocabulary: int) -> list
         raise ValueError(f"it must be text or a list of token ids, got {prompt!r:.60}")
     if (bad := tokens[(tokens < 0) | (tokens >= vocabulary)]).size:
         raise ValueError(f"token ids must be from 0 to {vocabulary - 1}, got {bad[0]}")
-    return tokens.tolist()
+    return array("i", tokens.astype(np.intc).tobytes())
