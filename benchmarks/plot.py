@@ -1,4 +1,4 @@
-"""Draw the main attention workloads from a file that `gpu.py --save` wrote. Needs matplotlib."""
+"""Draw attention or the models from a file that `gpu.py --save` wrote. Needs matplotlib."""
 
 import argparse
 import json
@@ -9,7 +9,7 @@ import matplotlib
 from gpu import Record, limits
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from workloads import MAIN_DECODES, MAIN_PREFILLS, WORKLOADS, Work
+from workloads import MAIN_DECODES, MAIN_PREFILLS, MODELS, WORKLOADS, Work
 
 # For each library, what the names of its contenders hold, and its colour.
 _LIBRARIES = {
@@ -18,6 +18,7 @@ _LIBRARIES = {
     "cuDNN": ("cudnn", "#6dbb9a"),
     "flash-attn": ("flash-attn", "#cf8fb5"),
     "Pallas": ("pallas", "#b3b3b3"),
+    "Plain JAX": ("jax-plain", "#8c7bbd"),
 }
 _STYLE = {
     "font.family": "sans-serif",
@@ -36,23 +37,27 @@ def _best_rate(work: Work, library: str, records: Sequence[Record]) -> float:
 
 def _panel(axes: Axes, title: str, works: Sequence[Work], records: Sequence[Record], limit: float) -> None:
     rates = {library: [_best_rate(work, library, records) for work in works] for library in _LIBRARIES}
+    _bars(axes, [work.name.removeprefix(f"{work.kind} ") for work in works], rates, limit)
+    axes.set_title(f"{title}, {works[0].unit}", fontsize=10)
+
+
+def _bars(axes: Axes, names: Sequence[str], rates: dict[str, list[float]], limit: float) -> None:
     shown = [library for library in rates if any(rates[library])]
     for index, library in enumerate(shown):
         width = 0.8 / len(shown)
-        places = [group - 0.4 + (index + 0.5) * width for group in range(len(works))]
+        places = [group - 0.4 + (index + 0.5) * width for group in range(len(names))]
         axes.bar(places, rates[library], width, color=_LIBRARIES[library][1], label=library)
     axes.axhline(limit, color="#444444", linestyle="--", linewidth=1)
     axes.text(-0.45, 1.015 * limit, f"limit: {limit:,.0f}", color="#444444", va="bottom")
-    axes.set_xticks(range(len(works)), [work.name.removeprefix(f"{work.kind} ") for work in works])
-    axes.set(xlim=(-0.5, len(works) - 0.5), ylim=(0, 1.1 * limit), axisbelow=True)
-    axes.set_title(f"{title}, {works[0].unit}", fontsize=10)
+    axes.set_xticks(range(len(names)), names)
+    axes.set(xlim=(-0.5, len(names) - 0.5), ylim=(0, 1.1 * limit), axisbelow=True)
     axes.yaxis.set_major_formatter("{x:,.0f}")
     axes.grid(axis="y", color="#e6e6e6")
     axes.tick_params(length=0)
     axes.spines[["left", "right", "top"]].set_visible(False)
 
 
-def draw(card: str, records: Sequence[Record]) -> Figure:
+def draw_attention(card: str, records: Sequence[Record]) -> Figure:
     figure = Figure(figsize=(9, 3.3), layout="constrained", facecolor="white")
     left, right = figure.subplots(1, 2, width_ratios=[len(MAIN_DECODES), len(MAIN_PREFILLS)])
     bandwidth, peak = limits(WORKLOADS, records)
@@ -66,13 +71,40 @@ def draw(card: str, records: Sequence[Record]) -> Figure:
     return figure
 
 
+def draw_models(card: str, records: Sequence[Record]) -> Figure:
+    figure = Figure(figsize=(9, 3.3), layout="constrained", facecolor="white")
+    bandwidth, peak = limits(WORKLOADS, records)
+
+    def share(work: Work, library: str) -> float:
+        return (
+            100
+            * _best_rate(work, library, records)
+            / work.size
+            * max(work.bytes / bandwidth, work.flops / peak)
+        )
+
+    axes = figure.subplots()
+    _bars(
+        axes,
+        [work.name.replace(" ", "\n", 1) for work in MODELS],
+        {library: [share(work, library) for work in MODELS] for library in _LIBRARIES},
+        100,
+    )
+    figure.legend(loc="outside lower center", ncols=len(axes.containers), frameon=False)
+    figure.suptitle(f"Models in bfloat16 on the {card}, in percent of its limit", fontsize=11)
+    return figure
+
+
+_PLOTS = {"attention": (draw_attention, [*MAIN_DECODES, *MAIN_PREFILLS]), "models": (draw_models, MODELS)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="from `gpu.py decode prefill --save FILE`")
+    parser.add_argument("plot", choices=list(_PLOTS))
+    parser.add_argument("file", type=Path, help="from `gpu.py --save FILE`")
     parser.add_argument("out", type=Path, help="the SVG file to write")
     flags = parser.parse_args()
-    saved = json.loads(flags.file.read_text())
-    works = [*MAIN_DECODES, *MAIN_PREFILLS]
+    saved, (draw, works) = json.loads(flags.file.read_text()), _PLOTS[flags.plot]
     if missing := [work.name for work in works if not _best_rate(work, "infiniops_jax", saved["records"])]:
         parser.error(f"{flags.file} has no time of ours for {', '.join(missing)}")
     with matplotlib.rc_context(_STYLE):

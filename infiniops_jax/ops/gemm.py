@@ -27,7 +27,7 @@ def gemm(
 
     Args:
         a: `[..., K]`, or `[..., K, M]` with `trans_a`, in float32, float16 or bfloat16.
-        b: `[K, N]`, or `[N, K]` with `trans_b`, in the dtype of `a`. `[N, K]` is the fast layout.
+        b: `[K, N]`, or `[N, K]` with `trans_b`, in the dtype of `a`.
             For a batched product, it also has the axes that `a` has before its last two.
         c: Broadcasts to the result, in the dtype of `a`. It is not read if `beta` is 0.
         alpha: Static under `jit`, as are `beta`, `trans_a` and `trans_b`.
