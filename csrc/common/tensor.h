@@ -110,6 +110,10 @@ struct Tensor {
   int64_t stride(int axis) const { return strides[axis < 0 ? axis + rank() : axis]; }
   bool empty() const { return shape.count() == 0; }
 
+  bool IsDense() const {
+    return std::equal(strides, strides + rank(), Dense(data, dtype, shape).strides);
+  }
+
   Extent extent() const {
     if (!present || empty()) return {};
     int64_t last = 0;

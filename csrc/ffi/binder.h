@@ -85,7 +85,7 @@ class Binder {
   // Takes the workspace, if there is one, and checks that nothing is left over.
   Status Finish(Tensor& workspace) {
     if (next_result_ < results_.size()) Output("workspace", workspace);
-    if (workspace.present && (workspace.rank() != 1 || workspace.stride(0) != 1 ||
+    if (workspace.present && (!workspace.IsDense() ||
                               reinterpret_cast<uintptr_t>(workspace.data) % kWorkspaceAlignment)) {
       Fail("the workspace must be one aligned stretch of bytes, got ", workspace.shape);
     }
