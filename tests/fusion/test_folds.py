@@ -51,6 +51,13 @@ def test_norm_gemm_and_gate(implementation, normal, dtype, rows, depth, half, tr
     assert_same_bits(fused[2], plain[2])
 
 
+def test_a_norm_into_a_wide_gemm(implementation, normal):
+    arguments = normal("float16", 2, 328), normal("float16", 328, 26_008) / 16
+    assert_close_to_plain(
+        *both_ways(lambda x, w: ops.gemm(ops.rms_norm(x, None), w), *arguments), implementation
+    )
+
+
 @pytest.mark.parametrize("rows", [1, 2, 40])
 def test_a_gate_sees_rounded_products_and_so_gives_the_same_bits(implementation, rng, rows):
     # Small integers, so that every sum is exact in float32, in any order.

@@ -44,7 +44,9 @@ def test_linear_layer(run, normal, dtype, rows, width, depth):
         (1, 8, 32776),
         # Every number of splits that a cluster has, then a grid of several waves.
         *((20, 64 * (220 // splits) - 8, 584) for splits in range(2, 9)),
-        (8, 30_000, 72),
+        pytest.param(8, 30_000, 72, marks=pytest.mark.smoke),
+        (1, 26_008, 584),
+        (64, 26_120, 200),
         (33, 136, 9000),
         (64, 200, 4096),
         # As [in, out], these rows do not start on 16 bytes.
@@ -52,6 +54,12 @@ def test_linear_layer(run, normal, dtype, rows, width, depth):
         (1, 1, 8),
         (20, 130, 1288),
         (64, 4100, 72),
+        # The same, in wider blocks.
+        pytest.param(3, 40_001, 72, marks=pytest.mark.smoke),
+        (20, 40_003, 200),
+        (3, 10_002, 584),
+        (20, 10_005, 72),
+        (50, 40_007, 392),
     ],
 )
 def test_a_decode_batch_with_a_bias(run, normal, rows, width, depth, trans_b):

@@ -26,9 +26,15 @@ struct Plan {
 // multiprocessor gets the same work, and the next kernel's blocks start as these end.
 Plan MakePlan(const GemmFold& fold, const Device& device) {
   const Gemm& op = fold.gemm;
-  const int rows = PaddedRows(op.rows()), tiles = fold.gate ? 2 : 1;
-  const int width = op.width() / tiles, clusters = CeilDiv(width, kTileColumns);
+  // Memory gives longer pieces of a row faster, which pays if that leaves enough blocks.
+  const bool is_wide =
+      !fold.gate && !op.trans_b && op.width() >= 3 * kTileColumns * device.multiprocessors;
+  const int rows = PaddedRows(op.rows()), tiles = fold.gate || is_wide ? 2 : 1;
+  const int width = fold.gate ? op.width() / 2 : op.width();
   Layout layout;
+  layout.block_columns = is_wide ? 2 * kTileColumns : kTileColumns;
+  layout.tile_step = fold.gate ? width : kTileColumns;
+  const int clusters = CeilDiv(width, layout.block_columns);
   layout.panels = CeilDiv(op.depth(), kPanelDepth);
   layout.panel_bytes = tiles * kTileBytes + (fold.norm ? 0 : rows * kPanelRowBytes);
 

@@ -16,21 +16,22 @@ struct RaggedTile {
                        kBytes = kRows * kRowPackets * kPacketBytes;
 
   uint32_t base;
-  const T* corner;  // In the weights. It may be any multiple of 8 rows above the tile.
+  const T* corner;  // The tile's first column, in the weights' first row.
   int64_t stride;
 
-  // Starts to copy the rows from `first_row` on. What lies past `end_row` or `columns` becomes
-  // zeros.
+  // Starts to copy the rows from `first_row` on, a multiple of 8. What lies past `end_row` or
+  // `columns` becomes zeros.
   template <int kThreads>
   __device__ __forceinline__ void Fill(int first_row, int end_row, int columns) const {
-    static_assert(kRows % kThreads == 0);
+    const T* const top = corner + first_row * stride;
 #pragma unroll
     for (int first = 0; first < kRows * kRowPackets; first += kThreads) {
-      const int index = first + threadIdx.x, row = first_row + index / kRowPackets;
+      const int index = first + threadIdx.x, row = index / kRowPackets;
+      if (first + kThreads > kRows * kRowPackets && index >= kRows * kRowPackets) break;
       const int column = index % kRowPackets * kPacketValues - Shift(row);
-      const int values = row < end_row ? max(min(columns - column, kPacketValues), 0) : 0;
-      ptx::CopySomeAsync(base + index * kPacketBytes, corner + row * stride + column,
-                         values * sizeof(T));
+      const int bytes = max(min(columns - column, kPacketValues), 0) * sizeof(T);
+      ptx::CopySomeAsync(base + index * kPacketBytes, top + (row * stride + column),
+                         row < end_row - first_row ? bytes : 0);
     }
   }
 

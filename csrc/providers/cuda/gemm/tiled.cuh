@@ -1,8 +1,8 @@
 // gemm for what the other kernels leave: the rows of a large decode batch, and [depth, width]
 // weights of any width.
 //
-// A block owns 32 columns of up to 64 rows. Both operands pass through a ring of shared memory, 128
-// depths a stage, of which each warp multiplies a quarter.
+// A block owns some columns of up to 64 rows. Both operands pass through a ring of shared memory,
+// and each warp multiplies a quarter of a stage's depths.
 #pragma once
 
 #include "providers/cuda/gemm/epilogue.cuh"
@@ -22,21 +22,24 @@ struct TiledParams {
 
 enum WeightLayout { kWidthByDepth, kDepthByWidth, kDepthByRaggedWidth };
 
-template <class T, int kRowTilesValue, int kLayout>
+template <class T, int kRowTilesValue, int kLayout, int kColumnsValue = 32>
 struct TiledTile {
   static constexpr int kRowTiles = kRowTilesValue, kRows = 16 * kRowTiles;
   static constexpr bool kDepthLast = kLayout == kWidthByDepth,
                         kRagged = kLayout == kDepthByRaggedWidth;
-  static constexpr int kColumns = 32, kDepth = 128, kWarps = 4, kThreads = kWarps * kWarpSize;
+  static constexpr int kColumns = kColumnsValue, kDepth = kColumns == 32 ? 128 : 64;
+  static constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
   static constexpr int kWeightRows = kDepthLast ? kColumns : kDepth;
   using Activations = SharedTile<T, kDepth>;
   using Weights = SharedTile<T, kDepthLast ? kDepth : kColumns>;
   using Ragged = RaggedTile<T, kDepth, kColumns>;
   static constexpr int kStageBytes =
       kRows * kDepth * sizeof(T) + (kRagged ? Ragged::kBytes : kColumns * kDepth * sizeof(T));
-  static constexpr int kStages = 96 * 1024 / kStageBytes, kSharedBytes = kStages * kStageBytes;
+  // Three of the widest blocks share a multiprocessor.
+  static constexpr int kStages = (kColumns == 128 ? 72 : 96) * 1024 / kStageBytes;
   using WarpSums = float[kWarps][kRows][kColumns + 8];  // The padding spreads rows over the banks.
-  static_assert(sizeof(WarpSums) <= kSharedBytes && kSharedBytes <= kPortableSharedBytes);
+  static constexpr int kSharedBytes = std::max<int>(kStages * kStageBytes, sizeof(WarpSums));
+  static_assert(kStages >= 3 && kSharedBytes <= kPortableSharedBytes);
 };
 
 template <class T, class Tile>
@@ -141,20 +144,20 @@ __global__ void __launch_bounds__(Tile::kThreads)
     }
   }
   __syncthreads();
-  static_assert(Tile::kColumns == kWarpSize);
-  if (first_column + lane >= params.width) return;
-  for (int row = warp; row < min(Tile::kRows, params.rows - first_row); row += Tile::kWarps) {
+  const int column = threadIdx.x % Tile::kColumns, rows = min(Tile::kRows, params.rows - first_row);
+  if (first_column + column >= params.width) return;
+  for (int row = threadIdx.x / Tile::kColumns; row < rows; row += Tile::kThreads / Tile::kColumns) {
     float sum = layer == LayerIndex::kBad ? NAN : 0.0f;
 #pragma unroll
-    for (int part = 0; part < Tile::kWarps; ++part) sum += warp_sums[part][row][lane];
-    params.epilogue.Store(first_row + row, first_column + lane, sum);
+    for (int part = 0; part < Tile::kWarps; ++part) sum += warp_sums[part][row][column];
+    params.epilogue.Store(first_row + row, first_column + column, sum);
   }
 }
 
 template <class T, int kRowTiles>
 Status LaunchTiled(const Gemm& op, const Context& context) {
-  const auto launch = [&](auto layout) {
-    using Tile = TiledTile<T, kRowTiles, decltype(layout)::value>;
+  const auto launch = [&](auto tile) {
+    using Tile = decltype(tile);
     const int rows = op.rows(), width = op.width(), row_blocks = CeilDiv(rows, Tile::kRows);
     const TiledParams<T> params{Epilogue<T>::Of(op),
                                 op.a.rows<const T>(),
@@ -170,9 +173,15 @@ Status LaunchTiled(const Gemm& op, const Context& context) {
     return Launch<TiledKernel<T, Tile>>(context, {blocks, dim3(Tile::kThreads), Tile::kSharedBytes},
                                         params);
   };
-  if (op.trans_b) return launch(Constant<kWidthByDepth>{});
-  return FitWholePackets(op.b) ? launch(Constant<kDepthByWidth>{})
-                               : launch(Constant<kDepthByRaggedWidth>{});
+  if (op.trans_b) return launch(TiledTile<T, kRowTiles, kWidthByDepth>{});
+  if (FitWholePackets(op.b)) return launch(TiledTile<T, kRowTiles, kDepthByWidth>{});
+  // Memory gives long pieces of a row much faster, so blocks are as wide as leaves enough of them.
+  const int64_t share = op.width() / context.device.multiprocessors;
+  if constexpr (kRowTiles <= 2) {
+    if (share >= 2 * 128) return launch(TiledTile<T, kRowTiles, kDepthByRaggedWidth, 128>{});
+  }
+  if (share >= 64) return launch(TiledTile<T, kRowTiles, kDepthByRaggedWidth, 64>{});
+  return launch(TiledTile<T, kRowTiles, kDepthByRaggedWidth>{});
 }
 
 }  // namespace infiniops::cuda::gemm

@@ -58,6 +58,11 @@ __device__ __forceinline__ void PrefetchToL1(const void* source, uint32_t scrap)
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(scrap), "l"(source));
 }
 
+// It reads no value, so it may come before the wait for a kernel that writes there.
+__device__ __forceinline__ void PrefetchToL2(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
+}
+
 // Closes this thread's copies since the last commit into a group. A group may be empty.
 __device__ __forceinline__ void CommitCopies() {
   asm volatile("cp.async.commit_group;" ::: "memory");

@@ -37,7 +37,7 @@ __device__ __forceinline__ void Produce(const Params<T>& params, const Share& sh
       const int depth = (share.first_panel + first + panel) * kPanelDepth;
 #pragma unroll
       for (int tile = 0; tile < Shape::kTiles; ++tile) {
-        const int column = share.first_column + tile * params.output.width;
+        const int column = share.first_column + tile * layout.tile_step;
         const int4 corner = Shape::kDepthLast ? make_int4(depth, column, layer, 0)
                                               : make_int4(column, depth, layer, 0);
         ptx::CopyBoxOnce(stage.Panel(panel) + tile * kTileBytes, params.weights, corner,
@@ -82,6 +82,7 @@ __device__ __forceinline__ void Consume(const Params<T>& params, const Share& sh
   const int normed_step_bytes = params.norm.rows * kStepBytes;
   SharedOperand normed = SharedOperand::Unswizzled(
       ptx::SharedAddress(ptx::SwizzledShared()) + layout.norm_at, normed_step_bytes / 2);
+  params.output.template PrefetchBias<Shape>(layout, share);
   is_normed ? SharedNorm<T>{params.norm}.Prepare(layout, share) : ptx::WaitForPreviousKernel();
 
   typename Shape::Sums sums = {};

@@ -16,7 +16,8 @@ constexpr int kMaxSplits = 8;  // The largest cluster that every Hopper GPU take
 constexpr int kMaxStages = 16;
 constexpr int kMaxNormRows = 2;  // With more, a kernel of its own is faster.
 
-// A second tile is the partner of a gate. `kDepthLast` says that the weights are [width, depth].
+// A second tile is a gate's partner, or else the next. `kDepthLast` says that the weights are
+// [width, depth].
 template <int kRowsValue, int kTilesValue, bool kDepthLastValue>
 struct BlockShape {
   static constexpr int kRows = kRowsValue, kTiles = kTilesValue;
@@ -28,6 +29,8 @@ struct BlockShape {
 INFINIOPS_HOST_DEVICE constexpr int SumsRowFloats(int tiles) { return tiles * kTileColumns + 4; }
 
 struct Layout {
+  int block_columns;  // Of the result.
+  int tile_step;      // In the weights' columns.
   int panels;
   Divisor splits;
 
@@ -49,7 +52,7 @@ struct Share {
 
   __device__ __forceinline__ Share(const Layout& layout) {
     split = layout.splits.Remainder(blockIdx.x);
-    first_column = layout.splits.Quotient(blockIdx.x) * kTileColumns;
+    first_column = layout.splits.Quotient(blockIdx.x) * layout.block_columns;
     first_panel = layout.splits.Quotient(split * layout.panels);
     panels = layout.splits.Quotient((split + 1) * layout.panels) - first_panel;
   }

@@ -17,6 +17,16 @@ struct Output {
   int rows, width;
   bool quads_are_aligned;
 
+  // For the consumers. Otherwise the kernel would end with a wait for memory.
+  template <class Shape>
+  __device__ __forceinline__ void PrefetchBias(const Layout& layout, const Share& share) const {
+    const int column = share.first_column + threadIdx.x;
+    if (!epilogue.bias.data || column >= width) return;
+    ptx::PrefetchToL2(epilogue.bias.data + column * epilogue.bias_step);
+    if (Shape::kTiles == 1 || IsWide<Shape>(layout)) return;
+    ptx::PrefetchToL2(epilogue.bias.data + (width + column) * epilogue.bias_step);
+  }
+
   // For the consumers, once all are done with the ring.
   template <class Shape>
   __device__ __forceinline__ void Publish(const typename Shape::Sums& sums) const {
@@ -36,10 +46,12 @@ struct Output {
   __device__ __forceinline__ void Collect(const Layout& layout, const Share& share,
                                           bool poisoned) const {
     const int splits = layout.splits.value;
+    const bool is_wide = IsWide<Shape>(layout);
+    const int row_quads = kTileQuads << is_wide;
 #pragma unroll 1
-    for (int item = share.split * kThreads + threadIdx.x; item < rows * kTileQuads;
+    for (int item = share.split * kThreads + threadIdx.x; item < rows * row_quads;
          item += splits * kThreads) {
-      const int row = item / kTileQuads, within = item % kTileQuads * kQuad;
+      const int row = item / kTileQuads >> is_wide, within = (item - row * row_quads) * kQuad;
       const int column = share.first_column + within;
       if (column >= width) continue;
       const T* const bias = epilogue.BiasOf(row);
@@ -53,7 +65,7 @@ struct Output {
         return quad;
       };
       Packet<float, kQuad> quad = finished(0);
-      if constexpr (Shape::kTiles == 2) {
+      if (Shape::kTiles == 2 && !is_wide) {
         const Packet<float, kQuad> up = finished(1);
 #pragma unroll
         for (int i = 0; i < kQuad; ++i)
@@ -64,6 +76,11 @@ struct Output {
   }
 
  private:
+  template <class Shape>
+  static __device__ __forceinline__ bool IsWide(const Layout& layout) {
+    return Shape::kTiles == 2 && layout.block_columns > kTileColumns;
+  }
+
   template <class Shape>
   static __device__ __forceinline__ float* SumAt(int row, int tile, int column) {
     return reinterpret_cast<float*>(ptx::SwizzledShared()) + row * SumsRowFloats(Shape::kTiles) +
