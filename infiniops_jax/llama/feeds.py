@@ -1,7 +1,7 @@
 """Lays a planned step out in the arrays that the device is sent."""
 
 from array import array
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -41,6 +41,7 @@ class PrefillFeed(NamedTuple):
 
 
 Feed = DecodeFeed | PrefillFeed
+_Feed = TypeVar("_Feed", bound=Feed)
 
 
 def lay_out(step: Step, page_size: int) -> Feed:
@@ -76,7 +77,7 @@ def pack(feed: Feed) -> np.ndarray:
     return np.concatenate([part.view(np.int32).ravel() for part in jax.tree.leaves(feed)])
 
 
-def unpack(like: Feed, packed: jax.Array) -> Feed:
+def unpack(like: _Feed, packed: jax.Array) -> _Feed:
     parts, structure = jax.tree.flatten(like)
     flat = jnp.split(packed, np.cumsum([part.size for part in parts[:-1]]))
     arrays = [x.view(part.dtype).reshape(part.shape) for x, part in zip(flat, parts, strict=True)]

@@ -13,22 +13,20 @@ from jax.sharding import PartitionSpec
 from infiniops_jax.llama import steps
 from infiniops_jax.llama.config import Config
 from infiniops_jax.llama.device import AXIS, Devices
-from infiniops_jax.llama.feeds import Feed, lay_out, pack, unpack
+from infiniops_jax.llama.feeds import DecodeFeed, Feed, lay_out, pack, unpack
 from infiniops_jax.llama.model import Operators, Weights
 from infiniops_jax.llama.scheduler import Step
-from infiniops_jax.llama.shapes import Limits
+from infiniops_jax.llama.shapes import Limits, Shape
 
 _logger = logging.getLogger("infiniops_jax.llama")
 
-_report = jax.jit(steps.report, donate_argnums=0, keep_unused=True)
 _refill = jax.jit(unpack, donate_argnums=0, keep_unused=True)
 
 
 class Runner:
     """If a step's buffers moved, XLA would record its graph again.
 
-    So each kind of step keeps its feed's buffers, one that repeats sends nothing, and results go round
-    a ring.
+    So each kind of decode step keeps its feed's buffers, and one that repeats sends nothing.
     """
 
     def __init__(
@@ -45,6 +43,8 @@ class Runner:
         self._ops = Operators(implementation, AXIS if devices.size > 1 else None)
         self._cache_dtype = cache_dtype
         self.compiled: dict[tuple[Any, ...], jax.stages.Compiled] = {}
+        # This copy is queued behind the step. A fetch would begin only once the host saw the step end.
+        self._to_host = jax.jit(jnp.copy, out_shardings=devices.sharding().with_memory_kind("pinned_host"))
         self._begin()
 
     def reset(self) -> None:
@@ -55,24 +55,22 @@ class Runner:
 
     def _begin(self) -> None:
         shape = self._limits.steps_per_report, 2, self._limits.max_rows
-        blank = partial(self._devices.replicate, np.zeros(shape, np.int32))
-        self.state = steps.State([], blank())
+        self.state = steps.State([], self._devices.replicate(np.zeros(shape, np.int32)))
         self._pool_pages = 0
-        self._feed: Any = None
-        self._kind: Any = None  # Of that feed: its shape, and whether it samples.
+        self._feed: Any = None  # Of the last decode step.
+        self._kind: Any = None  # Of that step: its shape, and whether it samples.
         self._idle_feeds: dict[Any, Feed] = {}
         self._unreported = 0
         self._reports: deque[tuple[jax.Array, int]] = deque()  # Each with its number of new steps.
         self._unread: list[tuple[list[int], list[float]]] = []  # Newest first.
-        self._spares = [blank() for _ in range(self._limits.steps_in_flight)]
 
     def launch(self, step: Step, pool_pages: int) -> None:
         if self._pool_pages < pool_pages:
             self._grow_caches(pool_pages)
-        if not step.repeats:
-            self._send(lay_out(step, self._limits.page_size), step)
-        result = self._compiled_for(step)(self.weights, self.state, self._feed)
-        self.state, self._feed = (result, self._feed) if step.shape.tokens else result
+        if step.shape.tokens:
+            self._prefill(step)
+        else:
+            self._decode(step)
         self._unreported += 1
         if not step.repeats or self._unreported == self._limits.steps_per_report:
             self._send_report()
@@ -85,14 +83,28 @@ class Runner:
             report, count = self._reports.popleft()
             results = np.asarray(report)[:count]
             self._unread = [(tokens.tolist(), bits.view(np.float32).tolist()) for tokens, bits in results]
-            self._spares.append(report)
         return self._unread.pop()
 
     def _send_report(self) -> None:
-        report = _report(self._spares.pop(), self.state.results)
-        report.copy_to_host_async()
-        self._reports.append((report, self._unreported))
+        self._reports.append((self._to_host(self.state.results), self._unreported))
         self._unreported = 0
+
+    def _prefill(self, step: Step) -> None:
+        """It unpacks its own feed. A call for that would delay a lone prompt by 0.5 ms."""
+        feed = lay_out(step, self._limits.page_size)
+        packed = self._packed(feed)
+        self.state = self._compiled((step.shape, feed.draws is not None), feed, packed)(
+            self.weights, self.state, packed
+        )
+
+    def _decode(self, step: Step) -> None:
+        if not step.repeats:
+            self._send(lay_out(step, self._limits.page_size), step)
+        compiled = self._compiled(self._kind, self._feed, self._feed)
+        self.state, self._feed = compiled(self.weights, self.state, self._feed)
+
+    def _packed(self, feed: Feed) -> Any:
+        return self._devices.replicate(pack(feed)) if self._devices.size > 1 else pack(feed)
 
     def _send(self, feed: Feed, step: Step) -> None:
         """Into the buffers that the last step of its kind had."""
@@ -100,24 +112,24 @@ class Runner:
             self._idle_feeds[self._kind] = self._feed
         self._kind = step.shape, feed.draws is not None
         if self._kind in self._idle_feeds:
-            packed = self._devices.replicate(pack(feed)) if self._devices.size > 1 else pack(feed)
-            self._feed = _refill(self._idle_feeds.pop(self._kind), packed)
+            self._feed = _refill(self._idle_feeds.pop(self._kind), self._packed(feed))
         else:
             self._feed = jax.tree.map(self._devices.replicate, feed)
 
-    def _compiled_for(self, step: Step) -> jax.stages.Compiled:
-        key, tokens = (*self._kind, self._pool_pages), step.shape.tokens
+    def _compiled(self, kind: tuple[Shape, bool], feed: Feed, sent: Any) -> jax.stages.Compiled:
+        key = *kind, self._pool_pages
         if key not in self.compiled:
-            kind = "prefill" if tokens else "decode"
-            _logger.info(
-                "Compiling the %s step (batch %d, tokens %d)", kind, step.shape.rows, len(self._feed.tokens)
-            )
-            self.compiled[key] = self._jit(not tokens).lower(self.weights, self.state, self._feed).compile()
+            name = "decode" if isinstance(feed, DecodeFeed) else "prefill"
+            _logger.info("Compiling the %s step (batch %d, tokens %d)", name, kind[0].rows, len(feed.tokens))
+            self.compiled[key] = self._jit(feed).lower(self.weights, self.state, sent).compile()
         return self.compiled[key]
 
-    def _jit(self, decodes: bool) -> Any:
+    def _jit(self, feed: Feed) -> Any:
+        decodes = isinstance(feed, DecodeFeed)
         # JAX's caches may keep the function, so it must not refer to this runner's arrays.
-        step: Any = partial(steps.decode if decodes else steps.prefill, self._config, self._ops)
+        step: Any = partial(steps.decode, self._config, self._ops)
+        if not decodes:
+            step = partial(steps.prefill, self._config, self._ops, jax.tree.map(jax.typeof, feed))
         if self._devices.size > 1:
             weights, state = jax.tree.map(lambda array: array.sharding.spec, (self.weights, self.state))
             step = jax.shard_map(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 import infiniops_jax
 from infiniops_jax.llama.config import Config
-from infiniops_jax.llama.feeds import DecodeFeed, Draws, PrefillFeed
+from infiniops_jax.llama.feeds import DecodeFeed, Draws, PrefillFeed, unpack
 from infiniops_jax.llama.model import Cache, Decode, Operators, Prefill, Weights, forward
 
 
@@ -17,7 +17,11 @@ class State(NamedTuple):
     results: jax.Array
 
 
-def prefill(config: Config, ops: Operators, weights: Weights, state: State, feed: PrefillFeed) -> State:
+def prefill(
+    config: Config, ops: Operators, like: PrefillFeed, weights: Weights, state: State, packed: jax.Array
+) -> State:
+    # The barrier has XLA copy the parts out, so that no operator notices when `packed` moves.
+    feed = jax.lax.optimization_barrier(unpack(like, packed))
     batch = Prefill(_resolve(feed.tokens, state), *feed[1:-1])
     positions = feed.positions[feed.last_tokens]
     tokens, logprobs, caches = _next_tokens(config, ops, weights, batch, state.caches, feed.draws, positions)
@@ -34,11 +38,6 @@ def decode(
     )
     next_feed = feed._replace(tokens=tokens, lengths=feed.lengths + (feed.lengths >= 0))
     return State(caches, _results_with(tokens, logprobs, state)), next_feed
-
-
-def report(spare: jax.Array, results: jax.Array) -> jax.Array:
-    """Copy the results into the donated `spare`, which the host can read steps later."""
-    return spare.at[:].set(results)
 
 
 def _resolve(tokens: jax.Array, state: State) -> jax.Array:
