@@ -148,7 +148,10 @@ __global__ void __launch_bounds__(kThreads, 3)
   } else {
     __syncthreads();
   }
-  params.output.template Collect<Shape>(layout, share, layer == LayerIndex::kBad);
+  // If the last warp helped, racecheck would report its reads, in spite of the barrier above.
+  if (warp < kConsumerWarps) {
+    params.output.template Collect<Shape>(layout, share, layer == LayerIndex::kBad);
+  }
   if (layout.splits.value > 1) {  // The others may still be reading this block's sums.
     ptx::ArriveInClusterRelaxed();
     ptx::WaitForCluster();

@@ -41,7 +41,7 @@ struct Output {
     }
   }
 
-  // For all threads, once every block has published.
+  // For the consumers, once every block has published.
   template <class Shape>
   __device__ __forceinline__ void Collect(const Layout& layout, const Share& share,
                                           bool poisoned) const {
@@ -49,8 +49,8 @@ struct Output {
     const bool is_wide = IsWide<Shape>(layout);
     const int row_quads = kTileQuads << is_wide;
 #pragma unroll 1
-    for (int item = share.split * kThreads + threadIdx.x; item < rows * row_quads;
-         item += splits * kThreads) {
+    for (int item = share.split * kConsumers + threadIdx.x; item < rows * row_quads;
+         item += splits * kConsumers) {
       const int row = item / kTileQuads >> is_wide, within = (item - row * row_quads) * kQuad;
       const int column = share.first_column + within;
       if (column >= width) continue;
