@@ -86,7 +86,7 @@ def draw_models(card: str, records: Sequence[Record]) -> Figure:
     axes = figure.subplots()
     _bars(
         axes,
-        [work.name.replace(" ", "\n", 1) for work in MODELS],
+        ["\n".join(work.name.rsplit(" ", 1)) for work in MODELS],
         {library: [share(work, library) for work in MODELS] for library in _LIBRARIES},
         100,
     )
