@@ -54,7 +54,7 @@ def table(works: Sequence[Work], records: Sequence[Record]) -> list[str]:
         if (ours := seconds.pop("ours", None)) is None or work.base:
             continue
         ratio = f"{min(seconds.values()) / ours:.2f}" if seconds else "no peer"
-        share = max(work.bytes / bandwidth, work.flops / peak) / ours
+        share = work.least_seconds(bandwidth, peak) / ours
         peers = ", ".join(
             f"{who} {work.size / seconds[who]:,.0f}" for who in sorted(seconds, key=seconds.__getitem__)
         )

@@ -76,12 +76,7 @@ def draw_models(card: str, records: Sequence[Record]) -> Figure:
     bandwidth, peak = limits(WORKLOADS, records)
 
     def share(work: Work, library: str) -> float:
-        return (
-            100
-            * _best_rate(work, library, records)
-            / work.size
-            * max(work.bytes / bandwidth, work.flops / peak)
-        )
+        return 100 * _best_rate(work, library, records) / work.size * work.least_seconds(bandwidth, peak)
 
     axes = figure.subplots()
     _bars(
@@ -100,7 +95,7 @@ _PLOTS = {"attention": (draw_attention, [*MAIN_DECODES, *MAIN_PREFILLS]), "model
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("plot", choices=list(_PLOTS))
+    parser.add_argument("--plot", choices=list(_PLOTS), default="attention")
     parser.add_argument("file", type=Path, help="from `gpu.py --save FILE`")
     parser.add_argument("out", type=Path, help="the SVG file to write")
     flags = parser.parse_args()

@@ -87,6 +87,9 @@ class Work:
         """Whether every sequence has as many queries as the others."""
         return len(set(self.queries)) <= 1
 
+    def least_seconds(self, bandwidth: float, peak: float) -> float:
+        return max(self.bytes / bandwidth, self.flops / peak)
+
 
 def kv_bytes(lengths: Sequence[int], heads: Heads) -> int:
     return sum(lengths) * heads.kv * heads.size * 4
