@@ -23,6 +23,11 @@ _logger = logging.getLogger("infiniops_jax.llama")
 _refill = jax.jit(unpack, donate_argnums=0, keep_unused=True)
 
 
+def _kind_of(step: Step, feed: Feed) -> tuple[Shape, bool]:
+    """Its shape, and whether it samples."""
+    return step.shape, feed.draws is not None
+
+
 class Runner:
     """If a step's buffers moved, XLA would record its graph again.
 
@@ -58,7 +63,7 @@ class Runner:
         self.state = steps.State([], self._devices.replicate(np.zeros(shape, np.int32)))
         self._pool_pages = 0
         self._feed: Any = None  # Of the last decode step.
-        self._kind: Any = None  # Of that step: its shape, and whether it samples.
+        self._kind: Any = None  # Of that step.
         self._idle_feeds: dict[Any, Feed] = {}
         self._unreported = 0
         self._reports: deque[tuple[jax.Array, int]] = deque()  # Each with its number of new steps.
@@ -93,9 +98,8 @@ class Runner:
         """It unpacks its own feed. A call for that would delay a lone prompt by 0.5 ms."""
         feed = lay_out(step, self._limits.page_size)
         packed = self._packed(feed)
-        self.state = self._compiled((step.shape, feed.draws is not None), feed, packed)(
-            self.weights, self.state, packed
-        )
+        compiled = self._compiled(_kind_of(step, feed), feed, packed)
+        self.state = compiled(self.weights, self.state, packed)
 
     def _decode(self, step: Step) -> None:
         if not step.repeats:
@@ -110,7 +114,7 @@ class Runner:
         """Into the buffers that the last step of its kind had."""
         if self._feed is not None:
             self._idle_feeds[self._kind] = self._feed
-        self._kind = step.shape, feed.draws is not None
+        self._kind = _kind_of(step, feed)
         if self._kind in self._idle_feeds:
             self._feed = _refill(self._idle_feeds.pop(self._kind), self._packed(feed))
         else:
@@ -127,8 +131,9 @@ class Runner:
     def _jit(self, feed: Feed) -> Any:
         decodes = isinstance(feed, DecodeFeed)
         # JAX's caches may keep the function, so it must not refer to this runner's arrays.
-        step: Any = partial(steps.decode, self._config, self._ops)
-        if not decodes:
+        if decodes:
+            step: Any = partial(steps.decode, self._config, self._ops)
+        else:
             step = partial(steps.prefill, self._config, self._ops, jax.tree.map(jax.typeof, feed))
         if self._devices.size > 1:
             weights, state = jax.tree.map(lambda array: array.sharding.spec, (self.weights, self.state))
