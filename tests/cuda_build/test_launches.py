@@ -119,23 +119,23 @@ def qwen3_layer(x, weight, caches, lengths, angles, implementation):
 
 
 @pytest.mark.parametrize(
-    ("device", "batch", "keys", "count"),
+    ("device", "batch", "keys", "count", "early"),
     [
-        (H100, 1, 256, 5),
-        (H100, 2, 256, 5),
-        (H100, 1, 4096, 6),
-        (H100, 64, 256, 7),
-        (RTX_4090, 1, 256, 5),
-        (RTX_4090, 64, 256, 8),
+        (H100, 1, 256, 5, 5),
+        (H100, 2, 256, 5, 5),
+        (H100, 1, 4096, 6, 5),
+        (H100, 64, 256, 7, 5),
+        (RTX_4090, 1, 256, 5, 5),
+        (RTX_4090, 64, 256, 8, 1),  # The tiled gemm reads nothing early.
     ],
 )
-def test_a_layer_s_launches(launches, device, batch, keys, count):
+def test_a_layer_s_launches(launches, device, batch, keys, count, early):
     """A cache that may be split adds the merge, and a large batch the two norms."""
     arrays = ones(batch, 128), ones(256, 128), ones(batch, keys, 1, 64), ones(batch, dtype="int32")
     caches = [jax.new_ref(arrays[2]) for _ in "kv"]
     kernels = launches(device, qwen3_layer, *arrays[:2], caches, arrays[3], ones(9, 64, dtype="float32"))
     assert [kernel.dependent for kernel in kernels] == [False] + [device is H100] * (count - 1)
-    assert device is not H100 or sum(kernel.reads_early for kernel in kernels) >= 5
+    assert sum(kernel.reads_early for kernel in kernels) >= early
 
 
 @pytest.mark.parametrize("rows", [1, 8])
