@@ -45,7 +45,7 @@ def test_info_says_why_a_provider_is_missing_and_checks_the_others(cli):
     code, out, _ = cli("info", "--json", "--check")
     facts = json.loads(out)
     assert (code, facts["problems"]) == (0, [])
-    assert facts["providers"]["cpu"]["instruction_set"] in ("baseline", "avx2")
+    assert facts["providers"]["cpu"]["instruction_set"] in ("baseline", "avx2", "avx512", "avx512bf16")
     assert ("gemm" in facts["operators"]["built"], facts["operators"]["pruned"]) == (True, [])
     assert all(provider["available"] or provider["reason"] for provider in facts["providers"].values())
 

@@ -1,42 +1,29 @@
 // The CPU provider's extension module. It is built once for each instruction set, so that the
 // linker can never hand one set's copy of an inline function to another.
-#include <atomic>
-#include <functional>
-
-#include "ffi/handler.h"
-#include "providers/cpu/provider.h"
+#include <nanobind/nanobind.h>
 
 namespace infiniops::ffi {
+
+void ExportCpuHandlers(nanobind::module_& module);  // Compiled once, in cpu_handlers.cc.
+
 namespace {
 
-// Lets tests see that a call was shared with another thread.
-std::atomic<int64_t> helpers_scheduled{0};
-
-struct CpuProvider : PlainProvider {
-  using Resource = xla::ThreadPool;
-  static constexpr bool kCapturable = false;
-
-  xla::ThreadPool pool;
-
-  explicit CpuProvider(xla::ThreadPool pool) : pool(pool) {}
-
-  template <class Op>
-  Status Run(const Op& op, const Tensor& /*workspace*/) {
-    const auto schedule = [this](std::function<void()> task) {
-      helpers_scheduled.fetch_add(1, std::memory_order_relaxed);
-      pool.Schedule(std::move(task));
-    };
-    return cpu::Run(op, cpu::Context{pool.num_threads(), schedule});
-  }
-};
-
-bool MachineHasAvx2() {
+// Those that this machine has, the fastest last.
+nanobind::list InstructionSets() {
+  nanobind::list sets;
+  sets.append("baseline");
 #ifdef __x86_64__
   // Every processor with these two also has F16C.
-  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#else
-  return false;
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+  sets.append("avx2");
+  // Every processor with BW also has F, DQ and VL.
+  if (!__builtin_cpu_supports("avx512bw")) return sets;
+  sets.append("avx512");
+  // AMD's BF16 instructions are faster than its float32 ones, and Intel's are slower.
+  if (__builtin_cpu_supports("avx512bf16"))
+    sets.insert(sets.size() - !__builtin_cpu_is("amd"), "avx512bf16");
 #endif
+  return sets;
 }
 
 }  // namespace
@@ -46,8 +33,6 @@ bool MachineHasAvx2() {
 #define INFINIOPS_MODULE(name, variable) NB_MODULE(name, variable)
 
 INFINIOPS_MODULE(INFINIOPS_MODULE_NAME, module) {
-  using namespace infiniops;
-  ffi::ExportAllHandlers<ffi::CpuProvider>(module);
-  module.def("machine_has_avx2", ffi::MachineHasAvx2);
-  module.def("helpers_scheduled", [] { return ffi::helpers_scheduled.load(); });
+  infiniops::ffi::ExportCpuHandlers(module);
+  module.def("instruction_sets", infiniops::ffi::InstructionSets);
 }

@@ -18,9 +18,8 @@ class CpuProvider(NativeProvider):
                 f"Build it with `{install_command()}` and import it from another folder, "
                 "or with `pip install -e .` to import it from here."
             )
-        self.instruction_sets = ["baseline"]
-        if import_extension("_cpu_baseline").machine_has_avx2() and is_built("_cpu_avx2"):
-            self.instruction_sets.append("avx2")
+        on_machine = import_extension("_cpu_baseline").instruction_sets()
+        self.instruction_sets = [name for name in on_machine if is_built(f"_cpu_{name}")]
         self.instruction_set = os.environ.get("INFINIOPS_CPU_ISA") or self.instruction_sets[-1]
         if self.instruction_set not in self.instruction_sets:
             raise ImportError(

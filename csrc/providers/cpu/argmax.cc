@@ -1,7 +1,7 @@
 #include <cmath>
 
 #include "common/float_order.h"
-#include "providers/cpu/parallel.h"
+#include "providers/cpu/provider.h"
 #include "providers/cpu/simd/elements.h"
 
 namespace infiniops::cpu {

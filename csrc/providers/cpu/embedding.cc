@@ -1,4 +1,4 @@
-#include "providers/cpu/parallel.h"
+#include "providers/cpu/provider.h"
 #include "providers/cpu/simd/elements.h"
 
 namespace infiniops::cpu {

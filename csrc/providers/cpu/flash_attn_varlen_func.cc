@@ -1,4 +1,5 @@
 #include "providers/cpu/attention.h"
+#include "providers/cpu/provider.h"
 
 namespace infiniops::cpu {
 

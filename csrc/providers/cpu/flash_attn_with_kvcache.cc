@@ -1,5 +1,6 @@
 #include "providers/cpu/attention.h"
 #include "providers/cpu/cache_store.h"
+#include "providers/cpu/provider.h"
 #include "providers/cpu/rotary.h"
 
 namespace infiniops::cpu {

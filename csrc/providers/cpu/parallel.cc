@@ -1,51 +1,110 @@
 // Waking a thread takes under 1 us on an idle machine and 100 us on a busy one. So the caller works
-// too, pieces are claimed from a counter, and nobody waits for a helper that has not started.
+// too, ranges are claimed from a counter, and nobody waits for a helper that has not started.
 #include "providers/cpu/parallel.h"
 
 #include <algorithm>
 #include <atomic>
-#include <memory>
+#include <chrono>
 #include <new>
 #include <thread>
+
+#include "common/indexing.h"
 
 namespace infiniops::cpu {
 namespace {
 
-constexpr int64_t kPieceCost = 32 * 1024;  // A few microseconds.
+constexpr int64_t kPieceCost = 16 * 1024;  // A few microseconds.
 
-// Outlives the call if a helper starts late. It then claims nothing, and never touches `body`.
-struct Job {
-  const std::function<void(int64_t, int64_t)>* body;
-  int64_t items, piece;
-  std::atomic<int64_t> claimed{0}, finished{0};
-  std::atomic<bool> out_of_memory{false};
+// How long a helper waits for the next operator before it gives its thread back to XLA.
+constexpr std::chrono::microseconds kPatience{200};
 
-  void Work() {
-    for (int64_t begin; (begin = claimed.fetch_add(piece)) < items;) {
-      const int64_t end = std::min(begin + piece, items);
-      try {
-        (*body)(begin, end);
-      } catch (const std::bad_alloc&) {
-        out_of_memory = true;
-      }
-      finished.fetch_add(end - begin);
-    }
+// Spins briefly. Then it yields, in case the thread that it waits for needs this core.
+template <class Condition>
+void WaitUntil(Condition holds) {
+  for (int spins = 0; !holds(); spins += spins < 64) {
+    if (spins == 64) std::this_thread::yield();
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");
+#endif
   }
-};
+}
 
 }  // namespace
 
-Status ParallelFor(const Context& context, int64_t items, int64_t cost,
-                   const std::function<void(int64_t, int64_t)>& body) {
-  const auto job = std::make_shared<Job>();
-  job->body = &body;
-  job->items = items;
-  job->piece = CeilDiv(kPieceCost, std::max<int64_t>(cost, 1));
-  const int64_t workers = std::min(context.threads, CeilDiv(items, job->piece));
-  for (int64_t helper = 1; helper < workers; ++helper) context.schedule([job] { job->Work(); });
-  job->Work();
-  while (job->finished.load() < items) std::this_thread::yield();
-  return job->out_of_memory ? Internal("out of host memory") : Status();
+// Items are numbered on from job to job. So a claim succeeds only within the current job, and that
+// job, with its body, lasts until the claimed range is finished.
+class Context::Team {
+ public:
+  std::atomic<int64_t> helpers{0};  // Scheduled, and not yet gone.
+  std::atomic<bool> dismissed{false};
+
+  void Post(int64_t items, int64_t least, int64_t shares, const Body& body) {
+    body_ = &body;
+    first_ = end_.load(std::memory_order_relaxed);
+    least_.store(least, std::memory_order_relaxed);
+    shares_.store(shares, std::memory_order_relaxed);
+    end_.store(first_ + items, std::memory_order_release);
+  }
+
+  Status Complete() {
+    Work();
+    WaitUntil([&] { return finished_ == end_; });
+    return out_of_memory_ ? Internal("out of host memory") : Status();
+  }
+
+  void Help() {
+    for (bool called = true; called; Work()) {
+      const auto deadline = std::chrono::steady_clock::now() + kPatience;
+      WaitUntil([&] {
+        return (called = claimed_ < end_) || dismissed ||
+               std::chrono::steady_clock::now() > deadline;
+      });
+    }
+    --helpers;
+  }
+
+ private:
+  void Work() {
+    for (int64_t begin = claimed_, left; (left = end_ - begin) > 0;) {
+      const int64_t count = std::min(left, std::max<int64_t>(least_, left / shares_));
+      if (!claimed_.compare_exchange_weak(begin, begin + count)) continue;
+      try {
+        (*body_)(begin - first_, begin - first_ + count);
+      } catch (const std::bad_alloc&) {
+        out_of_memory_ = true;
+      }
+      finished_ += count;
+      begin = claimed_;
+    }
+  }
+
+  const Body* body_ = nullptr;
+  int64_t first_ = 0;
+  std::atomic<int64_t> least_{1}, shares_{1}, end_{0}, claimed_{0}, finished_{0};
+  std::atomic<bool> out_of_memory_{false};
+};
+
+Context::Context(int64_t threads, Schedule schedule)
+    : threads_(threads), schedule_(std::move(schedule)), team_(std::make_shared<Team>()) {}
+
+Context::~Context() { team_->dismissed = true; }
+
+Status Context::Share(int64_t items, int64_t cost, bool uneven, const Body& body) const {
+  const int64_t least = CeilDiv(kPieceCost, std::max<int64_t>(cost, 1));
+  const int64_t workers = std::min(threads_, items / least);
+  if (workers <= 1) {
+    if (items > 0) body(0, items);
+    return {};
+  }
+  // Before the job is posted: scheduling may throw, and `body` must outlive its last range.
+  for (int64_t present = 1 + team_->helpers; present < workers; ++present) {
+    ++team_->helpers;
+    schedule_([team = team_] { team->Help(); });
+  }
+  team_->Post(items, least, uneven ? items : 2 * workers, body);
+  return team_->Complete();
 }
 
 }  // namespace infiniops::cpu

@@ -2,17 +2,10 @@
 // number of threads.
 #pragma once
 
-#include <functional>
-
 #include "ops/all.h"
+#include "providers/cpu/parallel.h"
 
 namespace infiniops::cpu {
-
-// XLA's thread pool. A second pool would fight it for the cores.
-struct Context {
-  int64_t threads;
-  std::function<void(std::function<void()>)> schedule;
-};
 
 Status Run(const Argmax& op, const Context& context);
 Status Run(const Copy& op, const Context& context);

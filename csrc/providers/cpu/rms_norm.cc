@@ -1,5 +1,5 @@
 #include "providers/cpu/norm.h"
-#include "providers/cpu/parallel.h"
+#include "providers/cpu/provider.h"
 
 namespace infiniops::cpu {
 

@@ -1,7 +1,7 @@
 #include <vector>
 
 #include "common/sampling.h"
-#include "providers/cpu/parallel.h"
+#include "providers/cpu/provider.h"
 #include "providers/cpu/simd/elements.h"
 
 namespace infiniops::cpu {

@@ -4,6 +4,7 @@
 #include "common/dtype.h"
 #include "common/status.h"
 #include "providers/cpu/simd/float8.h"
+#include "providers/cpu/simd/shuffles.h"
 
 namespace infiniops::cpu {
 
@@ -19,9 +20,11 @@ using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 inline Words LoadShorts(const void* source) {
   Shorts shorts;
   std::memcpy(&shorts, source, sizeof shorts);
-#ifdef __AVX2__
-  return BitCast<Words>(
-      _mm256_cvtepu16_epi32(BitCast<__m128i>(shorts)));  // GCC 12 would take three.
+  // GCC 12 would take three instructions.
+#if defined(__AVX512F__)
+  return BitCast<Words>(_mm512_maskz_cvtepu16_epi32(kAllLanes, BitCast<__m256i>(shorts)));
+#elif defined(__AVX2__)
+  return BitCast<Words>(_mm256_cvtepu16_epi32(BitCast<__m128i>(shorts)));
 #else
   return __builtin_convertvector(shorts, Words);
 #endif
@@ -38,6 +41,19 @@ inline Floats Load(const float* source) {
   return v;
 }
 
+// 2 or 4 floats, again and again.
+template <int kCount>
+inline Floats LoadRepeated(const float* source) {
+  if constexpr (kCount == kLanes) return Load(source);
+#ifdef __AVX512F__
+  if constexpr (kCount == 4) return _mm512_maskz_broadcast_f32x4(kAllLanes, _mm_loadu_ps(source));
+#endif
+  using Pairs = uint64_t __attribute__((vector_size(sizeof(Floats))));
+  uint64_t pair;
+  std::memcpy(&pair, source, sizeof pair);
+  return BitCast<Floats>(Pairs{} + pair);
+}
+
 inline void Store(float* target, Floats v) { std::memcpy(target, &v, sizeof v); }
 
 inline Floats Load(const BFloat16* source) { return BitCast<Floats>(LoadShorts(source) << 16); }
@@ -48,7 +64,19 @@ inline void Store(BFloat16* target, Floats v) {
   StoreShorts(target, Select(v == v, rounded, Words{} + 0x7FC0));
 }
 
-#ifdef __F16C__
+#if defined(__AVX512F__)
+
+inline Floats Load(const Half* source) {
+  return _mm512_maskz_cvtph_ps(kAllLanes,
+                               _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source)));
+}
+
+inline void Store(Half* target, Floats v) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(target),
+                      _mm512_maskz_cvtps_ph(kAllLanes, v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#elif defined(__F16C__)
 
 inline Floats Load(const Half* source) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(source)));
@@ -86,12 +114,16 @@ inline void Store(Half* target, Floats v) {
 
 #endif
 
-// The first `count` lanes only. The rest load as zeros.
+// The first `count` elements only. The rest load as zeros.
 template <class T>
-inline Floats Load(const T* source, int count) {
+INFINIOPS_INLINE inline Floats Load(const T* source, int count) {
   if (count == kLanes) return Load(source);
-  T padded[kLanes] = {};
+  T padded[sizeof(Floats) / sizeof(T)] = {};
+#ifdef __AVX512F__
+  _mm512_storeu_si512(padded, _mm512_maskz_loadu_epi8((1ull << count * sizeof(T)) - 1, source));
+#else
   std::memcpy(padded, source, count * sizeof(T));
+#endif
   return Load(padded);
 }
 
@@ -105,7 +137,7 @@ inline void Store(T* target, Floats v, int count) {
 
 // Calls `body(start, count)` for each whole vector of `size` elements, then for the rest.
 template <class Body>
-__attribute__((always_inline)) inline void ForEachVector(int64_t size, Body body) {
+INFINIOPS_INLINE inline void ForEachVector(int64_t size, Body body) {
   int64_t start = 0;
   for (; start + kLanes <= size; start += kLanes) body(start, kLanes);
   if (start < size) body(start, static_cast<int>(size - start));

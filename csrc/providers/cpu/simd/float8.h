@@ -21,7 +21,10 @@ using Float8E5M2 = Float8<2, 0x7B>;
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 inline Words LoadBytes(const void* source) {
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+  return BitCast<Words>(
+      _mm512_maskz_cvtepu8_epi32(kAllLanes, _mm_loadu_si128(static_cast<const __m128i*>(source))));
+#elif defined(__AVX2__)
   return BitCast<Words>(_mm256_cvtepu8_epi32(_mm_loadl_epi64(static_cast<const __m128i*>(source))));
 #else
   Bytes bytes;

@@ -1,4 +1,5 @@
-// A thin layer over the compiler's vector types: 4 floats on the baseline (SSE2, NEON), 8 on AVX2.
+// A thin layer over the compiler's vector types: 4 floats on the baseline (SSE2, NEON), 8 on AVX2
+// and 16 on AVX-512.
 #pragma once
 
 #include <cstdint>
@@ -10,12 +11,21 @@
 #include <immintrin.h>
 #endif
 
+// An array of vectors stays in registers only if all that touches it is inlined and unrolled.
+#define INFINIOPS_INLINE __attribute__((always_inline))
+#define INFINIOPS_UNROLL _Pragma("GCC unroll 32")
+
 namespace infiniops::cpu {
 
-#ifdef __AVX2__
-constexpr int kLanes = 8;
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+constexpr __mmask16 kAllLanes = 0xFFFF;  // GCC 12 warns about its own unmasked intrinsics.
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
 #else
-constexpr int kLanes = 4;
+constexpr int kLanes = 4, kRegisters = 16;
 #endif
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
@@ -38,17 +48,21 @@ inline Floats Splat(float value) { return value - Floats{}; }
 // `mask` is the result of a comparison.
 template <class Vector>
 inline Vector Select(Ints mask, Vector chosen, Vector otherwise) {
-  return BitCast<Vector>((mask & BitCast<Ints>(chosen)) | (~mask & BitCast<Ints>(otherwise)));
+  return mask ? chosen : otherwise;
 }
 
-inline float Sum(Floats v) {
-#ifdef __AVX2__
-  const __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
-#else
-  const Floats four = v;
-#endif
-  const auto two = four + decltype(four){four[2], four[3], four[2], four[3]};
-  return two[0] + two[1];
+// `a`, unless `b` is larger. So a NaN in `b` is passed over.
+inline Floats Max(Floats a, Floats b) { return Select(b > a, b, a); }
+
+// An array of vectors, or of structs of them, as its lanes.
+template <class Vectors>
+inline const float* FloatsOf(const Vectors* vectors) {
+  return reinterpret_cast<const float*>(vectors);
+}
+
+template <class Vectors>
+inline Floats* VectorsOf(Vectors* vectors) {
+  return reinterpret_cast<Floats*>(vectors);
 }
 
 // e^x within 2 units in the last place; 0 below -87, and infinity above 88.

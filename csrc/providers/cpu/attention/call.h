@@ -1,0 +1,165 @@
+// What attention's kernels share: where the operands are, and how partial sums become results.
+//
+// A row is one query head of one token. The rows of a KV head's group share a pass over K and V.
+#pragma once
+
+#include "providers/cpu/attention.h"
+#include "providers/cpu/simd/chunk.h"
+
+namespace infiniops::cpu {
+
+// The same rows of some KV heads, within one sequence.
+struct Tile {
+  const AttentionSequence* sequence;
+  int first_row, rows, first_head, heads;
+};
+
+struct KeyRange {
+  int first, end;
+};
+
+// A tile's sums over some keys, head after head. Each key is weighted by exp(score - largest).
+struct Partial {
+  std::vector<float> largest, total;
+  std::vector<Chunk> outs;
+
+  Partial() = default;
+  Partial(const Tile& tile, int chunks)
+      : largest(tile.heads * tile.rows, -kInfinity),
+        total(largest.size()),
+        outs(largest.size() * chunks) {}
+
+  void Spoil() { std::fill(total.begin(), total.end(), kNan); }
+};
+
+// What scores are measured from. While no key is visible, 0 keeps their weights from being NaN.
+inline Floats Shift(Floats largest) { return Select(largest == -kInfinity, Floats{}, largest); }
+
+class AttentionCall {
+ public:
+  const int head_size, chunks, kv_heads, group;
+  const DType cache_dtype;
+  const Scoring scoring;
+
+  AttentionCall(const AttentionOperator& op, const Tensor& q, const Tensor& k, const Tensor& v)
+      : head_size(q.shape[-1]),
+        chunks(CeilDiv(head_size, kChunkSize)),
+        kv_heads(k.shape[-2]),
+        group(q.shape[-2] / kv_heads),
+        cache_dtype(k.dtype),
+        scoring(op.scoring()),
+        dtype_(q.dtype),
+        layer_(LayerOf(op.layer, k).Read()),
+        out_(SlotArray<char>::Of(op.out, q.rank() == 4)),
+        q_(SlotArray<const char>::Of(q, q.rank() == 4)),
+        k_(SlotArray<const char>::Of(k, op.layer.present)),
+        v_(SlotArray<const char>::Of(v, op.layer.present)),
+        lse_(SlotArray<float>::Of(op.lse_by_token(), q.rank() == 4)) {}
+
+  bool IsSound(const AttentionSequence& sequence) const {
+    return sequence.kind == SequenceKind::kPadding ||
+           (sequence.kind == SequenceKind::kNormal && layer_ != LayerIndex::kBad);
+  }
+
+  template <class T>
+  const T* KeyOrValue(bool value, int slot, int kv_head) const {
+    return reinterpret_cast<const T*>((value ? v_ : k_).At(layer_, slot, kv_head));
+  }
+
+  template <class T>
+  int64_t HeadOffset(bool value, int kv_head) const {
+    return kv_head * (value ? v_ : k_).head_stride / sizeof(T);
+  }
+
+  int Position(const Tile& tile, int row) const {
+    const AttentionSequence& sequence = *tile.sequence;
+    return AttentionMask::Position((tile.first_row + row) / group, sequence.queries, sequence.keys);
+  }
+
+  // The keys that any of these rows sees.
+  KeyRange Visible(const Tile& tile, int row, int rows = 1) const {
+    return {scoring.mask.FirstKey(Position(tile, row)),
+            scoring.mask.EndKey(Position(tile, row + rows - 1), tile.sequence->keys)};
+  }
+
+  float Slope(const Tile& tile, int kv_head, int row) const {
+    return scoring.slopes ? scoring.Slope(tile.sequence->index, HeadOf(tile, kv_head, row)) : 0;
+  }
+
+  // Scaled, so that its product with a stored key is a score.
+  void LoadQuery(const Tile& tile, int kv_head, int row, Chunk* query) const {
+    const float scale = scoring.scale * scoring.k_scale[kv_head];
+    DispatchFloat(dtype_, [&](auto element) {
+      using T = decltype(element);
+      WidenPlainly(reinterpret_cast<const T*>(Place(q_, tile, kv_head, row)), head_size, query);
+    });
+    for (int i = 0; i < chunks; ++i) query[i] *= Splat(scale);
+  }
+
+  // Caps, biases and masks. The lanes may be keys, or rows.
+  Floats Adjust(Floats scores, Ints keys, Ints positions, Ints first, Ints end,
+                Floats slopes) const {
+    if (scoring.softcap != 0) scores = scoring.softcap * Tanh(scores / scoring.softcap);
+    if (scoring.slopes) {
+      const Words behind = BitCast<Words>(positions) - BitCast<Words>(keys);
+      scores -= slopes * Abs(__builtin_convertvector(BitCast<Ints>(behind), Floats));
+    }
+    return Select(keys < first, Splat(-kInfinity), Select(keys < end, scores, Splat(-kInfinity)));
+  }
+
+  // Merges the later partials into the first, in order, and stores the results.
+  void Finish(const Tile& tile, Partial* partials, int count) const {
+    Partial& whole = partials[0];
+    for (int split = 1; split < count; ++split) Merge(whole, partials[split]);
+    for (int index = 0; index < tile.heads * tile.rows; ++index) {
+      const int kv_head = tile.first_head + index / tile.rows, row = index % tile.rows;
+      const float total = whole.total[index];
+      const float factor = total == 0 ? 0 : scoring.v_scale[kv_head] / total;
+      const float* const sums = FloatsOf(whole.outs.data() + int64_t{index} * chunks);
+      DispatchFloat(dtype_, [&](auto element) {
+        auto* target = reinterpret_cast<decltype(element)*>(Place(out_, tile, kv_head, row));
+        ForEachVector(head_size, [&](int64_t i, int lanes) {
+          Store(target + i, total == 0 ? Floats{} : Load(sums + i) * factor, lanes);
+        });
+      });
+      if (!lse_.data) continue;
+      *Place(lse_, tile, kv_head, row) =
+          total == 0 ? kInfinity : whole.largest[index] + std::log(total);
+    }
+  }
+
+ private:
+  int HeadOf(const Tile& tile, int kv_head, int row) const {
+    return kv_head * group + (tile.first_row + row) % group;
+  }
+
+  template <class T>
+  T* Place(const SlotArray<T>& array, const Tile& tile, int kv_head, int row) const {
+    const AttentionSequence& sequence = *tile.sequence;
+    return array.At(sequence.index, sequence.first_token + (tile.first_row + row) / group,
+                    HeadOf(tile, kv_head, row));
+  }
+
+  void Merge(Partial& whole, const Partial& part) const {
+    for (size_t index = 0; index < whole.total.size(); ++index) {
+      const Floats before = {whole.largest[index], part.largest[index]};
+      whole.largest[index] = std::max(before[0], before[1]);
+      const Floats weights = Exp(before - Shift(Splat(whole.largest[index])));
+      whole.total[index] = whole.total[index] * weights[0] + part.total[index] * weights[1];
+      for (size_t i = index * chunks; i < (index + 1) * chunks; ++i) {
+        for (int half = 0; half < 2; ++half) {
+          Floats& sum = whole.outs[i].halves[half];
+          sum = sum * weights[0] + part.outs[i].halves[half] * weights[1];
+        }
+      }
+    }
+  }
+
+  const DType dtype_;  // Of `q` and `out`.
+  const int layer_;
+  const SlotArray<char> out_;
+  const SlotArray<const char> q_, k_, v_;
+  const SlotArray<float> lse_;
+};
+
+}  // namespace infiniops::cpu

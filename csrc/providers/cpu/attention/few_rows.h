@@ -1,0 +1,128 @@
+// Attention for few rows, as in decoding: K and V stream from memory, with channels in the lanes.
+//
+// A slot's heads lie side by side, so a tile has them all. A block of keys is cut into parts, and
+// one key of each is read together: a softmax does not mind the order.
+#pragma once
+
+#include "providers/cpu/attention/call.h"
+#include "providers/cpu/scratch.h"
+#include "providers/cpu/simd/products.h"
+
+namespace infiniops::cpu {
+
+constexpr int kFewRows = 8;
+
+// `T` is the type of K and V.
+template <class T>
+class FewRows {
+ public:
+  FewRows(const AttentionCall& call, const Tile& tile, Partial& sums)
+      : call_(call),
+        tile_(tile),
+        sums_(sums),
+        queries_(Scratch<Chunk>(sums.outs.size())),
+        scores_(Scratch<Scores>(sums.total.size())) {
+    for (size_t index = 0; index < sums.total.size(); ++index)
+      call.LoadQuery(tile, index / tile.rows, index % tile.rows, &queries_[index * call.chunks]);
+    for (size_t i = 0; i < sums.outs.size(); ++i) queries_[i] = InChunkOrder<T>(queries_[i]);
+  }
+
+  void Attend(KeyRange range) {
+    for (int first = range.first, count; first < range.end; first += count) {
+      count = CeilDiv(int64_t{range.end} - first, CeilDiv(int64_t{range.end} - first, kBlockKeys));
+      if (!FindBlock(first, count)) return sums_.Spoil();
+      ForEachStep([&](int place, int head, int index, auto rows) {
+        DotStreams<rows>(&queries_[index * call_.chunks], streams_ + place,
+                         call_.HeadOffset<T>(/*value=*/false, head), call_.head_size,
+                         scores_[index].of_keys + place, kBlockKeys);
+      });
+      for (size_t index = 0; index < sums_.total.size(); ++index) Weigh(index);
+      ForEachStep([&](int place, int head, int index, auto rows) {
+        int real = kStreams;  // Even with no weight, a spare infinity would make NaN.
+        while (keys_[place + real - 1] == kNoKey) --real;
+        AddWeightedStreams<rows>(scores_[index].of_keys + place, kBlockKeys,
+                                 streams_ + places_ + place, real,
+                                 call_.HeadOffset<T>(/*value=*/true, head), call_.head_size,
+                                 &sums_.outs[index * call_.chunks]);
+      });
+    }
+    for (Chunk& chunk : sums_.outs) chunk = InPlainOrder<T>(chunk);
+  }
+
+ private:
+  static constexpr int kBlockKeys = 256, kNoKey = -1;
+
+  struct alignas(Floats) Scores {
+    float of_keys[kBlockKeys];
+  };
+
+  // False if a page is out of range. Spare places repeat the last key's slot.
+  bool FindBlock(int first, int count) {
+    const int part = CeilDiv(count, kStreams);
+    places_ = part * kStreams;
+    for (int place = 0; place < places_; ++place) {
+      const int offset = place % kStreams * part + place / kStreams;
+      keys_[place] = offset < count ? first + offset : kNoKey;
+      const int slot = tile_.sequence->slots.Find(first + std::min(offset, count - 1));
+      if (slot == SequenceSlots::kBad) return false;
+      for (bool value : {false, true})
+        streams_[value * places_ + place].row = call_.KeyOrValue<T>(value, slot, 0);
+    }
+    for (int i = 0; i < 2 * places_; ++i)
+      streams_[i].ahead = AddressOf(streams_[std::min(i + kStreams, 2 * places_ - 1)].row);
+    std::fill(keys_ + places_, keys_ + RoundUp(places_, kLanes), kNoKey);
+    return true;
+  }
+
+  // Calls `body(place, head, index, rows)` for each head's rows, at each step of the streams.
+  template <class Body>
+  void ForEachStep(Body body) const {
+    for (int place = 0; place < places_; place += kStreams) {
+      for (int head = 0; head < tile_.heads; ++head) {
+        ForEachTile<kMaxDotRows>(tile_.rows, [&](int row, auto rows) {
+          body(place, head, head * tile_.rows + row, rows);
+        });
+      }
+    }
+  }
+
+  // Turns a row's scores into weights, and rescales its sums to match.
+  void Weigh(int index) {
+    float* const scores = scores_[index].of_keys;
+    const int row = index % tile_.rows, padded = RoundUp(places_, kLanes);
+    std::fill(scores + places_, scores + padded, 0.0f);
+    const auto [first, end] = call_.Visible(tile_, row);
+    const Ints position = Ints{} + call_.Position(tile_, row);
+    const Floats slope = Splat(call_.Slope(tile_, index / tile_.rows, row));
+    const Floats before = Splat(sums_.largest[index]);
+    Floats largest = before, total = {};
+    for (int place = 0; place < padded; place += kLanes) {
+      Ints keys;
+      std::memcpy(&keys, keys_ + place, sizeof keys);
+      const Floats adjusted =
+          call_.Adjust(Load(scores + place), keys, position, Ints{} + first, Ints{} + end, slope);
+      Store(scores + place, adjusted);
+      largest = Max(largest, adjusted);
+    }
+    sums_.largest[index] = Reduce(largest, Max);
+    const Floats shift = Shift(Splat(sums_.largest[index])), carried = Exp(before - shift);
+    for (int place = 0; place < padded; place += kLanes) {
+      const Floats weights = Exp(Load(scores + place) - shift);
+      Store(scores + place, weights);
+      total += weights;
+    }
+    sums_.total[index] = sums_.total[index] * carried[0] + Sum(total);
+    for (int i = 0; i < call_.chunks; ++i) sums_.outs[index * call_.chunks + i] *= carried;
+  }
+
+  const AttentionCall& call_;
+  const Tile& tile_;
+  Partial& sums_;
+  const std::unique_ptr<Chunk[]> queries_;
+  const std::unique_ptr<Scores[]> scores_;
+  // The block, in the order of reading.
+  int places_ = 0, keys_[kBlockKeys];
+  Stream<T> streams_[2 * kBlockKeys];  // Its keys, then its values.
+};
+
+}  // namespace infiniops::cpu

@@ -1,0 +1,173 @@
+// Attention for many rows of one KV head, as in a prompt.
+//
+// The lanes hold rows, and each element of K and V is broadcast. So neither is transposed, and the
+// softmax never sums across lanes. A block of keys is widened once for all of the tile's rows.
+#pragma once
+
+#include "providers/cpu/attention/call.h"
+#include "providers/cpu/scratch.h"
+#include "providers/cpu/simd/products.h"
+
+namespace infiniops::cpu {
+
+constexpr int kManyRows = 192;
+
+class ManyRows {
+ public:
+  ManyRows(const AttentionCall& call, const Tile& tile, Partial& sums)
+      : call_(call),
+        tile_(tile),
+        sums_(sums),
+        width_(call.chunks * kChunkSize),
+        bands_(CeilDiv(tile.rows, kLanes)),
+        queries_(Scratch<Floats>(bands_.size() * width_)),
+        outs_(bands_.size() * width_),
+        block_(Scratch<Widened>(2 * kBlockKeys)) {
+    for (size_t band = 0; band < bands_.size(); ++band) LoadBand(band);
+  }
+
+  void Attend(KeyRange range) {
+    for (int first = range.first, count; first < range.end; first += count) {
+      count = std::min(kBlockKeys, range.end - first);
+      if (!WidenBlock(first, count)) return sums_.Spoil();
+      ForEachTile<kTileBands>(bands_.size(), [&](int band, auto bands) {
+        AttendBlock<bands>(band, {first, first + count});
+      });
+    }
+    for (size_t band = 0; band < bands_.size(); ++band) StoreBand(band);
+  }
+
+ private:
+  static constexpr int kBlockKeys = 64, kTileBands = 3, kScalars = kRegisters / 4;
+
+  // As many rows as there are lanes. Past the edge, the last row again.
+  struct Band {
+    Ints positions, first_keys, end_keys;
+    Floats slopes, largest, total;
+  };
+
+  // One size for any head makes the offsets constants. The spare chunk spreads them over the cache.
+  struct Widened {
+    Chunk chunks[kMaxHeadSize / kChunkSize + 1];
+  };
+  static constexpr int kKeyStride = sizeof(Widened) / sizeof(float);
+
+  void LoadBand(int index) {
+    Band& band = bands_[index];
+    band.largest = Splat(-kInfinity);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int row = std::min(index * kLanes + lane, tile_.rows - 1);
+      const auto [first, end] = call_.Visible(tile_, row);
+      band.positions[lane] = call_.Position(tile_, row);
+      band.first_keys[lane] = first, band.end_keys[lane] = end;
+      band.slopes[lane] = call_.Slope(tile_, tile_.first_head, row);
+      call_.LoadQuery(tile_, tile_.first_head, row, block_[lane].chunks);
+    }
+    for (int channel = 0; channel < width_; channel += kLanes) {
+      Transpose(VectorsOf(block_.get()) + channel / kLanes, kKeyStride / kLanes,
+                &queries_[index * width_ + channel], 1);
+    }
+  }
+
+  void StoreBand(int index) {
+    for (int channel = 0; channel < width_; channel += kLanes) {
+      Transpose(&outs_[index * width_ + channel], 1, VectorsOf(block_.get()) + channel / kLanes,
+                kKeyStride / kLanes);
+    }
+    for (int lane = 0, row = index * kLanes; lane < kLanes && row < tile_.rows; ++lane, ++row) {
+      sums_.largest[row] = bands_[index].largest[lane];
+      sums_.total[row] = bands_[index].total[lane];
+      std::copy_n(block_[lane].chunks, call_.chunks, &sums_.outs[row * call_.chunks]);
+    }
+  }
+
+  // Keys, then values. False if a page is out of range.
+  bool WidenBlock(int first, int count) {
+    return DispatchCache(call_.cache_dtype, [&](auto element) {
+      using T = decltype(element);
+      for (int i = 0; i < RoundUp(count, kScalars); ++i) {
+        const int slot = tile_.sequence->slots.Find(first + std::min(i, count - 1));
+        if (slot == SequenceSlots::kBad) return false;
+        for (bool value : {false, true}) {
+          WidenPlainly(call_.KeyOrValue<T>(value, slot, tile_.first_head), call_.head_size,
+                       block_[value * kBlockKeys + i].chunks);
+        }
+      }
+      return true;
+    });
+  }
+
+  template <int kBands>
+  void AttendBlock(int first_band, KeyRange block) {
+    Band* const bands = &bands_[first_band];
+    const Band &earliest = bands[0], &latest = bands[kBands - 1];
+    const int count = std::min(block.end, latest.end_keys[kLanes - 1]) - block.first;
+    if (count <= 0 || earliest.first_keys[0] >= block.end) return;
+
+    Floats scores[kBands * kBlockKeys], carried[kBands];
+    for (int key = 0; key < count; key += kScalars) {
+      Floats sums[kScalars][kBands] = {};
+      AddOuterProducts<kKeyStride, 1>(FloatsOf(&block_[key]), &queries_[first_band * width_],
+                                      width_, call_.head_size, sums);
+      ForEachSum(sums, [&](Floats sum, int s, int b) { scores[b * kBlockKeys + key + s] = sum; });
+    }
+    for (int b = 0; b < kBands; ++b)
+      carried[b] = Weigh(bands[b], block.first, count, scores + b * kBlockKeys);
+    for (int channel = 0; channel < call_.head_size; channel += kScalars) {
+      Floats* const outs = &outs_[first_band * width_ + channel];
+      Floats sums[kScalars][kBands];
+      ForEachSum(sums, [&](Floats& sum, int s, int b) { sum = outs[b * width_ + s] * carried[b]; });
+      AddOuterProducts<1, kKeyStride>(FloatsOf(&block_[kBlockKeys]) + channel, scores, kBlockKeys,
+                                      count, sums);
+      ForEachSum(sums, [&](Floats sum, int s, int b) { outs[b * width_ + s] = sum; });
+    }
+  }
+
+  // sums[s][b] += scalars[s * kScalarStride + step * kStepStride] * vectors[b * stride + step]
+  template <int kScalarStride, int kStepStride, int kBands>
+  INFINIOPS_INLINE static void AddOuterProducts(const float* scalars, const Floats* vectors,
+                                                int stride, int steps,
+                                                Floats (&sums)[kScalars][kBands]) {
+    for (int step = 0; step < steps; ++step, scalars += kStepStride, ++vectors) {
+      ForEachSum(sums, [&](Floats& sum, int s, int b) {
+        sum += scalars[s * kScalarStride] * vectors[b * stride];
+      });
+    }
+  }
+
+  // Turns scores into weights. Returns what the band's earlier sums must be multiplied by.
+  Floats Weigh(Band& band, int first_key, int count, Floats* scores) const {
+    const bool sees_all =
+        band.first_keys[kLanes - 1] <= first_key && first_key + count <= band.end_keys[0];
+    if (!sees_all || call_.scoring.softcap != 0 || call_.scoring.slopes) {
+      for (int i = 0; i < count; ++i) {
+        scores[i] = call_.Adjust(scores[i], Ints{} + (first_key + i), band.positions,
+                                 band.first_keys, band.end_keys, band.slopes);
+      }
+    }
+    // Two chains, since each maximum waits for the one before.
+    Floats largest[2] = {band.largest, band.largest};
+    for (int i = 0; 2 * i < count; ++i) {
+      largest[0] = Max(largest[0], scores[i]);
+      largest[1] = Max(largest[1], scores[count - 1 - i]);
+    }
+    const Floats before = band.largest;
+    band.largest = Max(largest[0], largest[1]);
+    const Floats shift = Shift(band.largest), carried = Exp(before - shift);
+    Floats total = {};
+    for (int i = 0; i < count; ++i) total += scores[i] = Exp(scores[i] - shift);
+    band.total = band.total * carried + total;
+    return carried;
+  }
+
+  const AttentionCall& call_;
+  const Tile& tile_;
+  Partial& sums_;
+  const int width_;
+  std::vector<Band> bands_;
+  const std::unique_ptr<Floats[]> queries_;  // By band, then channel.
+  std::vector<Floats> outs_;
+  const std::unique_ptr<Widened[]> block_;  // Also where a band's rows are turned.
+};
+
+}  // namespace infiniops::cpu

@@ -1,0 +1,158 @@
+// Many rows times [out, in] weights: a band of rows meets a panel of columns in registers.
+//
+// A vector has several rows of activations, a few steps of each, and those steps' weights are
+// repeated across it. So only the activations and the results are transposed. The far larger
+// weights are just widened, by the first band that uses them. As in streamed.h, a panel's columns
+// lie far apart.
+#pragma once
+
+#include "providers/cpu/gemm/factors.h"
+#include "providers/cpu/gemm/product.h"
+
+namespace infiniops::cpu {
+
+template <class T>
+class BlockedProduct {
+ public:
+  explicit BlockedProduct(const Product<T>& product)
+      : p_(product),
+        chunks_(CeilDiv(p_.depth, kChunkSize)),
+        bands_(CeilDiv(p_.rows, kLanes)),
+        blocks_(CeilDiv(p_.rows, kBlockRows)),
+        block_bands_(CeilDiv(bands_, blocks_)),
+        activations_(Scratch<BandChunk>(p_.matrices * bands_ * chunks_)) {}
+
+  Status Run(const Context& context) const {
+    INFINIOPS_TRY(ForEach(context, p_.matrices * bands_, kLanes * p_.depth,
+                          [&](int64_t band) { PackBand(band / bands_, band % bands_); }));
+    return ForEachStretch(context, p_.matrices * blocks_, p_.width, kStripColumns, kMaxColumns,
+                          p_.depth * block_bands_,
+                          [&](int64_t block, int64_t first_column, int columns) {
+                            MultiplyBlock(block / blocks_, block % blocks_, first_column, columns);
+                          });
+  }
+
+ private:
+  // A band has as many rows as there are lanes, so `kSteps` steps of it fill `kSteps` vectors.
+  static constexpr int kSteps = kRegisters / 8, kPanelColumns = 6;
+  static constexpr int kStripColumns = 48;  // Whole panels, and whole vectors.
+  static constexpr int kBlockRows = 256, kMaxColumns = 8 * kStripColumns;
+  // A slab is as much of the depth as lets a block's activations stay in the L2 cache.
+  static constexpr int kSlabElements = 96 * 1024, kMaxSlabDepth = 2048;
+  static constexpr int kStreamBytesAhead = 256;  // A lone band has no time to wait a whole panel.
+  static constexpr int kVectors = Factors<T>::kVectors;
+
+  struct BandChunk {
+    Floats steps[kVectors * kLanes];
+  };
+  struct PanelChunk {
+    Floats columns[kPanelColumns][kVectors];
+  };
+
+  // Within one slab.
+  struct Panel {
+    const T* rows[kPanelColumns];
+    int64_t depth, bytes_ahead;
+    int bands, sums_stride;
+    PanelChunk* unpacked;
+  };
+
+  BandChunk* Band(int64_t matrix, int64_t band) const {
+    return activations_.get() + (matrix * bands_ + band) * chunks_;
+  }
+
+  void PackBand(int64_t matrix, int64_t band) const {
+    const auto spare = p_.SpareRows(kLanes);
+    const T* rows[kLanes];  // Past the edge, the last row again.
+    for (int i = 0; i < kLanes; ++i) {
+      rows[i] = p_.Activations(matrix, std::min(band * kLanes + i, p_.rows - 1),
+                               spare ? spare.get() + i * p_.depth : nullptr);
+    }
+    BandChunk* const packed = Band(matrix, band);
+    ForEachChunk(p_.depth, [&](int64_t index, int count) INFINIOPS_INLINE {
+      Floats factors[kLanes * kVectors];
+      for (int i = 0; i < kLanes; ++i)
+        Factors<T>::Unpack(rows[i] + index * kChunkSize, count, factors + i * kVectors);
+      for (int v = 0; v < kVectors; ++v)
+        Transpose<kSteps>(factors + v, kVectors, packed[index].steps + v * kLanes, 1);
+    });
+  }
+
+  void MultiplyBlock(int64_t matrix, int64_t block, int64_t first_column, int columns) const {
+    const int64_t first_band = bands_ * block / blocks_, stride = p_.weight_stride;
+    const int bands = bands_ * (block + 1) / blocks_ - first_band;
+    const int padded = RoundUp(columns, kStripColumns), part = padded / kPanelColumns;
+    const int64_t most = std::min<int64_t>(kSlabElements / (block_bands_ * kLanes), kMaxSlabDepth);
+    const int64_t slabs = CeilDiv(std::max<int64_t>(p_.depth, 1), most);
+    const int64_t slab = CeilDiv(chunks_, slabs) * kChunkSize;
+    const auto unpacked = Scratch<PanelChunk>(slab / kChunkSize);
+    std::vector<Floats> sums(bands * padded);
+
+    for (int64_t start = 0; start < p_.depth; start += slab) {
+      const T* const weights = p_.Weights(matrix) + first_column * stride + start;
+      Panel panel{{}, std::min(slab, p_.depth - start), 0, bands, part, unpacked.get()};
+      for (int column = 0; column < part; ++column) {
+        for (int c = 0; c < kPanelColumns; ++c)
+          panel.rows[c] = weights + std::min(c * part + column, columns - 1) * stride;
+        const bool wraps = column + 1 == part && start + slab < p_.depth;
+        panel.bytes_ahead =
+            bands == 1 ? kStreamBytesAhead : (wraps ? slab - column * stride : stride) * sizeof(T);
+        for (int band = 0; band < bands; ++band) {
+          const auto multiply = band == 0 ? MultiplyTile<true> : MultiplyTile<false>;
+          multiply(Band(matrix, first_band + band) + start / kChunkSize, panel, band,
+                   &sums[band * padded + column]);
+        }
+      }
+    }
+    for (int band = 0; band < bands; ++band)
+      StoreBand(matrix, (first_band + band) * kLanes, first_column, columns, &sums[band * padded]);
+  }
+
+  // The bands take turns to prefetch the next panel, so that memory is read at an even pace.
+  template <bool kUnpacks>
+  static void MultiplyTile(const BandChunk* activations, const Panel& panel, int turn,
+                           Floats* totals) {
+    Floats sums[kPanelColumns][kSteps] = {};
+    ForEachChunk(panel.depth, [&](int64_t index, int count) INFINIOPS_INLINE {
+      PanelChunk& chunk = panel.unpacked[panel.bands == 1 ? 0 : index];
+      if constexpr (kUnpacks) {
+        INFINIOPS_UNROLL
+        for (int c = 0; c < kPanelColumns; ++c)
+          Factors<T>::Unpack(panel.rows[c] + index * kChunkSize, count, chunk.columns[c]);
+      }
+      if (turn-- == 0) {
+        turn = panel.bands - 1;
+        for (const T* row : panel.rows)
+          PrefetchChunk<T>(AddressOf(row + index * kChunkSize) + panel.bytes_ahead);
+      }
+#pragma GCC unroll 2
+      for (int step = 0; step < kVectors * kLanes; step += kSteps) {
+        ForEachSum(sums, [&](Floats& sum, int c, int v) INFINIOPS_INLINE {
+          Factors<T>::Add(sum, LoadRepeated<kSteps>(FloatsOf(chunk.columns[c]) + step),
+                          activations[index].steps[step + v]);
+        });
+      }
+    });
+    INFINIOPS_UNROLL
+    for (int c = 0; c < kPanelColumns; ++c) totals[c * panel.sums_stride] += Sums<kSteps>(sums[c]);
+  }
+
+  // `sums` has a vector for each column.
+  void StoreBand(int64_t matrix, int64_t first_row, int64_t first_column, int columns,
+                 const Floats* sums) const {
+    constexpr int kRowVectors = kMaxColumns / kLanes;
+    Floats results[kLanes * kRowVectors];
+    for (int v = 0; v * kLanes < columns; ++v)
+      Transpose(sums + v * kLanes, 1, results + v, kRowVectors);
+    for (int i = 0; i < kLanes && first_row + i < p_.rows; ++i) {
+      p_.StoreResults(matrix, first_row + i, first_column, columns,
+                      FloatsOf(results + i * kRowVectors));
+    }
+  }
+
+  const Product<T>& p_;
+  const int64_t chunks_, bands_, blocks_, block_bands_;
+  const std::unique_ptr<BandChunk[]> activations_;
+};
+
+}  // namespace infiniops::cpu

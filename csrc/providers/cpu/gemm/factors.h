@@ -1,0 +1,38 @@
+// How a chunk of elements becomes 32-bit factors, and how those are multiplied.
+#pragma once
+
+#include "providers/cpu/simd/chunk.h"
+
+namespace infiniops::cpu {
+
+template <class T>
+struct Factors {
+  static constexpr int kVectors = 2;
+
+  INFINIOPS_INLINE static void Unpack(const T* source, int count, Floats* factors) {
+    const Chunk chunk = LoadChunk(source, count);
+    factors[0] = chunk.halves[0], factors[1] = chunk.halves[1];
+  }
+
+  INFINIOPS_INLINE static void Add(Floats& sum, Floats a, Floats b) { sum += a * b; }
+};
+
+#ifdef __AVX512BF16__
+
+// A factor is a pair of elements, and one instruction adds both products.
+template <>
+struct Factors<BFloat16> {
+  static constexpr int kVectors = 1;
+
+  INFINIOPS_INLINE static void Unpack(const BFloat16* source, int count, Floats* factors) {
+    factors[0] = BitCast<Floats>(LoadPairs(source, count));
+  }
+
+  INFINIOPS_INLINE static void Add(Floats& sum, Floats a, Floats b) {
+    sum = _mm512_dpbf16_ps(sum, BitCast<__m512bh>(a), BitCast<__m512bh>(b));
+  }
+};
+
+#endif
+
+}  // namespace infiniops::cpu

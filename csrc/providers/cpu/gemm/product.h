@@ -1,0 +1,97 @@
+// What gemm's kernels share: where the operands' rows are, and how sums become results.
+#pragma once
+
+#include <vector>
+
+#include "ops/gemm.h"
+#include "providers/cpu/parallel.h"
+#include "providers/cpu/scratch.h"
+#include "providers/cpu/simd/products.h"
+
+namespace infiniops::cpu {
+
+// `matrices` products of [rows, depth] and [depth, width].
+template <class T>
+class Product {
+ public:
+  const int64_t matrices, rows, width, depth;
+  const int64_t weight_stride;  // Between the rows of `b`, as it lies in memory.
+
+  Product(const Gemm& op, int layer)
+      : matrices(op.matrices()),
+        rows(op.rows() / matrices),
+        width(op.width()),
+        depth(op.depth()),
+        weight_stride(op.b.stride(-2)),
+        op_(op),
+        bias_(op.beta == 0 ? Tensor{} : op.bias()),
+        activation_step_(op.trans_a ? op.activations().stride(-1) : 1),
+        first_matrix_(layer * matrices),
+        activations_(op.activations().rows<const T>()),
+        weights_(op.b.rows<const T>(2)),
+        biases_(bias_.rows<const T>()),
+        outs_(op.out.rows<char>()) {}
+
+  const T* Weights(int64_t matrix) const { return weights_[first_matrix_ + matrix]; }
+
+  // A row of activations, side by side: in `spare`, unless they already are.
+  const T* Activations(int64_t matrix, int64_t row, T* spare) const {
+    const T* source = activations_[matrix * rows + row];
+    if (activation_step_ == 1) return source;
+    for (int64_t i = 0; i < depth; ++i) spare[i] = source[i * activation_step_];
+    return spare;
+  }
+
+  std::unique_ptr<T[]> SpareRows(int count) const {
+    return activation_step_ == 1 ? nullptr : Scratch<T>(count * depth);
+  }
+
+  void StoreResults(int64_t matrix, int64_t row, int64_t first_column, int64_t columns,
+                    const float* sums) const {
+    char* const out = outs_[matrix * rows + row];
+    const int64_t bias_step = bias_.present ? bias_.stride(-1) : 0;
+    const T* const bias = bias_.present ? biases_[matrix * rows + row] : nullptr;
+    const float alpha = op_.alpha, beta = op_.beta;
+    const auto store = [&](auto* results) {
+      ForEachVector(columns, [&](int64_t i, int count) {
+        Floats values = alpha * Load(sums + i, count);
+        if (bias) values += beta * Gather(bias + (first_column + i) * bias_step, bias_step, count);
+        Store(results + first_column + i, values, count);
+      });
+    };
+    if (op_.out.dtype == DType::kFloat32) return store(reinterpret_cast<float*>(out));
+    store(reinterpret_cast<T*>(out));
+  }
+
+ private:
+  static Floats Gather(const T* source, int64_t step, int count) {
+    if (step == 1) return Load(source, count);
+    T gathered[kLanes] = {};
+    for (int i = 0; i < count; ++i) gathered[i] = source[i * step];
+    return Load(gathered);
+  }
+
+  const Gemm& op_;
+  const Tensor bias_;
+  const int64_t activation_step_, first_matrix_;
+  const Rows<const T> activations_, weights_, biases_;
+  const Rows<char> outs_;
+};
+
+// Shares out the columns of several groups, `unit` at a time, each at that `cost`. Calls
+// `body(group, first_column, columns)` on at most `most` of them, a multiple of `unit`.
+template <class Body>
+Status ForEachStretch(const Context& context, int64_t groups, int64_t width, int unit, int most,
+                      int64_t cost, Body body) {
+  const int64_t units = CeilDiv(width, unit);
+  return ParallelFor(context, groups * units, unit * cost, [&](int64_t item, int64_t end) {
+    while (item < end) {
+      const int64_t first = item % units, left = std::min(end - item, units - first);
+      const int64_t count = CeilDiv(left, CeilDiv(left, most / unit));
+      body(item / units, first * unit, std::min(count * unit, width - first * unit));
+      item += count;
+    }
+  });
+}
+
+}  // namespace infiniops::cpu

@@ -1,0 +1,71 @@
+// Few rows times [out, in] weights: dot products, straight from memory.
+//
+// The hardware follows one stream in a page, so neighbouring rows of weights are not read together.
+// A thread cuts its stretch of rows into parts, and takes one of each.
+#pragma once
+
+#include "providers/cpu/gemm/product.h"
+
+namespace infiniops::cpu {
+
+template <class T>
+class StreamedProduct {
+ public:
+  // With more, a band of the blocked kernel is faster, spare lanes and all.
+  static constexpr int kMaxRows = std::max(4, kLanes * 5 / 8);
+
+  explicit StreamedProduct(const Product<T>& product)
+      : p_(product),
+        chunks_(CeilDiv(p_.depth, kChunkSize)),
+        activations_(Scratch<Chunk>(p_.matrices * p_.rows * chunks_)) {}
+
+  Status Run(const Context& context) const {
+    INFINIOPS_TRY(ForEach(context, p_.matrices, p_.rows * p_.depth,
+                          [&](int64_t matrix) { WidenActivations(matrix); }));
+    return ForEachStretch(context, p_.matrices, p_.width, kLanes, kMaxColumns, p_.depth,
+                          [&](auto... stretch) { Multiply(stretch...); });
+  }
+
+ private:
+  static constexpr int kMaxColumns = 512, kBytesAhead = 1024;
+
+  void WidenActivations(int64_t matrix) const {
+    const auto spare = p_.SpareRows(1);
+    for (int64_t row = 0; row < p_.rows; ++row) {
+      const T* source = p_.Activations(matrix, row, spare.get());
+      Chunk* target = &activations_[(matrix * p_.rows + row) * chunks_];
+      ForEachChunk(p_.depth, [&](int64_t index, int count) {
+        target[index] = LoadChunk(source + index * kChunkSize, count);
+      });
+    }
+  }
+
+  void Multiply(int64_t matrix, int64_t first_column, int columns) const {
+    const int part = CeilDiv(columns, kStreams);
+    const T* const weights = p_.Weights(matrix) + first_column * p_.weight_stride;
+    float results[kMaxRows][kMaxColumns];
+    for (int column = 0; column < part; ++column) {
+      Stream<T> streams[kStreams];  // Past the edge, the last row again.
+      for (int s = 0; s < kStreams; ++s) {
+        const T* row = weights + std::min(s * part + column, columns - 1) * p_.weight_stride;
+        streams[s] = {row, AddressOf(row) + kBytesAhead};
+      }
+      ForEachTile<kMaxDotRows>(p_.rows, [&](int row, auto rows) {
+        float dots[rows][kStreams];
+        DotStreams<rows>(activations_.get() + (matrix * p_.rows + row) * chunks_, streams, 0,
+                         p_.depth, dots[0], kStreams);
+        for (int r = 0; r < rows; ++r) {
+          for (int s = 0; s < kStreams; ++s) results[row + r][s * part + column] = dots[r][s];
+        }
+      });
+    }
+    for (int row = 0; row < p_.rows; ++row)
+      p_.StoreResults(matrix, row, first_column, columns, results[row]);
+  }
+
+  const Product<T>& p_;
+  const int64_t chunks_;
+  const std::unique_ptr<Chunk[]> activations_;
+};
+
+}  // namespace infiniops::cpu

@@ -1,0 +1,91 @@
+// Two vectors of elements, in the order that is cheapest to widen.
+//
+// For bfloat16 that is the even elements and then the odd ones: a shift and a mask, where the plain
+// order takes twice as many instructions. A sum of products does not mind, if both sides agree.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "providers/cpu/simd/elements.h"
+
+namespace infiniops::cpu {
+
+constexpr int kChunkSize = 2 * kLanes;
+
+template <class T>
+constexpr bool kEvensFirst = std::is_same_v<T, BFloat16>;
+
+struct Chunk {
+  Floats halves[2];
+
+  void operator*=(Floats factors) { halves[0] *= factors, halves[1] *= factors; }
+};
+
+// The bits of the first `count` elements, two to a lane.
+INFINIOPS_INLINE inline Words LoadPairs(const BFloat16* source, int count) {
+  Words pairs = {};
+#ifdef __AVX512F__
+  if (count < kChunkSize)
+    return BitCast<Words>(_mm512_maskz_loadu_epi16((1u << count) - 1, source));
+#endif
+  std::memcpy(&pairs, source, count * sizeof(BFloat16));
+  return pairs;
+}
+
+// Past `count`, it has zeros.
+template <class T>
+INFINIOPS_INLINE inline Chunk LoadChunk(const T* source, int count = kChunkSize) {
+  if constexpr (kEvensFirst<T>) {
+    const Words pairs = LoadPairs(source, count);
+    return {{BitCast<Floats>(pairs << 16), BitCast<Floats>(pairs & 0xFFFF0000)}};
+  } else {
+    if (count <= kLanes) return {{Load(source, count), Floats{}}};
+    return {{Load(source), Load(source + kLanes, count - kLanes)}};
+  }
+}
+
+// What is prefetched may lie past a buffer's end, where pointers must not go.
+inline uintptr_t AddressOf(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+// Into the L2 cache.
+template <class T>
+INFINIOPS_INLINE inline void PrefetchChunk(uintptr_t chunk) {
+  constexpr unsigned kChunkBytes = kChunkSize * sizeof(T), kLineBytes = 64;
+  for (unsigned line = 0; line < kChunkBytes; line += kLineBytes)
+    __builtin_prefetch(reinterpret_cast<const void*>(chunk + line), 0, 2);
+  asm volatile("");  // Or GCC may find that a caller has no effect, and drop the call.
+}
+
+// Floats in the plain order, as if they had been loaded as `T`.
+template <class T>
+inline Chunk InChunkOrder(Chunk plain) {
+  if constexpr (!kEvensFirst<T>) return plain;
+  const auto [a, b] = plain.halves;
+  return {{Shuffle<EveryOther<false>>(a, b), Shuffle<EveryOther<true>>(a, b)}};
+}
+
+template <class T>
+inline Chunk InPlainOrder(Chunk loaded) {
+  if constexpr (!kEvensFirst<T>) return loaded;
+  const auto [a, b] = loaded.halves;
+  return {{Shuffle<LanesInTurn<false>>(a, b), Shuffle<LanesInTurn<true>>(a, b)}};
+}
+
+// Calls `body(index, count)` for each whole chunk of `size` elements, then for the rest.
+template <class Body>
+INFINIOPS_INLINE inline void ForEachChunk(int64_t size, Body body) {
+  const int64_t whole = size / kChunkSize;
+  for (int64_t index = 0; index < whole; ++index) body(index, kChunkSize);
+  if (const int rest = size % kChunkSize; rest > 0) body(whole, rest);
+}
+
+// In the plain order, with zeros to the end of the last chunk.
+template <class T>
+INFINIOPS_INLINE inline void WidenPlainly(const T* source, int64_t size, Chunk* target) {
+  ForEachChunk(size, [&](int64_t index, int count) INFINIOPS_INLINE {
+    target[index] = InPlainOrder<T>(LoadChunk(source + index * kChunkSize, count));
+  });
+}
+
+}  // namespace infiniops::cpu

@@ -1,0 +1,123 @@
+// The inner loops that gemm and attention share. Each keeps a tile of sums in registers, and reads
+// several rows of elements side by side: one stream does not keep a core's memory requests busy.
+#pragma once
+
+#include "providers/cpu/simd/chunk.h"
+
+namespace infiniops::cpu {
+
+constexpr int kStreams = 8;
+
+// A row of elements, and the one to prefetch while it is read.
+template <class T>
+struct Stream {
+  const T* row;
+  uintptr_t ahead;
+
+  INFINIOPS_INLINE Chunk Read(int64_t start, int count) const {
+    PrefetchChunk<T>(ahead + start * sizeof(T));
+    return LoadChunk(row + start, count);
+  }
+};
+
+// Calls back with `count`, from 1 to kMost, as a type.
+template <int kMost, class Callback>
+INFINIOPS_INLINE inline void DispatchCount(int64_t count, Callback callback) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return DispatchCount<kMost - 1>(count, callback);
+  }
+  callback(std::integral_constant<int, kMost>());
+}
+
+// Cuts `rows` into tiles of nearly one size. Calls `body(first, size)`, with the size as a type.
+template <int kMost, class Body>
+INFINIOPS_INLINE inline void ForEachTile(int rows, Body body) {
+  for (int first = 0; first < rows;) {
+    const int left = rows - first;
+    const int size = left <= kMost ? left : std::min(kMost, (left + 1) / 2);
+    DispatchCount<kMost>(size, [&](auto typed_size) { body(first, typed_size); });
+    first += size;
+  }
+}
+
+// Calls `body(sums[row][column], row, column)`.
+template <int kRows, int kColumns, class Body>
+INFINIOPS_INLINE inline void ForEachSum(Floats (&sums)[kRows][kColumns], Body body) {
+  INFINIOPS_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    INFINIOPS_UNROLL
+    for (int column = 0; column < kColumns; ++column) body(sums[row][column], row, column);
+  }
+}
+
+constexpr int kMaxDotRows = 4;
+
+// dots[r * dots_stride + s] = dot(left row r, stream s from `offset` on).
+// The left rows are whole chunks.
+template <int kRows, class T>
+inline void DotStreams(const Chunk* left, const Stream<T>* streams, int64_t offset, int64_t depth,
+                       float* dots, int64_t dots_stride) {
+  constexpr int kTogether = std::min(kStreams, kRegisters / 2 / (kRows == 3 ? 4 : kRows));
+  const int64_t chunks = CeilDiv(depth, kChunkSize);
+  for (int first = 0; first < kStreams; first += kTogether) {
+    Floats sums[kRows][kTogether] = {};
+    ForEachChunk(depth, [&](int64_t index, int count) INFINIOPS_INLINE {
+      INFINIOPS_UNROLL
+      for (int s = 0; s < kTogether; ++s) {
+        const Chunk right = streams[first + s].Read(offset + index * kChunkSize, count);
+        INFINIOPS_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          sums[r][s] += left[r * chunks + index].halves[0] * right.halves[0];
+          sums[r][s] += left[r * chunks + index].halves[1] * right.halves[1];
+        }
+      }
+    });
+    constexpr int kCount = RoundUp(kRows * kTogether, kLanes);
+    Floats flat[kCount] = {};
+    float totals[kCount];
+    ForEachSum(sums, [&](Floats sum, int r, int s) { flat[r * kTogether + s] = sum; });
+    INFINIOPS_UNROLL
+    for (int i = 0; i < kCount; i += kLanes) Store(totals + i, Sums(flat + i));
+    for (int r = 0; r < kRows; ++r)
+      std::memcpy(dots + r * dots_stride + first, totals + r * kTogether, 4 * kTogether);
+  }
+}
+
+constexpr int kMaxWeightedRows = 6;
+
+// Row r of `totals` += the sum over s of weights[r * weights_stride + s] * stream s, from
+// `offset` on.
+template <int kRows, class T>
+inline void AddWeightedStreams(const float* weights, int64_t weights_stride,
+                               const Stream<T>* streams, int stream_count, int64_t offset,
+                               int64_t width, Chunk* totals) {
+  const int64_t chunks = CeilDiv(width, kChunkSize);
+  const auto add = [&](auto together, int64_t index, int count) INFINIOPS_INLINE {
+    constexpr int kTogether = together;
+    Floats sums[kRows][2 * kTogether];
+    const auto total = [&](int r, int v) -> Floats& {
+      return totals[r * chunks + index + v / 2].halves[v % 2];
+    };
+    ForEachSum(sums, [&](Floats& sum, int r, int v) { sum = total(r, v); });
+    for (int s = 0; s < stream_count; ++s) {
+      Chunk read[kTogether];
+      INFINIOPS_UNROLL
+      for (int c = 0; c < kTogether; ++c)
+        read[c] = streams[s].Read(offset + (index + c) * kChunkSize, count);
+      ForEachSum(sums, [&](Floats& sum, int r, int v) {
+        sum += weights[r * weights_stride + s] * read[v / 2].halves[v % 2];
+      });
+    }
+    ForEachSum(sums, [&](Floats sum, int r, int v) { total(r, v) = sum; });
+  };
+  int64_t index = 0;
+  if constexpr (4 * kRows + 6 <= kRegisters) {
+    for (; (index + 2) * kChunkSize <= width; index += 2)
+      add(std::integral_constant<int, 2>(), index, kChunkSize);
+  }
+  ForEachChunk(width - index * kChunkSize, [&](int64_t next, int count) INFINIOPS_INLINE {
+    add(std::integral_constant<int, 1>(), index + next, count);
+  });
+}
+
+}  // namespace infiniops::cpu
