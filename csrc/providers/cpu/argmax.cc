@@ -7,16 +7,25 @@
 namespace infiniops::cpu {
 namespace {
 
+constexpr int64_t kBlock = 256;
+
+// False only if all are below `best`, as they are in most blocks.
+template <class T>
+bool MayBeat(const T* values, int size, float best) {
+  Floats found = {};
+  for (int i = 0; i < size; i += kLanes) found = Select(Load(values + i) < best, found, Splat(1));
+  return Sum(found) != 0;
+}
+
 template <class T>
 int64_t FirstLargest(const T* values, int64_t length) {
-  constexpr int64_t kBlock = 256;
-  int32_t best_rank = INT32_MIN;
+  int32_t best_rank = ArgmaxRank(-kInfinity);
   int64_t best_index = 0;
   for (int64_t start = 0; start < length; start += kBlock) {
     const int64_t size = std::min(kBlock, length - start);
+    if (size == kBlock && !MayBeat(values + start, kBlock, ValueOfRank(best_rank))) continue;
     float block[kBlock];
     Convert(values + start, size, block);
-    // A plain maximum vectorises. Only the few blocks that beat the best so far are searched.
     int32_t top = INT32_MIN;
     for (int64_t i = 0; i < size; ++i) top = std::max(top, ArgmaxRank(block[i]));
     if (top <= best_rank) continue;
@@ -32,11 +41,15 @@ float LogSoftmaxAt(const T* values, int64_t length, int64_t largest_index) {
   float largest;
   Convert(values + largest_index, 1, &largest);
   double mass = 0;
-  ForEachVector(length, [&](int64_t i, int count) {
-    const Floats weights = Exp(Load(values + i, count) - largest);
-    if (count == kLanes) mass += Sum(weights);
-    for (int lane = 0; count < kLanes && lane < count; ++lane) mass += weights[lane];
-  });
+  for (int64_t start = 0; start < length; start += kBlock) {
+    Floats sums = {};
+    ForEachVector(std::min(kBlock, length - start), [&](int64_t i, int count) {
+      const Floats weights = Exp(Load(values + start + i, count) - largest);
+      if (count == kLanes) sums += weights;
+      for (int lane = 0; count < kLanes && lane < count; ++lane) mass += weights[lane];
+    });
+    mass += Sum(sums);
+  }
   return std::isfinite(largest) ? -std::log(mass) : kNan;
 }
 

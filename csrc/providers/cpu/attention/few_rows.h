@@ -20,8 +20,8 @@ class FewRows {
       : call_(call),
         tile_(tile),
         sums_(sums),
-        queries_(Scratch<Chunk>(sums.outs.size())),
-        scores_(Scratch<Scores>(sums.total.size())) {
+        queries_(sums.outs.size()),
+        scores_(sums.total.size()) {
     for (size_t index = 0; index < sums.total.size(); ++index)
       call.LoadQuery(tile, index / tile.rows, index % tile.rows, &queries_[index * call.chunks]);
     for (size_t i = 0; i < sums.outs.size(); ++i) queries_[i] = InChunkOrder<T>(queries_[i]);
@@ -118,8 +118,8 @@ class FewRows {
   const AttentionCall& call_;
   const Tile& tile_;
   Partial& sums_;
-  const std::unique_ptr<Chunk[]> queries_;
-  const std::unique_ptr<Scores[]> scores_;
+  const Scratch<Chunk> queries_;
+  const Scratch<Scores> scores_;
   // The block, in the order of reading.
   int places_ = 0, keys_[kBlockKeys];
   Stream<T> streams_[2 * kBlockKeys];  // Its keys, then its values.

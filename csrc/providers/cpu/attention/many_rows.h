@@ -20,9 +20,9 @@ class ManyRows {
         sums_(sums),
         width_(call.chunks * kChunkSize),
         bands_(CeilDiv(tile.rows, kLanes)),
-        queries_(Scratch<Floats>(bands_.size() * width_)),
+        queries_(bands_.size() * width_),
         outs_(bands_.size() * width_),
-        block_(Scratch<Widened>(2 * kBlockKeys)) {
+        block_(2 * kBlockKeys) {
     for (size_t band = 0; band < bands_.size(); ++band) LoadBand(band);
   }
 
@@ -165,9 +165,9 @@ class ManyRows {
   Partial& sums_;
   const int width_;
   std::vector<Band> bands_;
-  const std::unique_ptr<Floats[]> queries_;  // By band, then channel.
+  const Scratch<Floats> queries_;  // By band, then channel.
   std::vector<Floats> outs_;
-  const std::unique_ptr<Widened[]> block_;  // Also where a band's rows are turned.
+  const Scratch<Widened> block_;  // Also where a band's rows are turned.
 };
 
 }  // namespace infiniops::cpu

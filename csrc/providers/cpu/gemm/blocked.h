@@ -20,7 +20,7 @@ class BlockedProduct {
         bands_(CeilDiv(p_.rows, kLanes)),
         blocks_(CeilDiv(p_.rows, kBlockRows)),
         block_bands_(CeilDiv(bands_, blocks_)),
-        activations_(Scratch<BandChunk>(p_.matrices * bands_ * chunks_)) {}
+        activations_(p_.matrices * bands_ * chunks_) {}
 
   Status Run(const Context& context) const {
     INFINIOPS_TRY(ForEach(context, p_.matrices * bands_, kLanes * p_.depth,
@@ -85,8 +85,9 @@ class BlockedProduct {
     const int64_t most = std::min<int64_t>(kSlabElements / (block_bands_ * kLanes), kMaxSlabDepth);
     const int64_t slabs = CeilDiv(std::max<int64_t>(p_.depth, 1), most);
     const int64_t slab = CeilDiv(chunks_, slabs) * kChunkSize;
-    const auto unpacked = Scratch<PanelChunk>(slab / kChunkSize);
-    std::vector<Floats> sums(bands * padded);
+    const Scratch<PanelChunk> unpacked(slab / kChunkSize);
+    const Scratch<Floats> sums(bands * padded);
+    std::fill_n(sums.get(), bands * padded, Floats{});
 
     for (int64_t start = 0; start < p_.depth; start += slab) {
       const T* const weights = p_.Weights(matrix) + first_column * stride + start;
@@ -99,8 +100,8 @@ class BlockedProduct {
             bands == 1 ? kStreamBytesAhead : (wraps ? slab - column * stride : stride) * sizeof(T);
         for (int band = 0; band < bands; ++band) {
           const auto multiply = band == 0 ? MultiplyTile<true> : MultiplyTile<false>;
-          multiply(Band(matrix, first_band + band) + start / kChunkSize, panel, band,
-                   &sums[band * padded + column]);
+          multiply(Band(matrix, first_band + band) + start / kChunkSize, panel,
+                   band * kChunksPerLine<T>, &sums[band * padded + column]);
         }
       }
     }
@@ -121,7 +122,7 @@ class BlockedProduct {
           Factors<T>::Unpack(panel.rows[c] + index * kChunkSize, count, chunk.columns[c]);
       }
       if (turn-- == 0) {
-        turn = panel.bands - 1;
+        turn = panel.bands * kChunksPerLine<T> - 1;
         for (const T* row : panel.rows)
           PrefetchChunk<T>(AddressOf(row + index * kChunkSize) + panel.bytes_ahead);
       }
@@ -152,7 +153,7 @@ class BlockedProduct {
 
   const Product<T>& p_;
   const int64_t chunks_, bands_, blocks_, block_bands_;
-  const std::unique_ptr<BandChunk[]> activations_;
+  const Scratch<BandChunk> activations_;
 };
 
 }  // namespace infiniops::cpu

@@ -11,7 +11,7 @@ class InOutProduct {
   explicit InOutProduct(const Product<T>& product)
       : p_(product),
         blocks_(CeilDiv(p_.rows, kBlockRows)),
-        activations_(Scratch<float>(p_.matrices * p_.rows * p_.depth)) {}
+        activations_(p_.matrices * p_.rows * p_.depth) {}
 
   Status Run(const Context& context) const {
     INFINIOPS_TRY(ForEach(context, p_.matrices * p_.rows, p_.depth, [&](int64_t row) {
@@ -57,7 +57,7 @@ class InOutProduct {
 
   const Product<T>& p_;
   const int64_t blocks_;
-  const std::unique_ptr<float[]> activations_;
+  const Scratch<float> activations_;
 };
 
 }  // namespace infiniops::cpu

@@ -43,7 +43,7 @@ class Product {
   }
 
   std::unique_ptr<T[]> SpareRows(int count) const {
-    return activation_step_ == 1 ? nullptr : Scratch<T>(count * depth);
+    return std::unique_ptr<T[]>(activation_step_ == 1 ? nullptr : new T[count * depth]);
   }
 
   void StoreResults(int64_t matrix, int64_t row, int64_t first_column, int64_t columns,

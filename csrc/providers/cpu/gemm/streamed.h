@@ -17,7 +17,7 @@ class StreamedProduct {
   explicit StreamedProduct(const Product<T>& product)
       : p_(product),
         chunks_(CeilDiv(p_.depth, kChunkSize)),
-        activations_(Scratch<Chunk>(p_.matrices * p_.rows * chunks_)) {}
+        activations_(p_.matrices * p_.rows * chunks_) {}
 
   Status Run(const Context& context) const {
     INFINIOPS_TRY(ForEach(context, p_.matrices, p_.rows * p_.depth,
@@ -65,7 +65,7 @@ class StreamedProduct {
 
   const Product<T>& p_;
   const int64_t chunks_;
-  const std::unique_ptr<Chunk[]> activations_;
+  const Scratch<Chunk> activations_;
 };
 
 }  // namespace infiniops::cpu

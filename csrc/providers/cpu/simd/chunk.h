@@ -48,11 +48,15 @@ INFINIOPS_INLINE inline Chunk LoadChunk(const T* source, int count = kChunkSize)
 // What is prefetched may lie past a buffer's end, where pointers must not go.
 inline uintptr_t AddressOf(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
 
+constexpr int kLineBytes = 64;
+
+template <class T>
+constexpr int kChunksPerLine = std::max<int>(1, kLineBytes / (kChunkSize * sizeof(T)));
+
 // Into the L2 cache.
 template <class T>
 INFINIOPS_INLINE inline void PrefetchChunk(uintptr_t chunk) {
-  constexpr unsigned kChunkBytes = kChunkSize * sizeof(T), kLineBytes = 64;
-  for (unsigned line = 0; line < kChunkBytes; line += kLineBytes)
+  for (unsigned line = 0; line < kChunkSize * sizeof(T); line += kLineBytes)
     __builtin_prefetch(reinterpret_cast<const void*>(chunk + line), 0, 2);
   asm volatile("");  // Or GCC may find that a caller has no effect, and drop the call.
 }
