@@ -1,43 +1,141 @@
-"""Time SmolLM2's bfloat16 decode on the CPU, in infiniops_jax and in transformers."""
+"""Time SmolLM2 on the CPU, in infiniops_jax and in llama.cpp by turns, and print a Markdown table."""
 
+import argparse
 import os
 import statistics
+import subprocess
+import sys
 import time
+from collections import defaultdict
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from transformers import AutoModelForCausalLM
+from peer_llama_cpp import SETTINGS, LlamaCpp
 
-from infiniops_jax.cli.bench import measure
-from infiniops_jax.cli.flags import DEFAULT_MODEL
+from infiniops_jax import providers
+from infiniops_jax.cli.flags import DEFAULT_MODEL, positive
 from infiniops_jax.llama import LLM
+from infiniops_jax.llama.config import Config, read_config
+from infiniops_jax.llama.files import ModelFiles
 
-INPUT, OUTPUT = 32, 128
+Seconds = dict[str, list[float]]  # Of ours, and of each of the peer's settings.
 
 
-def transformers_rate() -> float:
-    model = AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=torch.bfloat16)
-    prompt = torch.tensor(np.random.default_rng(0).integers(model.config.vocab_size, size=(1, INPUT)))
+class Scenario(NamedTuple):
+    name: str
+    batch: int
+    prompt: int
+    output: int  # 1 times the prompt. More time what the further tokens add.
 
-    def seconds(tokens: int) -> float:
+    @property
+    def tokens(self) -> int:
+        return self.batch * (self.output - 1 or self.prompt)
+
+    def work(self, config: Config) -> tuple[float, float]:
+        """The least bytes read, in a 16-bit type, and float operations."""
+        query, kv = config.heads * config.head_size, config.kv_heads * config.head_size
+        body = config.layers * config.hidden * (2 * query + 2 * kv + 3 * config.mlp)
+        head, steps = config.vocabulary * config.hidden, self.output - 1
+        keys = self.prompt + self.output / 2 if steps else self.prompt / 2  # That a token sees, on average.
+        flops = 2 * self.tokens * (body + 2 * config.layers * query * keys)
+        flops += 2 * head * self.batch * (steps or 1)
+        cached = 2 * config.layers * kv * keys * self.batch * steps
+        return 2 * ((body + head) * (steps or 1) + cached), flops
+
+
+SCENARIOS = [
+    Scenario("Decode", 1, 32, 128),
+    Scenario("Prefill", 1, 512, 1),
+    Scenario("Decode at long context", 1, 4096, 192),
+    Scenario("Batched decode", 16, 128, 64),
+]
+
+
+def our_seconds(llm: LLM, config: Config, scenario: Scenario) -> float:
+    """Through `generate`, host work included."""
+    prompts = np.random.default_rng(0).integers(config.vocabulary, size=(scenario.batch, scenario.prompt))
+
+    def call(tokens: int) -> float:
         start = time.perf_counter()
-        with torch.inference_mode():
-            model.generate(
-                prompt,
-                attention_mask=torch.ones_like(prompt),
-                min_new_tokens=tokens,
-                max_new_tokens=tokens,
-                do_sample=False,
-            )
+        llm.generate(prompts.tolist(), max_new_tokens=tokens, ignore_eos=True)
         return time.perf_counter() - start
 
-    seconds(8)
-    first, whole = (statistics.median(seconds(tokens) for _ in range(3)) for tokens in (1, OUTPUT))
-    return (OUTPUT - 1) / (whole - first)
+    return call(scenario.output) - (call(1) if scenario.output > 1 else 0)
+
+
+class Probe:
+    """Keeps the best bytes and operations a second that it has seen."""
+
+    def __init__(self, folder: Path, threads: int, size: int, avx2_only: bool) -> None:
+        self._command = [str(folder / "cpu_probe"), str(threads), str(size)]
+        flags = "-std=c++17", "-O3", "-ffp-contract=fast", f"-march={'haswell' if avx2_only else 'native'}"
+        source = Path(__file__).with_name("cpu_probe.cc")
+        subprocess.run(["c++", *flags, "-pthread", source, "-o", self._command[0]], check=True)
+        self.limits = np.zeros(2)
+
+    def run(self) -> None:
+        self.note(np.array(subprocess.check_output(self._command).split(), float))
+
+    def note(self, rates: np.ndarray) -> None:
+        self.limits = np.maximum(self.limits, rates)
+
+
+def row(scenario: Scenario, seconds: Seconds, least_seconds: float) -> str:
+    medians = {who: statistics.median(times) for who, times in seconds.items()}
+    ours, best = medians.pop("ours"), min(medians, key=medians.__getitem__)
+
+    def rate(who: str) -> str:
+        low, middle, high = scenario.tokens / np.quantile(seconds[who], [0.75, 0.5, 0.25])
+        return f"{middle:,.0f} ({low:,.0f} to {high:,.0f})"
+
+    sizes = scenario.batch, f"{scenario.prompt:,}", scenario.output if scenario.output > 1 else ""
+    shares = f"{medians[best] / ours:.2f}", f"{least_seconds / ours:.0%}"
+    return f"| {' | '.join(map(str, (scenario.name, *sizes, rate('ours'), rate(best), *shares, best)))} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", help="only the scenarios whose name holds one of these")
+    parser.add_argument("--threads", type=positive, default=2, help="default: %(default)s")
+    parser.add_argument("--rounds", type=positive, default=3, help="default: %(default)s")
+    parser.add_argument("--folder", type=Path, default=Path("build/peers"), help="default: %(default)s")
+    flags = parser.parse_args()
+    scenarios = [s for s in SCENARIOS if any(pattern in s.name for pattern in flags.patterns or [""])]
+    if not scenarios:
+        parser.error(f"the scenarios are {', '.join(scenario.name for scenario in SCENARIOS)}")
+
+    os.environ["PJRT_NPROC"] = str(flags.threads)  # The size of XLA's pool.
+    llm = LLM(DEFAULT_MODEL, dtype="bfloat16", prefix_caching=False, implementation="cpu")
+    files, instruction_set = ModelFiles(DEFAULT_MODEL), providers.CPU.instruction_set
+    config, checkpoint = read_config(files), files.require("model.safetensors")
+    avx2_only = os.environ.get("INFINIOPS_CPU_ISA") == "avx2"
+    folder = flags.folder.resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    peer = LlamaCpp(folder, checkpoint.parent, avx2_only)
+    probe = Probe(folder, flags.threads, checkpoint.stat().st_size, avx2_only)
+
+    results: dict[Scenario, Seconds] = {scenario: defaultdict(list) for scenario in scenarios}
+    for scenario, seconds in results.items():
+        our_seconds(llm, config, scenario)  # Compiles, and sizes the pool.
+        for _ in range(flags.rounds):
+            probe.run()
+            for setting in SETTINGS:
+                ours = our_seconds(llm, config, scenario)
+                sizes = scenario.batch, scenario.prompt, scenario.output - 1
+                theirs = peer.seconds(setting, flags.threads, *sizes)
+                seconds["ours"].append(ours)
+                seconds[str(setting)].append(theirs)
+                print(f"{scenario.name}: {ours:.2f} s, and {theirs:.2f} s with {setting}", file=sys.stderr)
+        probe.note(np.array(scenario.work(config)) / min(map(statistics.median, seconds.values())))
+
+    bandwidth, peak = probe.limits / 1e9
+    print(f"{flags.threads} threads, {instruction_set}. Limits: {bandwidth:.1f} GB/s, {peak:.0f} GFLOP/s.\n")
+    print("| Scenario | Batch | Input | Output | Ours | llama.cpp | Ratio | Share of the limit | Its best |")
+    print(f"{'|---' * 9}|")
+    for scenario, seconds in results.items():
+        print(row(scenario, seconds, max(scenario.work(config) / probe.limits)))
 
 
 if __name__ == "__main__":
-    llm = LLM(DEFAULT_MODEL, dtype="bfloat16", prefix_caching=False, implementation="cpu")
-    ours, theirs = measure(llm, 1, INPUT, OUTPUT)["decode_tokens_per_s"] or 0, transformers_rate()
-    print(f"{os.cpu_count()} cores, input {INPUT}, output {OUTPUT}")
-    print(f"ours {ours:.1f} tokens/s, transformers {theirs:.1f} tokens/s, ratio {ours / theirs:.2f}")
+    main()

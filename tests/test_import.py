@@ -55,17 +55,20 @@ def test_an_unknown_instruction_set_is_refused(tmp_path):
 
 
 @pytest.mark.providers("cpu")
-def test_the_operators_pass_on_the_other_instruction_sets(implementation, tmp_path):
-    for other in set(providers.CPU.instruction_sets) - {providers.CPU.instruction_set}:
-        arguments = [
-            "-m",
-            "pytest",
-            "-q",
-            "-p",
-            "no:cacheprovider",
-            f"--implementation={implementation}",
-            TESTS / "ops",
-            *(f"--ignore={file}" for file in TESTS.glob("ops/test_large_*.py")),  # They test no vector code.
-        ]
-        done = python(*arguments, cwd=tmp_path, INFINIOPS_CPU_ISA=other)
-        assert done.returncode == 0, done.stdout
+@pytest.mark.parametrize("other", providers.CPU.instruction_sets[:-1])
+def test_the_operators_pass_on_the_other_instruction_sets(implementation, tmp_path, other):
+    options = "-q", "-p", "no:cacheprovider", f"--implementation={implementation}"
+    # These test no vector code.
+    ignored = [f"--ignore={file}" for file in TESTS.glob("ops/test_large_*.py")]
+    done = python("-m", "pytest", *options, TESTS / "ops", *ignored, cwd=tmp_path, INFINIOPS_CPU_ISA=other)
+    assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.skipif(not Path("/proc/cpuinfo").exists(), reason="needs Linux's list of CPU flags")
+def test_it_has_each_instruction_set_that_the_kernel_lists():
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    needs = {"avx2": "avx2", "avx512": "avx512bw", "avx512bf16": "avx512_bf16"}
+    expected = ["baseline", *(name for name, flag in needs.items() if flag in flags)]
+    assert sorted(providers.CPU.instruction_sets) == sorted(expected)
+    slower = set() if "AuthenticAMD" in flags else {"avx512bf16"}
+    assert providers.CPU.instruction_sets[-1] == [name for name in expected if name not in slower][-1]

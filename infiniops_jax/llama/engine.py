@@ -53,11 +53,16 @@ class Engine:
     def advance(self) -> None:
         """Send as many steps as may be in flight, and record the oldest one's tokens."""
         with self._turn():
-            while len(self._in_flight) < self._limits.steps_in_flight and (step := self.scheduler.plan()):
+            while self._may_send() and (step := self.scheduler.plan()):
                 self.runner.launch(step, self.scheduler.pool.size)
                 self._in_flight.append(step)
             if self._in_flight:
                 self.scheduler.record(self._in_flight.popleft(), *self.runner.read())
+
+    def _may_send(self) -> bool:
+        if self._limits.awaits_prompts and any(step.shape.tokens for step in self._in_flight):
+            return False
+        return len(self._in_flight) < self._limits.steps_in_flight
 
     @contextmanager
     def _turn(self) -> Iterator[None]:

@@ -27,11 +27,19 @@ class Limits:
     steps_in_flight: int
     # Of steps that repeat. Fetching each one's results would cost the host half as much as its launch.
     steps_per_report: int = 1
+    # Where a launch may run the step itself, sending the next one first would hold a first token back.
+    awaits_prompts: bool = False
 
     @classmethod
     def of_cpu(cls, page_size: int) -> "Limits":
         return cls(
-            page_size, max_rows=32, max_tokens=256, least_tokens=32, least_pool_tokens=2048, steps_in_flight=2
+            page_size,
+            max_rows=32,
+            max_tokens=256,
+            least_tokens=32,
+            least_pool_tokens=2048,
+            steps_in_flight=2,
+            awaits_prompts=True,
         )
 
     @classmethod

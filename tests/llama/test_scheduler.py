@@ -69,6 +69,7 @@ def test_any_calls_in_any_pool_give_each_request_what_it_gets_alone(random):
         max_tokens=tokens,
         least_tokens=2,
         steps_in_flight=random.randint(1, 4),
+        awaits_prompts=random.random() < 0.3,
     )
     room, calls, everything = min(page_size * pages, 70), [], []
     stems = [random.choices(range(VOCABULARY), k=room) for _ in range(2)]
@@ -107,6 +108,15 @@ def test_a_long_prompt_takes_chunks_while_another_request_decodes():
     serve(engine, [Request([1], 9), Request([2] * 60, 1)])
     counts = [[piece.end - piece.start for piece in step.pieces] for step in engine.runner.steps]
     assert counts == [[1, 15]] * 4 + [[1]] * 5
+
+
+def test_on_a_cpu_the_first_token_comes_before_a_decode_step_is_sent():
+    engine, request = paper_engine(100, awaits_prompts=Limits.of_cpu(16).awaits_prompts), Request([1, 2], 9)
+    with engine.serving([request]):
+        engine.advance()
+        assert (len(request.logprobs), len(engine.runner.steps)) == (1, 1)
+        engine.advance()
+        assert (len(request.logprobs), len(engine.runner.steps)) == (2, 4)
 
 
 def test_a_prompt_that_gets_one_token_a_step_is_not_taken_for_decoding():

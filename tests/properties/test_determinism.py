@@ -35,6 +35,9 @@ def calls(dtype):
         "fused_add_rms_norm": partial(ops.fused_add_rms_norm, x, x[::-1], x[0]),
         "gemm": partial(ops.gemm, x[:3], x, trans_b=True, preferred_element_type="float32"),
         "gemm of many rows": partial(ops.gemm, x, x.T, preferred_element_type="float32"),
+        "gemm of many rows, [out, in]": partial(
+            ops.gemm, x, normal(300, 4096), trans_b=True, preferred_element_type="float32"
+        ),
         "rotary_embedding": partial(ops.rotary_embedding, ids, heads, heads, 64, x[:, :64], True),
         "reshape_and_cache_flash": partial(
             ops.reshape_and_cache_flash, heads, heads, *normal(2, 32, 16, 4, 64), rng.permutation(512)

@@ -46,7 +46,7 @@ class TileJob {
     }
     if (--unfinished_ > 0) return;
     call_.Finish(tile_, partials_.data(), splits());
-    std::fill(partials_.begin(), partials_.end(), Partial());
+    for (Partial& partial : partials_) partial = Partial();  // Frees it.
   }
 
  private:

@@ -1,0 +1,34 @@
+"""Attention's peak memory on the CPU, in a process of its own."""
+
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+import re, sys
+from pathlib import Path
+import jax, numpy as np
+import infiniops_jax as ops
+
+def memory(key):
+    return int(re.search(key + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+queries, keys = map(int, sys.argv[1:])
+q, k = (np.ones((n, heads, 64), np.float32) for n, heads in ((queries, 4), (keys, 1)))
+arguments = jax.device_put((q, k, k, np.int32([0, queries]), np.int32([0, keys])), jax.devices("cpu")[0])
+attend = jax.jit(lambda *arrays: ops.flash_attn_varlen_func(*arrays, queries, keys, causal=True))
+compiled = attend.lower(*jax.block_until_ready(arguments)).compile()
+Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+before = memory("VmRSS")
+out = compiled(*arguments).block_until_ready()
+print(memory("VmHWM") - before - out.nbytes)
+"""
+
+
+@pytest.mark.providers("cpu")
+@pytest.mark.parametrize(("queries", "keys"), [(16_384, 16_384), (48, 262_144)])
+def test_attention_needs_little_beside_its_result(implementation, queries, keys):
+    """One head's scores would take 1,074 MB, and 50 MB."""
+    extra = int(subprocess.check_output([sys.executable, "-P", "-c", SCRIPT, str(queries), str(keys)]))
+    assert extra < 10e6
