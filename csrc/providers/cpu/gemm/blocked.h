@@ -36,9 +36,9 @@ class BlockedProduct {
   // A band has as many rows as there are lanes, so `kSteps` steps of it fill `kSteps` vectors.
   static constexpr int kSteps = kRegisters / 8, kPanelColumns = 6;
   static constexpr int kStripColumns = 48;  // Whole panels, and whole vectors.
-  static constexpr int kBlockRows = 256, kMaxColumns = 8 * kStripColumns;
+  static constexpr int kBlockRows = 16 * kLanes, kMaxColumns = 8 * kStripColumns;
   // A slab is as much of the depth as lets a block's activations stay in the L2 cache.
-  static constexpr int kSlabElements = 96 * 1024, kMaxSlabDepth = 2048;
+  static constexpr int kSlabElements = 384 * kBlockRows, kMaxSlabDepth = 2048;
   static constexpr int kStreamBytesAhead = 256;  // A lone band has no time to wait a whole panel.
   static constexpr int kVectors = Factors<T>::kVectors;
 

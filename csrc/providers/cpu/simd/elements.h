@@ -47,6 +47,8 @@ inline Floats LoadRepeated(const float* source) {
   if constexpr (kCount == kLanes) return Load(source);
 #ifdef __AVX512F__
   if constexpr (kCount == 4) return _mm512_maskz_broadcast_f32x4(kAllLanes, _mm_loadu_ps(source));
+#elif defined(__AVX2__)
+  return _mm256_castpd_ps(_mm256_broadcast_sd(reinterpret_cast<const double*>(source)));
 #endif
   using Pairs = uint64_t __attribute__((vector_size(sizeof(Floats))));
   uint64_t pair;
