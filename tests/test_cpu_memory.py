@@ -1,5 +1,6 @@
 """Attention's peak memory on the CPU, in a process of its own."""
 
+import os
 import subprocess
 import sys
 
@@ -30,5 +31,6 @@ print(memory("VmHWM") - before - out.nbytes)
 @pytest.mark.parametrize(("queries", "keys"), [(16_384, 16_384), (48, 262_144)])
 def test_attention_needs_little_beside_its_result(implementation, queries, keys):
     """One head's scores would take 1,074 MB, and 50 MB."""
-    extra = int(subprocess.check_output([sys.executable, "-P", "-c", SCRIPT, str(queries), str(keys)]))
+    command = sys.executable, "-P", "-c", SCRIPT, str(queries), str(keys)
+    extra = int(subprocess.check_output(command, env=os.environ | {"PJRT_NPROC": "2"}))
     assert extra < 10e6
