@@ -260,7 +260,7 @@ def save_tokenizer(folder, tmp_path, template=TEMPLATE, **options):
 
 
 def assert_same_chats(folder, tokenizer):
-    llm = LLM(folder)
+    llm = LLM(folder, prefix_caching=False)  # A cached prefix changes the order of sums.
     for variables in VARIABLES:
         prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True, **variables)["input_ids"]
         assert prompt.count(BEGIN) == 1
