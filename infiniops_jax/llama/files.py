@@ -25,8 +25,8 @@ _LFS_POINTER = b"version https://git-lfs"
 class ModelFiles:
     """Fetches each file by name. Mirrors may not serve listings, and folders hold stale shards."""
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
-        self.name = os.fspath(model)
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.name, self._revision = os.fspath(model), revision
         path = Path(self.name).expanduser()
         self._folder = path if path.is_dir() else None
         if not self._folder and (isinstance(model, os.PathLike) or self.name.startswith((".", "/", "~"))):
@@ -84,7 +84,9 @@ class ModelFiles:
 
     def _download(self, filename: str) -> Path:
         try:
-            return Path(hf_hub_download(self.name, filename, local_files_only=self.offline))
+            return Path(
+                hf_hub_download(self.name, filename, revision=self._revision, local_files_only=self.offline)
+            )
         except Exception as error:
             response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
             if self.offline:
