@@ -51,10 +51,10 @@ def many_requests(llm: LLM, count: int = 1000) -> str:
     def job(prompts: list[list[int]]) -> None:
         # `generate` has one `max_new_tokens` for all. In use, end tokens give each answer its own length.
         requests = [
-            llm._requests([prompt], Options(max_new_tokens=length, ignore_eos=True))[0]
+            llm._prepare([prompt], Options(max_new_tokens=length, ignore_eos=True))[0]
             for prompt, length in zip(prompts, outputs, strict=True)
         ]
-        assert [len(result.token_ids) for result in llm._results(requests, Options())] == outputs
+        assert [len(result.token_ids) for result in llm._results(requests)] == outputs
 
     # The same lengths take the same steps, and other tokens find nothing cached.
     first, second = ([_tokens(length) for length in inputs] for _ in range(2))

@@ -13,9 +13,9 @@ from tqdm import tqdm
 from infiniops_jax.cli.flags import add_model_flags, load_model, positive
 from infiniops_jax.cli.prompts_file import read_prompts
 from infiniops_jax.llama import LLM
+from infiniops_jax.llama.completion import Completion
 from infiniops_jax.llama.options import Options
 from infiniops_jax.llama.prompts import Chat
-from infiniops_jax.llama.request import Request
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,29 +50,29 @@ def run(flags: argparse.Namespace) -> int:
 
     print(f"Loading {flags.model}", file=sys.stderr)
     llm = load_model(flags)
-    if llm._tokenizer is None and (flags.prompt or not flags.json):
+    if llm.tokenizer is None and (flags.prompt or not flags.json):
         raise ValueError(
             f"The model {flags.model!r} has no tokenizer.json, so it cannot take or give text. "
             "It needs --json, and token_ids in a .jsonl file."
         )
-    as_chat = llm._tokenizer and llm._tokenizer.chat_template is not None and not flags.no_chat_template
+    as_chat = llm.tokenizer and llm.tokenizer.chat_template is not None and not flags.no_chat_template
     given = [
         Chat([{"role": "user", "content": prompt}], {}) if as_chat and isinstance(prompt, str) else prompt
         for prompt in prompts.values()
     ]
-    requests = llm._requests(given, options, name=list(prompts).__getitem__)
+    requests = llm._prepare(given, options, name=list(prompts).__getitem__)
 
     if flags.prompt and not flags.json:
         for request in requests:
-            _stream(llm, request, options)
+            _stream(llm, request)
     else:
-        _run_batch(llm, requests, options, flags)
+        _run_batch(llm, requests, flags)
     return 0
 
 
-def _stream(llm: LLM, request: Request, options: Options) -> None:
-    first_token_time = 0.0
-    with closing(llm._pieces(request, options)) as pieces:
+def _stream(llm: LLM, completion: Completion) -> None:
+    request, first_token_time = completion.request, 0.0
+    with closing(llm._pieces(completion)) as pieces:
         for piece in pieces:
             print(piece, end="", flush=True)
             if request.logprobs and not first_token_time:
@@ -83,12 +83,12 @@ def _stream(llm: LLM, request: Request, options: Options) -> None:
         print(f"[{tokens} tokens, {rate:.1f} tokens/s]", file=sys.stderr)
 
 
-def _run_batch(llm: LLM, requests: list[Request], options: Options, flags: argparse.Namespace) -> None:
+def _run_batch(llm: LLM, requests: list[Completion], flags: argparse.Namespace) -> None:
     start, tokens = time.perf_counter(), 0
     interval = 0.1 if sys.stderr.isatty() else 10  # A log needs few lines.
     bar = tqdm(total=len(requests), unit="prompt", mininterval=interval, disable=not flags.prompts_file)
-    with bar, closing(llm._results(requests, options)) as results:
-        for result in results:
+    with bar, closing(llm._as_completed(requests)) as results:
+        for _, result in results:
             line = json.dumps(dataclasses.asdict(result)) if flags.json else result.text
             # One write, so that Ctrl-C leaves whole lines.
             with tqdm.external_write_mode() if sys.stdout.isatty() else nullcontext():

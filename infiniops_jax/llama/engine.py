@@ -59,6 +59,24 @@ class Engine:
             if self._in_flight:
                 self.scheduler.record(self._in_flight.popleft(), *self.runner.read())
 
+    def as_ended(self, requests: Sequence[Request]) -> Iterator[int]:
+        """Advance until all have ended, and yield each one's index as it does."""
+        # Requests start in order, so a step need only look at those that have started.
+        started: list[int] = []
+        upcoming = 0
+        while True:
+            while upcoming < len(requests) and (
+                requests[upcoming].logprobs or requests[upcoming].finish_reason
+            ):
+                started.append(upcoming)
+                upcoming += 1
+            for index in [index for index in started if requests[index].finish_reason]:
+                started.remove(index)
+                yield index
+            if not started and upcoming == len(requests):
+                return
+            self.advance()
+
     def _may_send(self) -> bool:
         if self._limits.awaits_prompts and any(step.shape.tokens for step in self._in_flight):
             return False

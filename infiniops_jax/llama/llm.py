@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -10,32 +10,35 @@ import numpy as np
 from infiniops_jax.llama import shares
 from infiniops_jax.llama.cache_size import pool_tokens
 from infiniops_jax.llama.checkpoint import RandomTensors, Safetensors
+from infiniops_jax.llama.completion import Completion, Result
 from infiniops_jax.llama.config import read_config
 from infiniops_jax.llama.device import check_implementation, pick_devices, pick_page_size
 from infiniops_jax.llama.engine import Engine
 from infiniops_jax.llama.files import ModelFiles
-from infiniops_jax.llama.options import Options, require_choice, require_count
+from infiniops_jax.llama.options import DTYPE_NAMES, Options, require_choice, require_count, samplings
 from infiniops_jax.llama.pool import pages_for
-from infiniops_jax.llama.prompts import Chat, is_conversation, token_ids
-from infiniops_jax.llama.request import Request
+from infiniops_jax.llama.prompts import Chat, as_list, is_conversation, token_ids
+from infiniops_jax.llama.request import Request, Sampling
 from infiniops_jax.llama.runner import Runner
 from infiniops_jax.llama.shapes import Limits
-from infiniops_jax.llama.text import TextStream
 from infiniops_jax.llama.tokenizer import Conversation, Tokenizer
-from infiniops_jax.llama.weights import DTYPES, load_weights
+from infiniops_jax.llama.weights import load_weights
 from infiniops_jax.ops import _fp8
 
-Prompt = str | Sequence[int]
+Prompt = str | Sequence[int] | Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Result:
-    """What one prompt gave."""
+class GenerationError(RuntimeError):
+    """A request failed. `results` holds every prompt's result, those that failed included."""
 
-    token_ids: list[int]  # The new tokens, the stop token included.
-    text: str | None  # Without special tokens. None if the model has no tokenizer.
-    logprobs: list[float]  # Of each new token, under the raw logits.
-    finish_reason: str  # "stop" or "length".
+    def __init__(self, results: list[Result]) -> None:
+        super().__init__(results)  # So that it can be pickled.
+        self.results = results
+
+    def __str__(self) -> str:
+        failed = [index for index, result in enumerate(self.results) if result.error]
+        others = f" {len(failed)} of the {len(self.results)} prompts failed." if len(failed) > 1 else ""
+        return f"Prompt {failed[0]}: {self.results[failed[0]].error}{others}"
 
 
 class LLM:
@@ -43,7 +46,9 @@ class LLM:
 
     Args:
         model: A name on the Hugging Face hub, or a folder.
-        dtype: `"float32"`, `"float16"` or `"bfloat16"`. `"auto"` is the config's, else the tensors'.
+        revision: A branch, tag or commit of a model on the hub.
+        dtype: `"float32"` (or `"float"`), `"float16"` (or `"half"`) or `"bfloat16"`. `"auto"` is the
+            config's, else the tensors'.
         load_format: `"dummy"` draws random weights on the device, and needs only `config.json`.
         tensor_parallel_size: How many devices share the heads, the MLP and the KV cache.
         kv_cache_tokens: The size of the page pool. By default it grows with the requests, as far
@@ -52,12 +57,17 @@ class LLM:
         prefix_caching: Prompts share the full pages of a common prefix, within a call and between calls.
         implementation: The provider for the operators that it has. The rest, or with `None` all, get
             the best one for the device.
+
+    Attributes:
+        tokenizer: Turns text and conversations into token ids, and ids into text. `None` if the model
+            has no `tokenizer.json`.
     """
 
     def __init__(
         self,
         model: str | os.PathLike[str],
         *,
+        revision: str | None = None,
         dtype: Any = "auto",
         load_format: str = "auto",
         tensor_parallel_size: int = 1,
@@ -67,7 +77,7 @@ class LLM:
         implementation: str | None = None,
     ) -> None:
         dtype = dtype if isinstance(dtype, str) else np.dtype(dtype).name
-        require_choice("dtype", dtype, ("auto", *DTYPES))
+        require_choice("dtype", dtype, list(DTYPE_NAMES))
         require_choice("load_format", load_format, ("auto", "dummy"))
         require_choice("kv_cache_dtype", kv_cache_dtype, ("auto", *_fp8.FORMATS))
         require_count("tensor_parallel_size", tensor_parallel_size, least=1)
@@ -77,13 +87,14 @@ class LLM:
             raise ValueError(f"With flash_attn, `kv_cache_dtype` must be 'auto', got {kv_cache_dtype!r}.")
         check_implementation(implementation)
 
-        files = ModelFiles(model)
+        files = ModelFiles(model, revision)
         self._config = read_config(files)
         shares.check_size(self._config, tensor_parallel_size)
         self._devices = devices = pick_devices(implementation, tensor_parallel_size)
-        self._tokenizer = Tokenizer(path, files) if (path := files.find("tokenizer.json")) else None
+        self.tokenizer = Tokenizer(path, files) if (path := files.find("tokenizer.json")) else None
+        self._end_tokens = self._config.end_tokens.union(self.tokenizer.end_tokens if self.tokenizer else ())
         tensors = RandomTensors() if load_format == "dummy" else Safetensors(files)
-        weights = load_weights(self._config, tensors, dtype, devices)
+        weights = load_weights(self._config, tensors, DTYPE_NAMES[dtype], devices)
 
         share, page_size = shares.local_config(self._config, devices.size), pick_page_size(implementation)
         cache_dtype = _fp8.FORMATS.get(kv_cache_dtype, weights.embedding.dtype)
@@ -97,9 +108,9 @@ class LLM:
 
     def generate(
         self,
-        prompts: str | Sequence[Prompt],
+        prompts: str | Mapping[str, Any] | Sequence[Prompt],
         *,
-        max_new_tokens: int = 64,
+        max_new_tokens: int | None = None,
         temperature: float = 0.0,
         top_k: int = 0,
         top_p: float = 1.0,
@@ -111,9 +122,10 @@ class LLM:
 
         Args:
             prompts: One text, or a list of texts or of token-id lists. Text gets the tokenizer's
-                own special tokens and no chat template. Ids are untouched.
-            max_new_tokens: A request stops sooner at an end token, or where the model's context
-                or the pool ends.
+                own special tokens and no chat template. Ids are untouched. A prompt may also be
+                `{"prompt": text}` or `{"prompt_token_ids": ids}`, as in vLLM.
+            max_new_tokens: With `None`, a request runs to an end token, or to the end of the model's
+                context or of the pool.
             temperature: 0 is greedy, and then `top_k`, `top_p` and `seed` change nothing.
             top_k: Draw among this many tokens. 0 is all of them.
             top_p: Then among the fewest whose probability reaches this.
@@ -124,6 +136,9 @@ class LLM:
 
         Returns:
             One result a prompt, in order.
+
+        Raises:
+            GenerationError: A request's logits were not finite. The others have run to their ends.
         """
         options = Options(
             max_new_tokens=max_new_tokens,
@@ -134,20 +149,22 @@ class LLM:
             stop=stop,
             ignore_eos=ignore_eos,
         )
-        requests = self._requests([prompts] if isinstance(prompts, str) else prompts, options)
-        return list(self._results(requests, options))
+        return self._results(self._prepare(as_list(prompts), options))
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         *,
+        tools: Sequence[Any] | None = None,
+        continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> list[Result]:
         """Answer one conversation, or a list of them. The options are those of `generate`.
 
         A conversation is a list of messages such as `{"role": "user", "content": "Hello"}`.
-        `chat_template_kwargs` are more variables for the model's chat template.
+        `tools` and `chat_template_kwargs` go to the model's chat template. With
+        `continue_final_message`, the model goes on with the last message and starts no new one.
         """
         conversations: Sequence[Any] = (
             [messages] if is_conversation(messages) or isinstance(messages, str) else messages
@@ -158,71 +175,88 @@ class LLM:
                     f"Conversation {index} must be a list of messages with a 'role', got {conversation!r}."
                 )
         checked = Options(**options)
-        chats = [Chat(conversation, chat_template_kwargs or {}) for conversation in conversations]
-        return list(self._results(self._requests(chats, checked), checked))
+        variables = _template_variables(chat_template_kwargs, tools, continue_final_message)
+        return self._results(self._prepare([Chat(each, variables) for each in conversations], checked))
 
     def stream(
         self,
         prompt: Prompt | Conversation,
         *,
+        tools: Sequence[Any] | None = None,
+        continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> Iterator[str]:
-        """Yield the text for one prompt or conversation as it is made, with `generate`'s options.
+        """Yield the text for one prompt or conversation as it is made, with the options of `chat`.
 
         A piece never holds half a character, or a part of a stop string.
         """
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             raise ValueError("`stream` yields text, and the model has no tokenizer.json.")
         checked = Options(**options)
-        given = Chat(prompt, chat_template_kwargs or {}) if is_conversation(prompt) else prompt
-        return (piece for piece in self._pieces(self._requests([given], checked)[0], checked) if piece)
+        variables = _template_variables(chat_template_kwargs, tools, continue_final_message)
+        if (tools is not None or continue_final_message) and not is_conversation(prompt):
+            raise ValueError(f"`tools` and `continue_final_message` need a conversation, got {prompt!r:.60}.")
+        (completion,) = self._prepare(
+            [Chat(prompt, variables) if is_conversation(prompt) else prompt], checked
+        )
+        return self._checked_pieces(completion)
 
-    def _requests(
-        self, prompts: Sequence[Any], options: Options, name: Callable[[int], str] = "Prompt {}".format
-    ) -> list[Request]:
-        """Checks every prompt, so that a bad one stops a job before it begins."""
-        if options.stop and self._tokenizer is None:
+    def _prepare(
+        self,
+        prompts: Sequence[Any],
+        options: Options | Sequence[Options],
+        name: Callable[[int], str] = "Prompt {}".format,
+    ) -> list[Completion]:
+        """Checks every prompt, so that a bad one stops a job before it begins.
+
+        `options` are for all prompts, or one for each.
+        """
+        each = [options] * len(prompts) if isinstance(options, Options) else options
+        if self.tokenizer is None and any(own.stop for own in each):
             raise ValueError("`stop` needs text, and the model has no tokenizer.json.")
-        limit, place = min((self._config.context, "model's context"), (self._pool_tokens, "KV cache"))
-        end_tokens = frozenset() if options.ignore_eos else self._config.end_tokens
-        prompts, requests = list(prompts), []
-        for index, sampling in enumerate(options.samplings(len(prompts), self._devices)):
+        completions = []
+        for index, (prompt, sampling) in enumerate(zip(prompts, samplings(each, self._devices), strict=True)):
             try:
-                tokens = token_ids(prompts[index], self._tokenizer, self._config.vocabulary)
-                if len(tokens) >= limit:
-                    raise ValueError(
-                        f"its {len(tokens)} tokens leave no room for another in the {place} of {limit}"
-                    )
+                completions.append(self._completion(prompt, each[index], sampling))
             except ValueError as error:
                 raise ValueError(f"{name(index)}: {error}.") from None
-            new_tokens = min(int(options.max_new_tokens), limit - len(tokens))
-            requests.append(Request(tokens, new_tokens, end_tokens, sampling))
-        return requests
+        return completions
 
-    def _watch_text(self, request: Request, options: Options) -> TextStream:
-        assert self._tokenizer is not None
-        stream = TextStream(self._tokenizer.decode, options.stop)
-        request.stops_at = stream.add
-        return stream
+    def _completion(self, prompt: Any, options: Options, sampling: Sampling) -> Completion:
+        limit, place = min((self._config.context, "model's context"), (self._pool_tokens, "KV cache"))
+        tokens = token_ids(prompt, self.tokenizer, self._config.vocabulary, limit)
+        if (room := limit - len(tokens)) < 1:
+            raise ValueError(f"its {len(tokens)} tokens leave no room for another in the {place} of {limit}")
+        new_tokens = room if options.max_new_tokens is None else min(int(options.max_new_tokens), room)
+        request = Request(
+            tokens, new_tokens, frozenset() if options.ignore_eos else self._end_tokens, sampling
+        )
+        return Completion(request, self.tokenizer, isinstance(prompt, Chat), options.stop, self._end_tokens)
 
-    def _results(self, requests: list[Request], options: Options) -> Generator[Result, None, None]:
-        """In order, each as soon as it and those before it have ended."""
-        streams = [self._watch_text(request, options) if options.stop else None for request in requests]
+    def _results(self, completions: Sequence[Completion]) -> list[Result]:
+        by_index = dict(self._as_completed(completions))
+        results = [by_index[index] for index in range(len(completions))]
+        if any(result.error for result in results):
+            raise GenerationError(results)
+        return results
+
+    def _as_completed(self, completions: Sequence[Completion]) -> Generator[tuple[int, Result], None, None]:
+        """Each one's index and result, as it ends. A failed request is a result like any other."""
+        requests = [completion.request for completion in completions]
         with self._engine.serving(requests):
-            for request, stream in zip(requests, streams, strict=True):
-                while not request.finish_reason:
-                    self._engine.advance()
-                tokens = request.tokens[request.prompt_length :].tolist()
-                if stream and stream.stopped:
-                    text: str | None = stream.text
-                else:
-                    text = self._tokenizer.decode(tokens) if self._tokenizer else None
-                yield Result(tokens, text, request.logprobs.tolist(), request.finish_reason)
+            for index in self._engine.as_ended(requests):
+                yield index, completions[index].result()
 
-    def _pieces(self, request: Request, options: Options) -> Generator[str, None, None]:
+    def _checked_pieces(self, completion: Completion) -> Generator[str, None, None]:
+        with closing(self._pieces(completion)) as pieces:
+            yield from filter(None, pieces)
+        if completion.request.error:
+            raise GenerationError([completion.result()])
+
+    def _pieces(self, completion: Completion) -> Generator[str, None, None]:
         """The text that each step adds, which may be none."""
-        stream, shown = self._watch_text(request, options), 0
+        request, stream, shown = completion.request, completion.watch_text(), 0
         with self._engine.serving([request]):
             while not request.finish_reason:
                 self._engine.advance()
@@ -231,3 +265,14 @@ class LLM:
                 yield piece
         stream.finish()
         yield stream.text[shown:]
+
+
+def _template_variables(
+    given: Mapping[str, Any] | None, tools: Sequence[Any] | None, continue_final_message: bool
+) -> dict[str, Any]:
+    variables = dict(given or {})
+    if tools is not None:
+        variables["tools"] = tools
+    if continue_final_message:
+        variables["continue_final_message"] = True
+    return variables

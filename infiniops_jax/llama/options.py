@@ -12,13 +12,16 @@ import numpy as np
 
 from infiniops_jax.llama.device import Devices
 from infiniops_jax.llama.request import GREEDY, Sampling
+from infiniops_jax.llama.weights import DTYPES
 
+# What `dtype` takes, vLLM's other names included, and what each means.
+DTYPE_NAMES = {name: name for name in ("auto", *DTYPES)} | {"half": "float16", "float": "float32"}
 _FLOAT32 = np.finfo(np.float32)
 
 
 @dataclass(kw_only=True)
 class Options:
-    max_new_tokens: int = 64
+    max_new_tokens: int | None = None
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -27,7 +30,8 @@ class Options:
     ignore_eos: bool = False
 
     def __post_init__(self) -> None:
-        require_count("max_new_tokens", self.max_new_tokens, least=0)
+        if self.max_new_tokens is not None:
+            require_count("max_new_tokens", self.max_new_tokens, least=0)
         require_count("top_k", self.top_k, least=0)
         if not (_is_number(self.temperature) and 0 <= self.temperature < math.inf):
             raise ValueError(f"`temperature` must be a finite number of 0 or more, got {self.temperature!r}.")
@@ -38,27 +42,36 @@ class Options:
             raise ValueError(f"`stop` must be a text or a list of texts, none empty, got {self.stop!r}.")
         self.stop = tuple(stops)
 
-    def samplings(self, count: int, devices: Devices) -> list[Sampling]:
-        """One for each of `count` prompts."""
-        if not self.temperature:
-            return [GREEDY] * count
-        # Clipped to what the device's types hold. The ends of those ranges mean the same.
-        temperature = min(float(self.temperature), float(_FLOAT32.max))
-        top_k, top_p = min(int(self.top_k), 2**31 - 1), max(float(self.top_p), float(_FLOAT32.tiny))
-        return [Sampling(_hash(seed), temperature, top_k, top_p) for seed in self._seeds(count, devices)]
 
-    def _seeds(self, count: int, devices: Devices) -> list[str]:
-        seed = self.seed
-        if seed is None:
-            seed = devices.from_process_0(np.array([secrets.randbits(64)], np.uint64))[0]
-        if isinstance(seed, numbers.Integral):
-            return [f"{int(seed)} {index}" for index in range(count)]
-        is_list = isinstance(seed, list | tuple | range) or (isinstance(seed, np.ndarray) and seed.ndim == 1)
-        if not (is_list and len(seed) == count and all(isinstance(s, numbers.Integral) for s in seed)):
-            raise ValueError(
-                f"`seed` must be None, an integer, or one for each of the {count} prompts, got {seed!r:.60}."
-            )
-        return [str(int(each)) for each in seed]
+def samplings(options: Sequence[Options], devices: Devices) -> list[Sampling]:
+    """How each prompt of a call is sampled. `options` has an entry for each."""
+    fresh_seed = 0
+    if any(own.temperature and own.seed is None for own in options):
+        fresh_seed = devices.from_process_0(np.array([secrets.randbits(64)], np.uint64))[0]
+    return [
+        _sampling(own, _seed_text(fresh_seed if own.seed is None else own.seed, index, len(options)))
+        if own.temperature
+        else GREEDY
+        for index, own in enumerate(options)
+    ]
+
+
+def _sampling(options: Options, seed: str) -> Sampling:
+    # Clipped to what the device's types hold. The ends of those ranges mean the same.
+    temperature = min(float(options.temperature), float(_FLOAT32.max))
+    top_k, top_p = min(int(options.top_k), 2**31 - 1), max(float(options.top_p), float(_FLOAT32.tiny))
+    return Sampling(_hash(seed), temperature, top_k, top_p)
+
+
+def _seed_text(seed: Any, index: int, count: int) -> str:
+    if isinstance(seed, numbers.Integral):
+        return f"{int(seed)} {index}"
+    is_list = isinstance(seed, list | tuple | range) or (isinstance(seed, np.ndarray) and seed.ndim == 1)
+    if not (is_list and len(seed) == count and isinstance(seed[index], numbers.Integral)):
+        raise ValueError(
+            f"`seed` must be None, an integer, or one for each of the {count} prompts, got {seed!r:.60}."
+        )
+    return str(int(seed[index]))
 
 
 def _hash(text: str) -> int:

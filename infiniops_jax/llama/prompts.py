@@ -21,7 +21,11 @@ def is_conversation(value: Any) -> bool:
     return is_list and all(isinstance(message, Mapping) and "role" in message for message in value)
 
 
-def token_ids(prompt: Any, tokenizer: Tokenizer | None, vocabulary: int) -> Sequence[int]:
+def as_list(prompts: Any) -> list[Any]:
+    return [prompts] if isinstance(prompts, str) else list(prompts)
+
+
+def token_ids(prompt: Any, tokenizer: Tokenizer | None, vocabulary: int, max_tokens: int) -> Sequence[int]:
     """For text, a `Chat` or ids. An error's message is a clause about the prompt."""
     if isinstance(prompt, str | Chat):
         if tokenizer is None:

@@ -30,6 +30,7 @@ class Request:
         self.end_tokens, self.sampling = end_tokens, sampling
         self.stops_at: Callable[[int], bool] | None = None  # Is shown each new token.
         self.finish_reason: str | None = None if max_new_tokens else "length"
+        self.error: str | None = None
 
     def add(self, token: int, logprob: float) -> None:
         self.tokens.append(token)

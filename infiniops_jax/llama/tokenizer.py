@@ -24,6 +24,7 @@ class Tokenizer:
             self._add_listed_tokens(settings.section("added_tokens_decoder"))
         self._template = ChatTemplate(files)
         self.chat_template = self._template.sources.get("default")
+        self.end_tokens: frozenset[int] = frozenset()
 
     def _add_listed_tokens(self, by_id: Settings) -> None:
         """Fine-tuned models may list tokens that their `tokenizer.json` does not have."""

@@ -20,7 +20,8 @@ LAYERS = 3
 def start(folder, implementation, prompts, **options):
     """The runner, its compiled decode step and the requests, once each has 12 new tokens."""
     llm = LLM(folder, implementation=implementation)
-    requests = llm._requests(prompts, Options(max_new_tokens=40, ignore_eos=True, **options))
+    prepared = llm._prepare(prompts, Options(max_new_tokens=40, ignore_eos=True, **options))
+    requests = [completion.request for completion in prepared]
     runner, scheduler = llm._runner, llm._engine.scheduler
     scheduler.submit(requests)
     for _ in range(12):

@@ -70,7 +70,7 @@ def test_a_stop_string_ends_its_request_and_is_never_shown(checkpoint):
     (result,) = llm.generate("Grüße", stop=stops, **options)
     assert (result.text, result.finish_reason) == (text[:start], "stop")
     assert result.token_ids == whole.token_ids[: len(result.token_ids)]
-    assert llm._tokenizer.decode(result.token_ids) == text[: start + 3]
+    assert llm.tokenizer.decode(result.token_ids) == text[: start + 3]
     assert "".join(llm.stream("Grüße", stop=stops, **options)) == text[:start]
     assert llm.generate("Grüße", stop=stops[1], **options) == [whole]
     assert "".join(llm.stream("Grüße", stop=text[-1:] + "never", **options)) == text
