@@ -79,11 +79,11 @@ class LLM:
         dtype = dtype if isinstance(dtype, str) else np.dtype(dtype).name
         require_choice("dtype", dtype, list(DTYPE_NAMES))
         require_choice("load_format", load_format, ("auto", "dummy"))
-        require_choice("kv_cache_dtype", kv_cache_dtype, ("auto", *_fp8.FORMATS))
+        require_choice("kv_cache_dtype", kv_cache_dtype, ("auto", "float16", "bfloat16", *_fp8.FORMATS))
         require_count("tensor_parallel_size", tensor_parallel_size, least=1)
         if kv_cache_tokens is not None:
             require_count("kv_cache_tokens", kv_cache_tokens, least=2)
-        if implementation == "flash_attn" and kv_cache_dtype != "auto":
+        if implementation == "flash_attn" and kv_cache_dtype in _fp8.FORMATS:
             raise ValueError(f"With flash_attn, `kv_cache_dtype` must be 'auto', got {kv_cache_dtype!r}.")
         check_implementation(implementation)
 
@@ -98,6 +98,11 @@ class LLM:
 
         share, page_size = shares.local_config(self._config, devices.size), pick_page_size(implementation)
         cache_dtype = _fp8.FORMATS.get(kv_cache_dtype, weights.embedding.dtype)
+        if kv_cache_dtype not in ("auto", cache_dtype.name, *_fp8.FORMATS):
+            raise ValueError(
+                f"`kv_cache_dtype` must be 'auto', an fp8 format or the model's {cache_dtype}, "
+                f"got {kv_cache_dtype!r}."
+            )
         self._pool_tokens = pool_tokens(kv_cache_tokens, share, cache_dtype, devices, page_size)
         limits = (Limits.of_cpu if devices.on_cpu else Limits.of_accelerator)(page_size)
         # Even an unused page costs memory, so the default pool starts small.

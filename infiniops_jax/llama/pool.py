@@ -21,7 +21,7 @@ class PagePool:
         self.size, self.limit = 0, limit
         self._holders: dict[int, int] = {}
         self._blank: list[int] = []
-        self._kept: OrderedDict[int, None] = OrderedDict()  # Published and not held, oldest first.
+        self._kept: OrderedDict[int, None] = OrderedDict()  # Released while published, oldest first.
         self._page_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
         self.grow(size)
@@ -84,6 +84,10 @@ class PagePool:
         """Let `find` give a held page, unless another has the same content."""
         if digest not in self._page_of:
             self._page_of[digest], self._digest_of[page] = page, digest
+
+    def forget(self, digests: Iterable[bytes]) -> None:
+        """Withdraw the pages that have these digests, whoever holds them."""
+        self.withdraw([self._page_of[digest] for digest in digests if digest in self._page_of])
 
     def withdraw(self, pages: Iterable[int]) -> None:
         """Undo `publish`."""

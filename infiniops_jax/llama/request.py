@@ -40,10 +40,20 @@ class Request:
         elif len(self.tokens) == self.max_length:
             self.finish_reason = "length"
 
+    def fail(self) -> None:
+        """End it, because the logits for its next token were not finite."""
+        self.error = (
+            f"The logits for new token {len(self.logprobs) + 1} were not finite. Either the weights are not, "
+            "or an activation overflowed, as it may in float16: then use bfloat16 or float32."
+        )
+        self.finish_reason = "error"
+
     def mend(self) -> None:
-        """Complete an `add` that an interrupt cut short, or undo it."""
+        """Complete an `add` or a `fail` that an interrupt cut short, or undo it."""
         del self.tokens[self.prompt_length + len(self.logprobs) :]
-        if self.logprobs and self.tokens[-1] in self.end_tokens:
+        if self.error:
+            self.finish_reason = "error"
+        elif self.logprobs and self.tokens[-1] in self.end_tokens:
             self.finish_reason = "stop"
         elif len(self.tokens) == self.max_length:
             self.finish_reason = self.finish_reason or "length"

@@ -4,6 +4,7 @@ It plans ahead of the results: a step is planned before the tokens that it feeds
 The device runs steps in order, so a page that is released can go to the very next step.
 """
 
+import math
 from array import array
 from collections import deque
 from collections.abc import Sequence
@@ -13,8 +14,10 @@ from infiniops_jax.llama.pool import PagePool, page_digest, pages_for
 from infiniops_jax.llama.request import Request
 from infiniops_jax.llama.shapes import Limits, Shape, bucket
 
-# A call is first given room for this many new tokens a request. `max_new_tokens` is often far too many.
+# A call is first given room for at most this many new tokens a request.
 _LIKELY_NEW_TOKENS = 512
+# A limit above that says nothing about an answer that may end by itself. The pool starts with room for these.
+_SHORT_ANSWER_TOKENS = 64
 # Rows take pages for this many tokens together, so that the steps between need no new table.
 _TOKENS_AHEAD = 128
 
@@ -22,8 +25,11 @@ _TOKENS_AHEAD = 128
 class Progress:
     """How far the planned steps take a request."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, shares_pages: bool) -> None:
         self.request = request
+        self.shares_pages = shares_pages  # With the prefix cache, both ways.
+        self.borrowed = 0  # How many of its first pages came from the prefix cache.
+        self.is_abandoned = False  # The request has started again, so these steps' results do not count.
         self.pages = array("i")
         self.digests: list[bytes] = []  # Of the first full pages.
         self.stored = 0  # Tokens whose keys and values the planned steps store.
@@ -55,12 +61,15 @@ class Scheduler:
         self._page_size = limits.page_size
         self.waiting: deque[Progress] = deque()
         self.running: list[Progress] = []  # Oldest first. Only the last can be within its prompt.
+        self._unrecorded: deque[Step] = deque()
         self._longest = 0
         self._repeatable = False
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Each must fit the pool alone. The pool and the table are sized now, since a change compiles."""
-        arrivals = [Progress(request) for request in requests if not request.finish_reason]
+        arrivals = [
+            Progress(request, self._prefix_caching) for request in requests if not request.finish_reason
+        ]
         lengths = [min(each.request.max_length, each.length + _LIKELY_NEW_TOKENS) - 1 for each in arrivals]
         self._longest = max([self._longest if self.running or self.waiting else 0, *lengths])
         self.waiting += arrivals
@@ -68,7 +77,7 @@ class Scheduler:
         first = arrivals[: self._limits.max_rows]
         digests = [digest for progress in first for digest in self._digests(progress)]
         shared = len(digests) - len(set(digests))
-        pages = sum(pages_for(length, self._page_size) for length in lengths[: len(first)]) - shared
+        pages = sum(pages_for(_likely_length(progress), self._page_size) for progress in first) - shared
         self.pool.grow(bucket(pages, self.pool.size))
 
     def plan(self) -> Step | None:
@@ -93,16 +102,24 @@ class Scheduler:
         shape = self._limits.shape(len(counts), sum(counts), self._longest)
         step = Step(pieces, shape, repeats=self._repeatable)
         self._repeatable = not shape.tokens and pieces[-1].makes_token
+        self._unrecorded.append(step)
         return step
 
     def record(self, step: Step, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
         """Take a step's results, a row each. Steps come in the order in which they were planned."""
         for piece, token, logprob in zip(step.pieces, tokens, logprobs, strict=False):
-            progress = piece.progress
-            if piece.makes_token and not progress.request.finish_reason:
-                progress.request.add(token, logprob)
-                if (piece.end + 1) % self._page_size == 0 and progress.pages:
-                    self._publish(progress, first=piece.end // self._page_size)
+            progress, is_finite = piece.progress, math.isfinite(logprob)
+            if not is_finite and progress.shares_pages:
+                self._quarantine(progress)
+            if progress.is_abandoned or not piece.makes_token or progress.request.finish_reason:
+                continue
+            if not is_finite:
+                progress.request.fail()
+                continue
+            progress.request.add(token, logprob)
+            if (piece.end + 1) % self._page_size == 0 and progress.pages:
+                self._publish(progress, first=piece.end // self._page_size)
+        self._unrecorded.popleft()
         self.drop_ended()
 
     def drop_ended(self) -> None:
@@ -111,6 +128,37 @@ class Scheduler:
         for progress in ended:
             self._release(progress)
         self._skip_ended_waiting()
+
+    def _quarantine(self, source: Progress) -> None:
+        """Keep a row's pages from every other request, because its logits were not finite.
+
+        Attention multiplies masked values by zero, so one token's NaN also reaches the tokens before it
+        in its step. Whoever borrowed pages that the row wrote starts again without the prefix cache.
+        So does the row itself if it borrowed any, since the fault may then be another's.
+        """
+        first, in_flight = source.borrowed, (p.progress for step in self._unrecorded for p in step.pieces)
+        affected = [
+            progress
+            for progress in dict.fromkeys([*in_flight, *self.running])
+            if progress is source
+            or (
+                progress.borrowed > first
+                and progress.digests[first : first + 1] == source.digests[first : first + 1]
+            )
+        ]
+        for progress in reversed(affected):
+            self.pool.forget(progress.digests)
+            progress.shares_pages = False
+            if progress.borrowed and not progress.is_abandoned and not progress.request.finish_reason:
+                self._start_again(progress)
+
+    def _start_again(self, progress: Progress) -> None:
+        progress.is_abandoned = True
+        if progress.pages:
+            self._release(progress)
+        elif progress in self.waiting:
+            self.waiting.remove(progress)
+        self.waiting.appendleft(Progress(progress.request, shares_pages=False))
 
     def _skip_ended_waiting(self) -> None:
         while self.waiting and self.waiting[0].request.finish_reason:
@@ -152,7 +200,7 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         self.pool.hold(shared)
         progress.pages.extend(shared)
-        progress.stored = len(shared) * self._page_size
+        progress.borrowed, progress.stored = len(shared), len(shared) * self._page_size
         self._extend(progress, progress.length)
         self._publish(progress, first=len(shared))
         return True
@@ -192,10 +240,20 @@ class Scheduler:
             self.pool.publish(page, digest)
 
     def _digests(self, progress: Progress) -> list[bytes]:
+        if not progress.shares_pages:
+            return []
         tokens, digests, size = progress.request.tokens, progress.digests, self._page_size
-        if self._prefix_caching:
-            for start in range(len(digests) * size, len(tokens) - size + 1, size):
-                digests.append(
-                    page_digest(digests[-1] if digests else b"", tokens[start : start + size].tobytes())
-                )
+        for start in range(len(digests) * size, len(tokens) - size + 1, size):
+            digests.append(
+                page_digest(digests[-1] if digests else b"", tokens[start : start + size].tobytes())
+            )
         return digests
+
+
+def _likely_length(progress: Progress) -> int:
+    """Of the tokens that it will store."""
+    request = progress.request
+    new_tokens = request.max_length - progress.length
+    if new_tokens > _LIKELY_NEW_TOKENS:
+        new_tokens = _SHORT_ANSWER_TOKENS if request.end_tokens or request.stops_at else _LIKELY_NEW_TOKENS
+    return progress.length + new_tokens - 1

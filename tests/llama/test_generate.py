@@ -56,6 +56,44 @@ def test_a_request_stops_at_the_end_of_the_context_and_the_others_go_on(checkpoi
     assert_greedy(checkpoint, prompts[1], results[1])
 
 
+def test_by_default_an_answer_runs_to_an_end_token_or_the_end_of_the_context(checkpoint):
+    edit_config(checkpoint, max_position_embeddings=200, eos_token_id=None)
+    llm, chat = LLM(checkpoint), [{"role": "user", "content": "Hi"}]
+    (result,) = llm.generate([[1, 2, 3]], temperature=9, seed=0)
+    assert (len(result.token_ids), result.finish_reason) == (197, "length")
+    (answer,) = llm.chat(chat)
+    assert len(answer.token_ids) == 200 - len("<user: Hi\nassistant:")
+    assert "".join(llm.stream(chat)) == answer.text
+
+    length = next(n for n in range(100, 197) if result.token_ids[n - 1] not in result.token_ids[: n - 1])
+    edit_config(checkpoint, eos_token_id=result.token_ids[length - 1])
+    (stopped,) = LLM(checkpoint).generate([[1, 2, 3]], temperature=9, seed=0)
+    assert (stopped.token_ids, stopped.finish_reason) == (result.token_ids[:length], "stop")
+
+
+@pytest.mark.parametrize("max_new_tokens", [None, 4000])
+def test_short_answers_to_long_requests_take_a_small_pool(checkpoint, rng, max_new_tokens):
+    edit_config(checkpoint, eos_token_id=list(range(258)))
+    llm = LLM(checkpoint)
+    llm.generate([[1]], max_new_tokens=1)
+    least_pages = len(llm._runner.state.caches[0][0])
+    llm.generate(random_prompts(rng, *[3] * (least_pages // 8)), max_new_tokens=max_new_tokens)
+    assert len(llm._runner.state.caches[0][0]) == least_pages
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("half", "float16"), ("float", "float32")])
+def test_dtype_takes_vllms_names(tmp_path, name, dtype):
+    assert LLM(write_checkpoint(tmp_path, "bfloat16"), dtype=name)._runner.weights.head.dtype == dtype
+
+
+def test_the_caches_dtype_may_be_given_by_the_name_of_the_models(checkpoint):
+    llm = LLM(checkpoint, kv_cache_dtype="float16")
+    llm.generate([[1]], max_new_tokens=1)
+    assert llm._runner.state.caches[0][0].dtype == "float16"
+    with pytest.raises(ValueError, match=r"`kv_cache_dtype` must be .* float16, got 'bfloat16'"):
+        LLM(checkpoint, kv_cache_dtype="bfloat16")
+
+
 def test_an_end_token_stops_its_request_alone(checkpoint, rng):
     prompts = random_prompts(rng, 9, 12)
     first, second = (
@@ -92,16 +130,16 @@ def test_a_stream_adds_up_to_the_text_even_if_another_call_cuts_in(checkpoint):
     (whole,) = llm.generate("Grüße", max_new_tokens=40, ignore_eos=True)
     stream = llm.stream("Grüße", max_new_tokens=40, ignore_eos=True)
     first = next(stream)
-    llm.generate("something else")
+    llm.generate("something else", max_new_tokens=64)
     assert first + "".join(stream) == whole.text
     assert len(list(llm.stream("Grüße", max_new_tokens=40, ignore_eos=True))) > 5
 
 
 def test_the_model_works_after_a_stream_is_dropped(checkpoint):
     llm, chat = LLM(checkpoint, prefix_caching=False), [{"role": "user", "content": "Hi"}]
-    before = llm.chat(chat)
+    before = llm.chat(chat, max_new_tokens=64)
     assert before[0].text.startswith(next(llm.stream(chat)))
-    assert llm.chat(chat) == before
+    assert llm.chat(chat, max_new_tokens=64) == before
 
 
 def test_nothing_asked_gives_nothing(checkpoint):

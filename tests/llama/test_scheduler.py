@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from infiniops_jax.llama.request import GREEDY, Request, Sampling
 from infiniops_jax.llama.shapes import Limits
-from support.paper_device import VOCABULARY, alone, paper_engine
+from support.paper_device import NO_OVERFLOW, VOCABULARY, Overflow, alone, paper_engine
 
 
 def finish(engine, requests):
@@ -22,19 +22,20 @@ def finish(engine, requests):
 def serve(engine, requests):
     with engine.serving(requests):
         finish(engine, requests)
-    assert_as_alone(requests)
+    assert_as_alone(requests, engine.runner.overflow)
     assert_no_page_is_held(engine)
 
 
-def assert_as_alone(requests):
+def assert_as_alone(requests, overflow):
     for request in requests:
-        tokens, logprobs = alone(request)
+        tokens, logprobs = alone(request, overflow)
         made = len(request.logprobs) if request.finish_reason == "cancelled" else len(logprobs)
         assert request.tokens.tolist() == tokens[: request.prompt_length + made]
         assert request.logprobs.tolist() == logprobs[:made]
         if request.finish_reason != "cancelled":
+            unless_stopped = "length" if len(tokens) == request.max_length else "error"
             assert request.finish_reason == (
-                "stop" if made and tokens[-1] in request.end_tokens else "length"
+                "stop" if made and tokens[-1] in request.end_tokens else unless_stopped
             )
 
 
@@ -57,13 +58,14 @@ def draw_requests(random, stems, room):
 @settings(max_examples=250, derandomize=True, deadline=None)
 @given(st.randoms(use_true_random=True))
 def test_any_calls_in_any_pool_give_each_request_what_it_gets_alone(random):
-    """Calls overlap, are dropped and are interrupted, at any point of each other's work."""
+    """Calls overlap, are dropped, are interrupted and overflow, at any point of each other's work."""
     page_size, pages, rows = random.choice([1, 2, 4, 16]), random.randint(2, 24), random.choice([1, 2, 8])
     tokens = random.choice([8, 16, 64])
     engine = paper_engine(
         pages,
         least_pages=random.randint(1, pages),
         prefix_caching=random.random() < 0.8,
+        overflow=random.choice([NO_OVERFLOW, NO_OVERFLOW, Overflow(6), Overflow(6, window=3)]),
         page_size=page_size,
         max_rows=rows,
         max_tokens=tokens,
@@ -92,7 +94,7 @@ def test_any_calls_in_any_pool_give_each_request_what_it_gets_alone(random):
     for stack, _ in calls:
         stack.close()
     engine.advance()
-    assert_as_alone(everything)
+    assert_as_alone(everything, engine.runner.overflow)
     assert_no_page_is_held(engine)
     assert all(step.shape.rows <= rows and step.shape.tokens <= tokens for step in engine.runner.steps)
 
@@ -144,6 +146,48 @@ def test_a_prefix_is_computed_once_within_a_call_and_between_calls(prefix_cachin
     assert engine.runner.tokens_computed == first
     serve(engine, [Request([5] * 41 + [6], 1)])
     assert engine.runner.tokens_computed == first + second
+
+
+OVERFLOWS = Overflow(VOCABULARY, spoils_silently=True)  # No row ever makes that token.
+
+
+@pytest.mark.parametrize("new_tokens", [1, 9])
+@pytest.mark.parametrize("max_tokens", [64, 16, 8], ids=["same step", "in flight", "in chunks"])
+def test_pages_that_a_failed_request_wrote_serve_no_other(max_tokens, new_tokens):
+    engine, stem = paper_engine(100, overflow=OVERFLOWS, max_tokens=max_tokens), [1, 2, 3] * 5
+    failed = Request([*stem, VOCABULARY], new_tokens)
+    serve(engine, [failed, *(Request([*stem, last], new_tokens) for last in range(3))])
+    serve(engine, [Request([*stem, 5], new_tokens)])
+    assert failed.finish_reason == "error"
+
+
+def test_pages_that_a_cancelled_request_spoiled_serve_no_other():
+    engine, stem = paper_engine(100, overflow=OVERFLOWS, max_tokens=8), [1, 2, 3] * 5
+    with engine.serving([Request([*stem, VOCABULARY, *stem], 9)]):
+        engine.advance()
+    serve(engine, [Request([*stem, 5], 9)])
+
+
+def test_a_request_that_meets_a_nan_in_shared_pages_runs_again_on_its_own():
+    # The first request ends well, since its NaN has left the window.
+    engine = paper_engine(100, overflow=Overflow(VOCABULARY, window=3))
+    requests = [Request([1, 2, 3, 4, VOCABULARY, 1, 2, 3], 5), Request([1, 2, 3, 4, 5], 5)]
+    serve(engine, requests)
+    assert [request.finish_reason for request in requests] == ["length", "length"]
+
+
+def test_a_failure_recomputes_no_request_that_shares_only_sound_pages():
+    engine, stem = paper_engine(100, overflow=OVERFLOWS), [1] * 8
+    first, sound = Request([*stem, 2], 9), Request([*stem, 3], 9)
+    serve(engine, [first, Request([*stem, VOCABULARY], 9), sound])
+    starts = [p.start for step in engine.runner.steps for p in step.pieces if p.progress.request is sound]
+    assert starts == list(range(8, 17))
+
+
+def test_results_come_as_requests_end():
+    engine, requests = paper_engine(100, max_rows=2), [Request([1], count) for count in (30, 2, 0, 3, 40)]
+    with engine.serving(requests):
+        assert list(engine.as_ended(requests)) == [2, 1, 3, 0, 4]
 
 
 def test_an_answer_is_a_prefix_for_the_next_turn():

@@ -30,7 +30,7 @@ def test_smollm_gets_the_same_chat_prompt(implementation):
         chat, add_generation_prompt=True
     )
     llm = LLM(SMOLLM, implementation=implementation)
-    assert llm.chat(chat) == llm.generate([prompt["input_ids"]])
+    assert llm.chat(chat, max_new_tokens=64) == llm.generate([prompt["input_ids"]], max_new_tokens=64)
 
 
 @on_cpu

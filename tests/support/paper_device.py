@@ -1,13 +1,26 @@
 """A device for the engine with no model: a token is a checksum of all that its row can see."""
 
+import math
 import zlib
 from collections import deque
+from typing import NamedTuple
 
 from infiniops_jax.llama.engine import Engine
 from infiniops_jax.llama.feeds import DecodeFeed, lay_out
 from infiniops_jax.llama.shapes import Limits
 
 VOCABULARY = 7
+
+
+class Overflow(NamedTuple):
+    """A token whose key is NaN. As in attention's kernels, it spoils the earlier keys of its piece."""
+
+    token: int | None = None
+    window: int = 10**6  # A row's result is NaN if one of its last keys is.
+    spoils_silently: bool = False  # The spoiled keys are wrong, and not NaN.
+
+
+NO_OVERFLOW = Overflow()
 
 
 def _key(before, token, position):
@@ -19,10 +32,12 @@ def _pick(keys, seed):
     return checksum % VOCABULARY, float(checksum % 2**24)
 
 
-def alone(request):
+def alone(request, overflow=NO_OVERFLOW):
     """The tokens and log-probabilities that a request must get."""
     tokens, logprobs, keys = list(request.tokens[: request.prompt_length]), [], []
     while len(tokens) < request.max_length and not (logprobs and tokens[-1] in request.end_tokens):
+        if overflow.token in tokens[-overflow.window :]:
+            break
         for position in range(len(keys), len(tokens)):
             keys.append(_key(keys[-1] if keys else 0, tokens[position], position))
         token, logprob = _pick(keys, request.sampling.seed)
@@ -34,12 +49,13 @@ def alone(request):
 class PaperDevice:
     """Like the real one, it sees only the feeds, and gets none for a step that repeats."""
 
-    def __init__(self, limits):
-        self.limits, self.steps, self.tokens_computed = limits, [], 0
+    def __init__(self, limits, overflow):
+        self.limits, self.overflow, self.steps, self.tokens_computed = limits, overflow, [], 0
         self.reset()
 
     def reset(self):
         self.slots, self.newest, self.feed, self.reports = {}, [], None, deque()
+        self.is_nan = {}
 
     def read(self):
         return self.reports.popleft()
@@ -51,7 +67,7 @@ class PaperDevice:
         tokens = [token if token >= 0 else self.newest[~token] for token in feed.tokens]
         results, written = [], set()
         for row, entries in enumerate(self._rows(feed, tokens)):
-            pages, keys = feed.block_table[row].tolist(), []
+            pages, keys, slots = feed.block_table[row].tolist(), [], []
             for position in range(entries[-1][1] + 1 if entries else 0):
                 slot = pages[position // size] * size + position % size
                 assert slot < pool_pages * size
@@ -61,13 +77,26 @@ class PaperDevice:
                     assert slot not in written
                     written.add(slot)
                     self.slots[slot] = _key(keys[-1] if keys else 0, token, position)
+                    self.is_nan[slot] = token == self.overflow.token
+                    if self.is_nan[slot]:
+                        self._spoil(slots[entries[0][1] :])
                 keys.append(self.slots[slot])
-            results.append(_pick(keys, int(feed.draws.seeds[row, 0]) if feed.draws else 0))
+                slots.append(slot)
+            token, logprob = _pick(keys, int(feed.draws.seeds[row, 0]) if feed.draws else 0)
+            sees_nan = any(self.is_nan[slot] for slot in slots[-self.overflow.window :])
+            results.append((token, math.nan if sees_nan else logprob))
         self.tokens_computed += len(written)
         self.newest, logprobs = zip(*results, strict=True)
         self.reports.append((self.newest, logprobs))
         if isinstance(feed, DecodeFeed):
             self.feed = feed._replace(tokens=self.newest, lengths=feed.lengths + (feed.lengths >= 0))
+
+    def _spoil(self, slots):
+        for slot in slots:
+            if self.overflow.spoils_silently:
+                self.slots[slot] = 0
+            else:
+                self.is_nan[slot] = True
 
     def _rows(self, feed, tokens):
         """Each row's new (token, position, slot)."""
@@ -84,7 +113,7 @@ class PaperDevice:
         return rows
 
 
-def paper_engine(pages, least_pages=None, prefix_caching=True, **changes):
+def paper_engine(pages, least_pages=None, prefix_caching=True, overflow=NO_OVERFLOW, **changes):
     sizes = {"page_size": 4, "max_rows": 8, "max_tokens": 64, "least_tokens": 4, "steps_in_flight": 3}
     limits = Limits(**sizes | changes, least_pool_tokens=0)
-    return Engine(PaperDevice(limits), limits, least_pages or pages, pages, prefix_caching)
+    return Engine(PaperDevice(limits, overflow), limits, least_pages or pages, pages, prefix_caching)
