@@ -32,14 +32,14 @@ elseif(flash_warning)
 endif()
 
 infiniops_find_nvcc(INFINIOPS_FLASH_ATTN)
-if(NOT HAS_NVCC)
-  message(STATUS "No nvcc: leaving the flash_attn provider out.")
+if(NOT NVCC)
+  message(STATUS "Leaving the flash_attn provider out: ${NO_NVCC}.")
   return()
 endif()
 message(STATUS "Building the flash_attn provider for ${flash_resolved}.")
 
 # Its own kernels only check indices and copy, so one build serves every GPU.
-set(CMAKE_CUDA_ARCHITECTURES 80 90-real)
+infiniops_portable_architectures(CMAKE_CUDA_ARCHITECTURES)
 infiniops_enable_cuda()
 infiniops_sources(sources csrc/providers/flash_attn/*.c[cu])
 infiniops_add_cuda_module(_flash_attn csrc/ffi/flash_attn_module.cc csrc/providers/cuda/device.cu ${sources})

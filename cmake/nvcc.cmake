@@ -1,21 +1,72 @@
 # The CUDA compiler, for the providers that run on a GPU.
 
-# Sets HAS_NVCC. Without one, it stops the build if the option `switch` is ON.
+set(OLDEST_NVCC 12.5)
+
+# A validator for find_program. It notes each compiler that it turns down in the property OLD_NVCCS.
+function(infiniops_check_nvcc is_usable nvcc)
+  execute_process(COMMAND "${nvcc}" --version OUTPUT_VARIABLE printed ERROR_QUIET)
+  if(printed MATCHES "release ([0-9]+\\.[0-9]+)" AND CMAKE_MATCH_1 VERSION_LESS OLDEST_NVCC)
+    set_property(GLOBAL APPEND PROPERTY OLD_NVCCS "${nvcc} is ${CMAKE_MATCH_1}")
+    set(${is_usable} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+
+# Sets NVCC to a compiler that is new enough. Without one, it stops the build if the option `switch`
+# is ON, and else sets NO_NVCC to the reason.
 function(infiniops_find_nvcc switch)
-  # NVIDIA's compiler wheels come first: ON in the environment makes pip bring them.
-  if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  set_property(GLOBAL PROPERTY OLD_NVCCS "")
+  if(CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX})
+    set(nvcc "${CMAKE_CUDA_COMPILER}")
+    if(NOT nvcc)
+      get_filename_component(nvcc "$ENV{CUDACXX}" PROGRAM PROGRAM_ARGS ignored)
+    endif()
+    set(is_usable TRUE)
+    infiniops_check_nvcc(is_usable "${nvcc}")
+    if(NOT is_usable)
+      set(nvcc "")
+    endif()
+  else()
+    # NVIDIA's compiler wheels come first: ON in the environment makes pip bring them.
     infiniops_python(wheel_folders "import sys\nprint(*(p + '/nvidia/cu13/bin' for p in sys.path), sep=chr(59))")
-    find_program(nvcc nvcc NO_CACHE HINTS ${wheel_folders} PATHS $ENV{CUDA_HOME}/bin /usr/local/cuda/bin)
+    find_program(nvcc nvcc NO_CACHE VALIDATOR infiniops_check_nvcc
+      HINTS ${wheel_folders} PATHS $ENV{CUDA_HOME}/bin /usr/local/cuda/bin)
     if(nvcc)
       set(CMAKE_CUDA_COMPILER "${nvcc}" CACHE FILEPATH "The CUDA compiler")
     endif()
   endif()
-  if(CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX})
-    set(HAS_NVCC TRUE PARENT_SCOPE)
-  elseif(${switch} STREQUAL "ON")
-    message(FATAL_ERROR "${switch} is ON, but there is no nvcc. Install the CUDA toolkit, or "
+  set(NVCC "${nvcc}" PARENT_SCOPE)
+  if(nvcc)
+    return()
+  endif()
+
+  get_property(too_old GLOBAL PROPERTY OLD_NVCCS)
+  list(REMOVE_DUPLICATES too_old)
+  string(JOIN ", and " reason "there is no nvcc ${OLDEST_NVCC} or later" ${too_old})
+  set(NO_NVCC "${reason}" PARENT_SCOPE)
+  if(${switch} STREQUAL "ON")
+    message(FATAL_ERROR "${switch} is ON, but ${reason}. Install a newer CUDA toolkit, or "
       "set ${switch}=ON in the environment of an isolated pip build, which then brings one.")
   endif()
+endfunction()
+
+# Sets `variable` to the compute capabilities that NVCC can write machine code for, such as 90.
+function(infiniops_known_gpus variable)
+  execute_process(COMMAND "${NVCC}" --list-gpu-code OUTPUT_VARIABLE printed ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+" known "${printed}")
+  set(${variable} ${known} PARENT_SCOPE)
+endfunction()
+
+# Sets `variable` to the architectures of a build for any GPU. A driver cannot compile the PTX of a
+# compiler newer than itself, so every family that NVCC knows gets machine code.
+function(infiniops_portable_architectures variable)
+  infiniops_known_gpus(known)
+  set(architectures 80 90-real)
+  foreach(blackwell 100 120)
+    if(blackwell IN_LIST known)
+      list(APPEND architectures ${blackwell}-real)
+    endif()
+  endforeach()
+  set(${variable} ${architectures} PARENT_SCOPE)
 endfunction()
 
 macro(infiniops_enable_cuda)

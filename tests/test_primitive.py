@@ -3,6 +3,7 @@
 import logging
 import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -141,22 +142,41 @@ def test_declined_attention_raises_if_named_and_else_warns(
 
 
 @pytest.mark.parametrize(
-    ("architecture", "covered"),
+    ("architecture", "covered", "without_ptx"),
     [
-        ("80", [80, 86, 89, 90, 120]),
-        ("80-virtual", [80, 86, 89, 90, 120]),
-        ("86-real", [86, 89]),
-        ("90a-real", [90]),
-        ("120-real", [120]),
+        ("80", [80, 86, 89, 90, 103, 120], [80, 86, 89]),
+        ("80-virtual", [80, 86, 89, 90, 103, 120], []),
+        ("86-real", [86, 89], [86, 89]),
+        ("90a-real", [90], [90]),
+        ("100-real", [103], [103]),
+        ("120-real", [120], [120]),
     ],
 )
-def test_which_gpus_a_build_covers(architecture, covered):
-    assert [gpu for gpu in (75, 80, 86, 89, 90, 120) if covers(architecture, gpu)] == covered
+def test_which_gpus_a_build_covers(architecture, covered, without_ptx):
+    gpus = 75, 80, 86, 89, 90, 103, 120
+    assert [gpu for gpu in gpus if covers(architecture, gpu)] == covered
+    assert [gpu for gpu in gpus if covers(architecture, gpu, compiles_ptx=False)] == without_ptx
 
 
-def test_a_build_for_another_gpu_gives_the_rebuild_command(monkeypatch):
+@pytest.mark.parametrize(
+    ("built", "gpu", "driver", "text"),
+    [
+        (
+            "86-real",
+            90,
+            13020,
+            'built for 86-real, and this GPU is sm_90. .*CUDAARCHS="90" pip install --no-cache',
+        ),
+        ("80", 120, 13000, 'sm_120, whose driver is too old for their PTX. .*CUDAARCHS="120" pip install'),
+    ],
+)
+def test_a_build_for_another_gpu_gives_the_rebuild_command(monkeypatch, built, gpu, driver, text):
+    module = SimpleNamespace(
+        cuda_version=13020, driver_cuda_version=lambda: driver, handlers=["silu_and_mul"]
+    )
     monkeypatch.setattr(providers.CUDA, "missing", None)
-    monkeypatch.setattr(providers.CUDA, "architectures", ["86-real"])
-    monkeypatch.setattr(providers.CUDA, "_capabilities", lambda: [90])
-    with pytest.raises(RuntimeError, match=r'built for 86-real.*CUDAARCHS="90" pip install --no-cache-dir'):
+    monkeypatch.setattr(providers.CUDA, "module", module)
+    monkeypatch.setattr(providers.CUDA, "architectures", [built])
+    monkeypatch.setattr(providers.CUDA, "_capabilities", lambda: [gpu])
+    with pytest.raises(RuntimeError, match=text):
         lowered_for("cuda", ops.silu_and_mul, jnp.ones(4))

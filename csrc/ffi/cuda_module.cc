@@ -75,6 +75,12 @@ NB_MODULE(_cuda, module) {
       .def_ro("dependent", &cuda::RehearsedLaunch::dependent)
       .def_ro("reads_early", &cuda::RehearsedLaunch::reads_early);
   module.attr("architectures") = INFINIOPS_CUDA_ARCHITECTURES;
+  module.attr("cuda_version") = CUDART_VERSION;
+  module.def("driver_cuda_version", [] {
+    int version = 0;  // It stays 0 with no driver.
+    cudaDriverGetVersion(&version);
+    return version;
+  });
   module.attr("gemm_max_rows") = cuda::kGemmMaxRows;
   module.def("argmax_workspace_bytes", cuda::ArgmaxWorkspaceBytes);
   module.def("sample_workspace_bytes", cuda::SampleWorkspaceBytes);

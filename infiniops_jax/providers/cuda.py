@@ -25,9 +25,11 @@ def gpus() -> list[Any]:
         return []
 
 
-def covers(architecture: str, capability: int) -> bool:
+def covers(architecture: str, capability: int, compiles_ptx: bool = True) -> bool:
     """Whether code built for a CMake architecture, such as `86-real`, runs on a GPU, such as 89."""
     number, variant, kind = re.findall(r"(\d+)([af]?)-?(.*)", architecture)[0]
+    if not compiles_ptx:
+        return kind != "virtual" and covers(f"{number}{variant}-real", capability)
     if variant == "a":
         return capability == int(number)
     same_family = capability // 10 == int(number) // 10
@@ -59,16 +61,22 @@ class CudaProvider(NativeProvider):
             if hasattr(gpu, "compute_capability")
         ]
 
+    def _compiles_ptx(self) -> bool:
+        """A driver runs the machine code of a compiler newer than itself, but cannot compile its PTX."""
+        return self.module.driver_cuda_version() >= self.module.cuda_version
+
     def wrong_build(self) -> str | None:
         """The rebuild command, if a GPU that the kernels support has no code in this build."""
         supported = sorted({capability for capability in self._capabilities() if capability >= _OLDEST_GPU})
         for capability in supported:
-            if not any(covers(architecture, capability) for architecture in self.architectures):
+            if not any(covers(each, capability, self._compiles_ptx()) for each in self.architectures):
+                has_ptx = any(covers(each, capability) for each in self.architectures)
                 wanted = ";".join(map(str, supported))
                 command = install_command("INFINIOPS_CUDA=ON", f'CUDAARCHS="{wanted}"', extra="[cuda]")
                 return (
                     f"the CUDA kernels were built for {', '.join(self.architectures)}, and this GPU is "
-                    f"sm_{capability}. Rebuild in the checkout: {command}"
+                    f"sm_{capability}{', whose driver is too old for their PTX' if has_ptx else ''}. "
+                    f"Rebuild in the checkout: {command}"
                 )
         return None
 
