@@ -11,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from infiniops_jax.llama import transfer
-from infiniops_jax.llama.files import ModelFiles
+from infiniops_jax.llama.files import SHARD_INDEX, SINGLE_FILE, ModelFiles
 from infiniops_jax.llama.pieces import Piece, Share
 from infiniops_jax.llama.tensor_file import FORMATS, StoredTensor, list_tensors
-
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+from infiniops_jax.llama.unused_tensors import refuse_unused
 
 
 class Safetensors:
@@ -34,8 +33,14 @@ class Safetensors:
     def __contains__(self, name: str) -> bool:
         return name in self._file_of
 
+    def check(self, pieces: Sequence[Piece]) -> None:
+        """Refuses the checkpoint unless `load` can read all of these, and they are its whole model."""
+        for piece in pieces:
+            self._find(piece)
+        stored = {name for tensors in self._files.values() for name in tensors}
+        refuse_unused(self._model, stored - {piece.name for piece in pieces})
+
     def dtype_of(self, piece: Piece) -> str:
-        """Refuses a tensor that `load` could not read."""
         return FORMATS[self._find(piece).format]
 
     def are_equal(self, one: Piece, other: Piece) -> bool:
@@ -88,12 +93,11 @@ def _weights_file(files: ModelFiles) -> str:
             if not _is_inside(named) or not named.endswith((".safetensors", ".safetensors.index.json")):
                 config.refuse("transformers_weights", "a safetensors file or index inside the model's folder")
             return named
-    for filename in (_SINGLE, _INDEX):
+    for filename in (SINGLE_FILE, SHARD_INDEX):
         if files.find(filename):
             return filename
-    place = " in the cache, and the hub is out of reach" if files.offline else ""
     raise FileNotFoundError(
-        f"Found neither {_SINGLE} nor {_INDEX} for {files.name!r}{place}. "
+        f"Found neither {SINGLE_FILE} nor {SHARD_INDEX} for {files.name!r}. "
         "A pytorch_model.bin is not read, because loading a pickle can run code: convert it to safetensors."
     )
 
@@ -122,6 +126,9 @@ class RandomTensors:
 
     def __contains__(self, name: str) -> bool:
         return False  # So that tied weights stay tied.
+
+    def check(self, pieces: Sequence[Piece]) -> None:
+        """Any pieces can be drawn."""
 
     def dtype_of(self, piece: Piece) -> str:
         return "bfloat16"

@@ -6,6 +6,15 @@ from infiniops_jax.llama.files import ModelFiles
 from infiniops_jax.llama.rope import Rope, read_rope
 from infiniops_jax.llama.settings import Settings
 
+# Each is several times the largest in a published model.
+MAX_VOCABULARY = 2**24
+_MAX_HIDDEN = 2**17
+_MAX_MLP = 2**20
+_MAX_LAYERS = 2**11
+_MAX_HEADS = 2**10
+_MAX_HEAD_SIZE = 2**12
+_MAX_CONTEXT = 2**26
+
 
 @dataclass(frozen=True)
 class Config:
@@ -44,19 +53,20 @@ def _parse(raw: Settings) -> Config:
     absent = {"num_key_value_heads": 32, "sliding_window": 4096} if is_qwen else {"eos_token_id": 2}
     raw = Settings(absent | raw)
 
-    hidden, layers = raw.integer("hidden_size"), raw.integer("num_hidden_layers")
-    heads = raw.integer("num_attention_heads")
-    kv_heads = raw.integer("num_key_value_heads", heads)
+    hidden = raw.integer("hidden_size", most=_MAX_HIDDEN)
+    layers = raw.integer("num_hidden_layers", most=_MAX_LAYERS)
+    heads = raw.integer("num_attention_heads", most=_MAX_HEADS)
+    kv_heads = raw.integer("num_key_value_heads", heads, most=_MAX_HEADS)
     if heads % kv_heads:
         raw.refuse("num_attention_heads", f"a multiple of the {kv_heads} KV heads")
-    head_size = raw.integer("head_dim", 128 if is_qwen else hidden // heads)
+    head_size = raw.integer("head_dim", 128 if is_qwen else hidden // heads, most=_MAX_HEAD_SIZE)
     if head_size % 2:
         raise ValueError(f"`head_dim` must be even, got {head_size}")
-    context = raw.integer("max_position_embeddings", 32768 if is_qwen else 2048)
+    context = raw.integer("max_position_embeddings", 32768 if is_qwen else 2048, most=_MAX_CONTEXT)
     return Config(
-        vocabulary=raw.integer("vocab_size"),
+        vocabulary=raw.integer("vocab_size"),  # `load_weights` limits it, once it has checked the memory.
         hidden=hidden,
-        mlp=raw.integer("intermediate_size"),
+        mlp=raw.integer("intermediate_size", most=_MAX_MLP),
         layers=layers,
         heads=heads,
         kv_heads=kv_heads,
@@ -64,7 +74,7 @@ def _parse(raw: Settings) -> Config:
         context=context,
         epsilon=raw.number("rms_norm_eps", 1e-6, allow_zero=True),
         rope=read_rope(raw, head_size, context),
-        windows=_windows(raw, layers) if is_qwen else (None,) * layers,
+        windows=_windows(raw, layers, context) if is_qwen else (None,) * layers,
         head_norms=is_qwen,
         attention_bias=raw.flag("attention_bias"),
         mlp_bias=not is_qwen and raw.flag("mlp_bias"),
@@ -89,7 +99,7 @@ def _check_architecture(raw: Settings) -> None:
         raise ValueError("layers of differing shapes are not supported, and this has a `per_layer_config`")
 
 
-def _windows(raw: Settings, layers: int) -> tuple[int | None, ...]:
+def _windows(raw: Settings, layers: int, context: int) -> tuple[int | None, ...]:
     kinds = raw.texts("layer_types")
     # "attention" is an older name for the first.
     if unknown := set(kinds) - {"full_attention", "sliding_attention", "attention"}:
@@ -98,7 +108,7 @@ def _windows(raw: Settings, layers: int) -> tuple[int | None, ...]:
         )
     if not raw.flag("use_sliding_window") or raw["sliding_window"] is None:
         return (None,) * layers
-    window = raw.integer("sliding_window")
+    window = min(raw.integer("sliding_window"), context)
     if not kinds:
         first = raw.integer("max_window_layers", 28, allow_zero=True)
         return tuple(window if index >= first else None for index in range(layers))

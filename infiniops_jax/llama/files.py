@@ -6,51 +6,49 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import (
-    constants,
-    get_hf_file_metadata,
-    hf_hub_download,
-    hf_hub_url,
-    try_to_load_from_cache,
-)
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-
+from infiniops_jax.llama.hub import HubSnapshot, NotCachedError
+from infiniops_jax.llama.json_text import parse_json
 from infiniops_jax.llama.settings import Settings
 
-# A mirror may answer with any of these for a file or a model that it does not have.
-_ABSENT = (401, 403, 404)
+SINGLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 _LFS_POINTER = b"version https://git-lfs"
+# Of the files that are read whole. A tokenizer's files grow with its vocabulary.
+_MAX_MIB, _MAX_MIB_BY_NAME = 16, {"tokenizer.json": 256, "tokenizer_config.json": 64}
 
 
 class ModelFiles:
-    """Fetches each file by name. Mirrors may not serve listings, and folders hold stale shards."""
+    """Finds each file by name, because folders hold stale shards."""
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
-        self.name, self._revision = os.fspath(model), revision
-        path = Path(self.name).expanduser()
-        self._folder = path if path.is_dir() else None
-        if not self._folder and (isinstance(model, os.PathLike) or self.name.startswith((".", "/", "~"))):
+        if revision is not None and not (isinstance(revision, str) and revision):
+            raise ValueError(f"`revision` must be the name of a branch, a tag or a commit, got {revision!r}.")
+        self.name = os.fspath(model)
+        self._folder, self._hub = Path(self.name).expanduser(), None
+        if self._folder.is_dir():
+            if revision:
+                raise ValueError(f"`revision` is for a model on the hub, and {self.name!r} is a folder.")
+        elif isinstance(model, os.PathLike) or self.name.startswith((".", "/", "~")):
             raise FileNotFoundError(f"The model {self.name!r} is not a folder.")
-        self.offline = not self._folder and not self._hub_answers()
-        self._found: dict[str, Path] = {}  # Even for a cached file, the hub's client makes a request.
+        else:
+            self._hub = HubSnapshot(self.name, revision)
 
     def find(self, filename: str) -> Path | None:
+        """None if the model has no such file. A `NotCachedError` if there is no telling."""
         try:
-            return self.require(filename)
-        except FileNotFoundError:
+            path = self._hub.find(filename) if self._hub else self._folder / filename
+        except NotCachedError:
+            if self._has_substitute(filename):
+                return None
+            raise
+        if not (path and path.is_file()):
             return None
+        _check_file(path)
+        return path
 
     def require(self, filename: str) -> Path:
-        if filename in self._found:
-            return self._found[filename]
-        path = self._folder / filename if self._folder else self._download(filename)
-        if not path.is_file():
-            raise FileNotFoundError(f"The folder {self.name!r} has no {filename}.")
-        with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ValueError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
-        self._found[filename] = path
-        return path
+        if path := self.find(filename):
+            return path
+        raise FileNotFoundError(f"The {'model' if self._hub else 'folder'} {self.name!r} has no {filename}.")
 
     def text(self, filename: str) -> str | None:
         path = self.find(filename)
@@ -68,43 +66,32 @@ class ModelFiles:
         except ValueError as error:
             raise ValueError(f"{filename} of {self.name!r}: {error}.") from None
 
-    def _hub_answers(self) -> bool:
-        """Asked once, because each download would retry for half a minute before it gave up."""
-        try:
-            get_hf_file_metadata(hf_hub_url(self.name, "config.json"))
-        except HFValidationError:
-            raise FileNotFoundError(f"The model {self.name!r} is neither a folder nor a hub name.") from None
-        except HfHubHTTPError as error:
-            # A proxy answers for a hub that is down. With nothing in the cache, retrying is all there is.
-            is_cached = isinstance(try_to_load_from_cache(self.name, "config.json"), str)
-            return error.response.status_code < 500 or not is_cached
-        except Exception:  # The classes for a failed connection vary with the hub's version.
+    def _has_substitute(self, filename: str) -> bool:
+        """Whether the rest of the cache shows that a file which was never fetched is not needed."""
+        if not self._hub or self._hub.is_listed(filename):
             return False
-        return True
+        if filename == SINGLE_FILE:
+            return (self._hub.folder / SHARD_INDEX).exists()
+        if filename == "special_tokens_map.json":  # A copy of what the tokenizer's config says.
+            with self.settings("tokenizer_config.json") as settings:
+                return any(settings.get(name) for name in ("bos_token", "eos_token"))
+        # transformers fetches all of these along with the default template, and records no absence.
+        return filename.startswith("additional_chat_templates/")
 
-    def _download(self, filename: str) -> Path:
-        try:
-            return Path(
-                hf_hub_download(self.name, filename, revision=self._revision, local_files_only=self.offline)
-            )
-        except Exception as error:
-            response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-            if self.offline:
-                raise FileNotFoundError(
-                    f"Cannot reach {constants.ENDPOINT}, and {filename} of {self.name!r} is not in the cache."
-                ) from error
-            if response is not None and response.status_code in _ABSENT:
-                raise FileNotFoundError(
-                    f"{self.name!r} is not a folder, and the hub has no {filename} for it "
-                    f"(HTTP {response.status_code}). Check the name, or run `hf auth login` if it is gated."
-                ) from error
-            raise OSError(f"Could not download {filename} of {self.name!r}: {error}") from error
+
+def _check_file(path: Path) -> None:
+    size, limit = path.stat().st_size, _MAX_MIB_BY_NAME.get(path.name, _MAX_MIB)
+    if path.suffix in (".json", ".jinja") and size > limit << 20:
+        raise ValueError(f"{path} may have at most {limit} MiB, got {size:,} bytes.")
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
 
 
 def _read_object(path: Path) -> Settings:
     try:
-        content = json.loads(path.read_bytes())  # From bytes, it takes any byte-order mark.
-    except ValueError as error:
+        content = parse_json(path.read_bytes())  # From bytes, it takes any byte-order mark.
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"it is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise ValueError(f"it must hold a JSON object, got {type(content).__name__}")

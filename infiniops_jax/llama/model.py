@@ -35,7 +35,7 @@ class Layer(NamedTuple):
 
 class Weights(NamedTuple):
     embedding: jax.Array
-    angles: jax.Array
+    angles: jax.Array | None  # The RoPE table. The runner builds it, as far as its KV pool reaches.
     layers: list[Layer]
     final_norm: jax.Array
     head: jax.Array

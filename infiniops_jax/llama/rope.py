@@ -18,7 +18,7 @@ class Rope:
 
     def fill(self, rows: np.ndarray, first: int) -> None:
         """The table's rows from position `first` on: cosines, then sines."""
-        positions = np.arange(first, first + len(rows), dtype=np.float32)
+        positions = np.arange(first, first + len(rows)).astype(np.float32)
         angles = np.outer(positions, np.array(self.frequencies, np.float32))  # float32, as in training.
         cosines, sines = np.split(rows, 2, axis=1)
         np.cos(angles, out=cosines)

@@ -17,6 +17,7 @@ from infiniops_jax.llama.feeds import DecodeFeed, Feed, lay_out, pack, unpack
 from infiniops_jax.llama.model import Operators, Weights
 from infiniops_jax.llama.scheduler import Step
 from infiniops_jax.llama.shapes import Limits, Shape
+from infiniops_jax.llama.weights import build_angles
 
 _logger = logging.getLogger("infiniops_jax.llama")
 
@@ -160,4 +161,8 @@ class Runner:
             for layer in range(config.layers):
                 caches[layer] = jax.block_until_ready((grow(caches[layer][0]), grow(caches[layer][1])))
             self.compiled.clear()  # They are for the smaller pool.
+        # No sequence is longer than the pool, so a long context costs nothing until it is used.
+        positions = min(pages * self._limits.page_size, config.context)
+        if self.weights.angles is None or len(self.weights.angles) != positions:
+            self.weights = self.weights._replace(angles=build_angles(config, positions, self._devices))
         self._pool_pages = pages

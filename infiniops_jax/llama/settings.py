@@ -1,6 +1,6 @@
 """The values of a JSON object, each checked for its type."""
 
-import math
+import sys
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -14,10 +14,14 @@ class Settings(dict[str, Any]):
     def refuse(self, key: str, expected: str) -> NoReturn:
         raise ValueError(f"`{key}` must be {expected}, got {self.get(key)!r:.200}")
 
-    def integer(self, key: str, default: int | None = None, *, allow_zero: bool = False) -> int:
+    def integer(
+        self, key: str, default: int | None = None, *, allow_zero: bool = False, most: int = sys.maxsize
+    ) -> int:
         value = self.value(key, default)
         if type(value) is not int or value < (0 if allow_zero else 1):
             self.refuse(key, "an integer of 0 or more" if allow_zero else "a positive integer")
+        if value > most:
+            raise ValueError(f"`{key}` must be at most {most:,}, got {value!r:.200}")
         return value
 
     def number(self, key: str, default: float | None = None, *, allow_zero: bool = False) -> float:
@@ -25,7 +29,11 @@ class Settings(dict[str, Any]):
         if isinstance(value, str):  # As a converter from YAML writes 1e-5.
             with suppress(ValueError):
                 value = float(value)
-        if type(value) not in (int, float) or not 0 <= value < math.inf or not (value or allow_zero):
+        if (
+            type(value) not in (int, float)
+            or not 0 <= value <= sys.float_info.max
+            or not (value or allow_zero)
+        ):
             self.refuse(key, "a number of 0 or more" if allow_zero else "a positive number")
         return float(value)
 

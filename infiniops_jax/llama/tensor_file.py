@@ -1,6 +1,5 @@
 """Reads parts of a safetensors file. It is never mapped: mapped pages would count as a second copy."""
 
-import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from infiniops_jax.llama.json_text import parse_json
+
+_MAX_HEADER_MIB = 16  # Room for 100,000 tensors.
 FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 
@@ -38,14 +40,19 @@ class StoredTensor:
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+    if _MAX_HEADER_MIB << 20 < length < path.stat().st_size:
+        raise ValueError(
+            f"The header of {path} may have at most {_MAX_HEADER_MIB} MiB, got {length:,} bytes."
+        )
     try:
         with safe_open(path, framework="numpy"):  # It checks the header, but does not give out offsets.
             pass
-    except SafetensorError as error:
+        with path.open("rb") as file:
+            header, start = parse_json(file.read(8 + length)[8:]), file.tell()
+    except (SafetensorError, ValueError) as error:
         raise ValueError(f"{path} is damaged or cut off: {error}.") from None
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        start = file.tell()
     return {
         name: StoredTensor(
             name, path, start + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"]

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from infiniops_jax.llama import transfer
 from infiniops_jax.llama.checkpoint import RandomTensors, Safetensors
-from infiniops_jax.llama.config import Config
+from infiniops_jax.llama.config import MAX_VOCABULARY, Config
 from infiniops_jax.llama.device import AXIS, Devices
 from infiniops_jax.llama.model import Layer, Linear, Weights
 from infiniops_jax.llama.pieces import Piece, Share
@@ -25,8 +25,8 @@ def load_weights(
     """The weights that are cut, such as `qkv`, are the devices' shares end to end in order of rank."""
     embedding, head = _tables(config, tensors)
     plans = [_plan(config, spans_of(config, devices.size, rank), embedding, head) for rank in devices.local]
-    for piece in (piece for share in jax.tree.leaves(plans[0]) for piece in share.pieces):
-        tensors.dtype_of(piece)  # Any refusal comes before the long read.
+    # Any refusal comes before the long read.
+    tensors.check([piece for share in jax.tree.leaves(plans[0]) for piece in share.pieces])
     if dtype == "auto":
         dtype = config.dtype or tensors.dtype_of(embedding)
     if dtype not in DTYPES:
@@ -36,14 +36,9 @@ def load_weights(
     if config.tied and head and tensors.are_equal(embedding, head):
         head, plans = None, [plan._replace(head=None) for plan in plans]
 
-    element, angles_shape = jnp.dtype(dtype), (config.context, config.head_size)
+    element = jnp.dtype(dtype)
     size = sum(math.prod(share.shape) for share in jax.tree.leaves(plans[0])) * element.itemsize
-    if (needed := size + 4 * math.prod(angles_shape)) > (free := devices.free_bytes()):
-        each = f" on each of {devices.size} devices" if devices.size > 1 else ""
-        raise MemoryError(
-            f"The weights need {needed / 1e9:.2f} GB in {dtype}{each}, "
-            f"and {devices.first_local} has {free / 1e9:.2f} GB free."
-        )
+    _check_room(config, size, dtype, devices)
 
     local = list(devices.local.values())
     bar = tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, disable=None, leave=False)
@@ -58,10 +53,28 @@ def load_weights(
 
     with bar:
         weights = jax.tree.map(load, *plans)
-    angles = transfer.build(angles_shape, jnp.dtype("float32"), config.rope.fill, local)
-    return weights._replace(
-        angles=_join(angles, None, devices), head=weights.head if head else weights.embedding
-    )
+    return weights._replace(head=weights.head if head else weights.embedding)
+
+
+def build_angles(config: Config, positions: int, devices: Devices) -> jax.Array:
+    """The first rows of the RoPE table, on each device."""
+    shape, local = (positions, config.head_size), list(devices.local.values())
+    return _join(transfer.build(shape, jnp.dtype("float32"), config.rope.fill, local), None, devices)
+
+
+def _check_room(config: Config, size: int, dtype: str, devices: Devices) -> None:
+    if size > (free := devices.free_bytes()):
+        each = f" on each of {devices.size} devices" if devices.size > 1 else ""
+        raise MemoryError(
+            f"The weights need {size / 1e9:.2f} GB in {dtype}{each}, and {devices.first_local} has "
+            f"{free / 1e9:.2f} GB free. config.json gives {config.layers} layers, a `hidden_size` of "
+            f"{config.hidden}, an `intermediate_size` of {config.mlp} "
+            f"and a `vocab_size` of {config.vocabulary}."
+        )
+    if config.vocabulary > MAX_VOCABULARY:  # A narrow model's weights may fit where its logits would not.
+        raise ValueError(
+            f"`vocab_size` in config.json must be at most {MAX_VOCABULARY:,}, got {config.vocabulary}."
+        )
 
 
 def _join(arrays: list[jax.Array], axis: int | None, devices: Devices) -> jax.Array:

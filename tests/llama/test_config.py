@@ -29,6 +29,7 @@ def read(tmp_path):
         ({}, (None, None)),
         ({"max_window_layers": 1}, (None, 7)),
         ({"max_window_layers": 0, "sliding_window": ...}, (4096, 4096)),
+        ({"max_window_layers": 0, "sliding_window": 2**40}, (4096, 4096)),
         ({"max_window_layers": 0, "sliding_window": None}, (None, None)),
         ({"max_window_layers": 0, "use_sliding_window": False}, (None, None)),
         ({"max_window_layers": 0, "model_type": "llama"}, (None, None)),

@@ -48,6 +48,22 @@ def test_what_it_cannot_run_is_refused_by_name(checkpoint, changes, text):
         LLM(checkpoint)
 
 
+def test_weights_that_cannot_fit_name_their_sizes(checkpoint):
+    edit_config(checkpoint, vocab_size=10**11)
+    with pytest.raises(MemoryError, match=r"need 19200.00 GB .* `vocab_size` of 100000000000"):
+        LLM(checkpoint, load_format="dummy")
+
+
+def test_the_rope_table_grows_with_the_pool(checkpoint):
+    edit_config(checkpoint, max_position_embeddings=5000)
+    runner = LLM(checkpoint)._runner
+    for pages, rows in ((4, 64), (100, 1600), (400, 5000)):
+        runner._grow_caches(pages)
+        angles = np.arange(rows)[:, None] / 500 ** (np.arange(8) / 8)
+        expected = np.hstack([np.cos(angles), np.sin(angles)])
+        np.testing.assert_allclose(runner.weights.angles, expected, atol=rows * 2.0**-23)
+
+
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
 def test_a_file_that_is_cut_off_is_named(checkpoint, name):
     (checkpoint / name).write_bytes((checkpoint / name).read_bytes()[:-9])
@@ -62,7 +78,11 @@ def test_a_file_that_is_cut_off_is_named(checkpoint, name):
         ({"load_format": "pt"}, ValueError, "`load_format`"),
         ({"implementation": "tpu"}, ValueError, "`implementation`"),
         ({"kv_cache_tokens": 10**12}, MemoryError, "A KV cache of 1000000000000 tokens needs"),
-        ({"kv_cache_dtype": "int8"}, ValueError, "`kv_cache_dtype` must be one of auto, fp8, .* got 'int8'"),
+        (
+            {"kv_cache_dtype": "int8"},
+            ValueError,
+            "`kv_cache_dtype` must be one of auto, .*fp8, .* got 'int8'",
+        ),
     ],
 )
 def test_bad_options_are_named(checkpoint, options, error, text):

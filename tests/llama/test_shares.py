@@ -13,6 +13,7 @@ from infiniops_jax.llama.config import read_config
 from infiniops_jax.llama.device import AXIS, Devices
 from infiniops_jax.llama.files import ModelFiles
 from infiniops_jax.llama.shares import check_size, local_config
+from infiniops_jax.llama.weights import build_angles
 from support.checkpoints import edit_config, load_on, write_checkpoint
 
 HEADS, HEAD_SIZE = 12, 8
@@ -49,7 +50,6 @@ def assert_shares(weights, tensors, size, kv_heads):
         check(linear.bias, [], [tensors[f"{name}.bias"]] * size)
     check(layer.mlp_norm, [], [tensors["post_attention_layernorm.weight"]] * size)
     check(weights.embedding, [], [tensors["embed_tokens.weight"]] * size)
-    check(weights.angles, [], by_rank(weights.angles)[:1] * size)
     assert weights.head is weights.embedding
 
 
@@ -73,6 +73,14 @@ def test_each_device_holds_its_share(tmp_path, monkeypatch, size, kv_heads, mlp,
     local, layer = local_config(read_config(ModelFiles(tmp_path)), size), weights.layers[0]
     assert len(layer.qkv.weight) == size * (local.heads + 2 * local.kv_heads) * HEAD_SIZE
     assert layer.down.weight.shape[1] == size * local.mlp
+
+
+def test_each_device_holds_the_whole_rope_table(checkpoint, monkeypatch):
+    monkeypatch.setattr(transfer, "BLOCK_BYTES", 2000)
+    table = build_angles(read_config(ModelFiles(checkpoint)), 100, Devices(jax.devices("cpu")[:3]))
+    angles = np.arange(100)[:, None] / 500 ** (np.arange(8) / 8)
+    assert table.sharding.spec == PartitionSpec()
+    np.testing.assert_allclose(by_rank(table), [np.hstack([np.cos(angles), np.sin(angles)])] * 3, atol=1e-5)
 
 
 def test_the_way_to_an_accelerator_gives_the_same_shares(tmp_path, monkeypatch):
@@ -101,7 +109,7 @@ def test_a_process_reads_only_the_shares_of_its_own_devices(tmp_path, monkeypatc
     monkeypatch.setattr(os, "preadv", lambda *args: counts.append(read(*args)) or counts[-1])
     # JAX would miss the other three, which do belong to this process.
     monkeypatch.setattr(jax, "make_array_from_single_device_arrays", lambda _, __, arrays: arrays[0])
-    weights = load_on(tmp_path, devices)._replace(angles=None, head=None)
+    weights = load_on(tmp_path, devices)._replace(head=None)
     assert sum(counts) == sum(array.nbytes for array in jax.tree.leaves(weights))
     np.testing.assert_array_equal(
         weights.layers[0].down.weight, short_names(tmp_path, "float32")["down.weight"][:, 76:114]

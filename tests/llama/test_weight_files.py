@@ -1,6 +1,5 @@
 """The forms that a checkpoint's tensors come in, and the damage that they meet with."""
 
-import json
 import os
 
 import jax
@@ -9,8 +8,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from infiniops_jax.llama import LLM, transfer
-from support.checkpoints import edit_config, edit_json, load_on, save_as_on_windows
-from support.hub import NAME, run_without_hub, write_cache
+from support.checkpoints import edit_config, edit_json, load_on, save_as_on_windows, shard, write_checkpoint
 
 SINGLE, INDEX, SHARD = "model.safetensors", "model.safetensors.index.json", "part-1.safetensors"
 EMBEDDING, HEAD, LAST = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.down_proj.weight"
@@ -19,15 +17,6 @@ EMBEDDING, HEAD, LAST = "model.embed_tokens.weight", "lm_head.weight", "model.la
 def edit_tensors(path, changes):
     tensors = load_file(path) | changes
     save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, path)
-
-
-def shard(folder):
-    tensors = load_file(folder / SINGLE)
-    shard_of = {name: SHARD if "layers.1" in name else "part-0.safetensors" for name in tensors}
-    for filename in set(shard_of.values()):
-        save_file({name: tensors[name] for name in tensors if shard_of[name] == filename}, folder / filename)
-    edit_json(folder / INDEX, weight_map=shard_of)
-    (folder / SINGLE).unlink()
 
 
 def assert_loads_as(folder, expected, **options):
@@ -141,19 +130,74 @@ def test_a_file_that_is_cut_off_during_the_read_is_named(checkpoint, monkeypatch
         load_on(checkpoint)
 
 
-@pytest.mark.parametrize("hub", ["offline", "unreachable", "down"])
-def test_the_cache_serves_without_the_hub(checkpoint, tmp_path, hub):
-    expected = load_file(checkpoint / SINGLE)["model.norm.weight"].tolist()
-    shard(checkpoint)
-    script = f"""
-from infiniops_jax.llama import LLM
-print(LLM({NAME!r})._runner.weights.final_norm.tolist())
-if {hub != "down"}:  # A hub that is down gets its retries.
-    try:
-        LLM("someone/other")
-    except FileNotFoundError as error:
-        print(error)
-"""
-    lines = run_without_hub(script, write_cache(tmp_path / "cache", checkpoint), hub).splitlines()
-    assert json.loads(lines[0]) == expected
-    assert hub == "down" or "config.json of 'someone/other' is not in the cache" in lines[1]
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.0.self_attn.q_proj.bias",
+        "model.layers.1.mlp.down_proj.bias",
+        "model.layers.0.self_attn.k_norm.weight",
+        "model.layers.0.input_layernorm.bias",
+        "model.layers.2.input_layernorm.weight",
+        "model.layers.0.self_attn.q_proj.lora_A.weight",
+        "model.layers.0.mlp.up_proj.weight_scale",
+        "model.layers.0.mlp.score.weight",
+        "model.embed_positions.weight",
+        "model.norm.bias",
+        "lm_head.bias",
+        "base_model.model.model.layers.0.self_attn.v_proj.lora_B.weight",
+        "base_model.model.lm_head.lora_B.weight",
+        "layers.0.self_attn.q_proj.bias",
+    ],
+)
+@pytest.mark.parametrize("filename", [SINGLE, SHARD], ids=["single", "not in the index"])
+def test_an_unused_tensor_of_the_model_is_named_before_any_is_read(checkpoint, monkeypatch, name, filename):
+    if filename == SHARD:
+        shard(checkpoint)
+    edit_tensors(checkpoint / filename, {name: np.ones(96, "float16")})
+    monkeypatch.delattr(os, "preadv")
+    with pytest.raises(ValueError, match=f"would not use {name}"):
+        LLM(checkpoint)
+
+
+@pytest.mark.parametrize(
+    ("saved", "claimed", "text"),
+    [
+        (
+            {"attention_bias": True},
+            {"attention_bias": False},
+            r"layers.0.self_attn.q_proj.bias.* and \d more",
+        ),
+        ({"mlp_bias": True}, {"mlp_bias": False}, "layers.0.mlp.down_proj.bias"),
+        (
+            {"model_type": "qwen3", "head_dim": 16},
+            {"model_type": "llama"},
+            "layers.0.self_attn.k_norm.weight",
+        ),
+        ({}, {"num_hidden_layers": 1}, "layers.1.input_layernorm.weight"),
+    ],
+)
+def test_a_config_that_describes_less_than_is_stored_is_refused(tmp_path, saved, claimed, text):
+    shard(write_checkpoint(tmp_path, "float16", **saved))
+    edit_config(tmp_path, **claimed)
+    with pytest.raises(ValueError, match=f"would not use .*{text}"):
+        LLM(tmp_path)
+
+
+def test_harmless_extras_still_load(checkpoint):
+    expected = load_on(checkpoint)
+    extras = [
+        "model.layers.0.self_attn.rotary_emb.inv_freq",
+        "model.layers.1.self_attn.rotary_emb.cos_cached",
+        "model.rotary_emb.original_inv_freq",
+        "model.layers.0.mlp._extra_state",
+        "rope.freqs",
+        "v_head.summary.weight",
+        "model.value_head.bias",
+        "score.weight",
+        "optimizer.step",
+        "optimizer.state.model.layers.0.mlp.up_proj.weight.exp_avg",
+        "model.norm.weight.exp_avg_sq",
+        "model.global_step",
+    ]
+    edit_tensors(checkpoint / SINGLE, dict.fromkeys(extras, np.ones(3, "int64")))
+    assert_loads_as(checkpoint, expected)

@@ -96,6 +96,16 @@ def edit_json(path, **changes):
     path.write_text(json.dumps({key: value for key, value in content.items() if value is not ...}))
 
 
+def shard(folder):
+    """Puts layer 1 in `part-1.safetensors`, and the rest in `part-0.safetensors`."""
+    tensors = load_file(folder / "model.safetensors")
+    shard_of = {name: f"part-{int('layers.1' in name)}.safetensors" for name in tensors}
+    for filename in set(shard_of.values()):
+        save_file({name: tensors[name] for name in tensors if shard_of[name] == filename}, folder / filename)
+    edit_json(folder / "model.safetensors.index.json", weight_map=shard_of)
+    (folder / "model.safetensors").unlink()
+
+
 def save_as_on_windows(folder):
     """Gives each text file a byte-order mark and CRLF."""
     for path in (*folder.glob("*.json"), *folder.glob("*.jinja")):
