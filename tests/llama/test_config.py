@@ -148,3 +148,20 @@ def test_other_ways_to_say_the_same(read, changes):
 def test_what_it_cannot_run_is_refused_by_name(read, changes, text):
     with pytest.raises(ValueError, match=f"config.json of .*{text}"):
         read(**changes)
+
+
+@pytest.mark.parametrize(
+    ("key", "limit"),
+    [
+        ("hidden_size", 131_072),
+        ("intermediate_size", 1_048_576),
+        ("num_hidden_layers", 2048),
+        ("num_attention_heads", 1024),
+        ("head_dim", 4096),
+        ("max_position_embeddings", 67_108_864),
+    ],
+)
+def test_each_size_may_reach_its_documented_limit(read, key, limit):
+    read(**{"head_dim": 16, key: limit})
+    with pytest.raises(ValueError, match=f"`{key}` must be at most {limit:,}, got {limit + 2}"):
+        read(**{"head_dim": 16, key: limit + 2})
