@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -86,10 +87,14 @@ class Operator:
         return result_types(Application.of_equation(self, types, **params))
 
     def batch(self, arrays: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
-        return apply_batched(Application.of_equation(self, arrays, **params), dims)
+        return apply_batched(self._applied_to(arrays, params), dims)
 
     def jvp(self, arrays: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
-        return apply_with_tangents(Application.of_equation(self, arrays, **params), tangents)
+        return apply_with_tangents(self._applied_to(arrays, params), tangents)
+
+    def _applied_to(self, arrays: Sequence[Any], params: Mapping[str, Any]) -> Application:
+        # A jaxpr's constants come as NumPy arrays, which have no `.at` and take no traced index.
+        return Application.of_equation(self, map(jnp.asarray, arrays), **params)
 
     def _lower(self, platform: str | None, ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
         return lower(Application.of_equation(self, ctx.avals_in, **params), platform, ctx, values)
