@@ -153,7 +153,9 @@ BAD = [
     *(
         (ops.reshape_and_cache_flash, *case)
         for case in [
-            ({"kv_cache_dtype": "fp8"}, ValueError, "must be 'auto' for bfloat16 caches, got 'fp8'"),
+            ({"kv_cache_dtype": "fp8"}, ValueError, "'auto' or 'bfloat16' for bfloat16 caches, got 'fp8'"),
+            ({"kv_cache_dtype": "float16"}, ValueError, "for bfloat16 caches, got 'float16'"),
+            (FP8_WRITE | {"kv_cache_dtype": "bfloat16"}, ValueError, "e4m3fn caches, got 'bfloat16'"),
             (FP8_WRITE | {"kv_cache_dtype": "auto"}, ValueError, "for float8_e4m3fn caches, got 'auto'"),
             (FP8_WRITE | {"kv_cache_dtype": "fp8_e5m2"}, ValueError, "caches, got 'fp8_e5m2'"),
             (FP8_WRITE | {"k_scale": ones(2)}, TypeError, "`k_scale` must be float32, got bfloat16"),

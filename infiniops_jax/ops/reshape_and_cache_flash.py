@@ -1,6 +1,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from infiniops_jax._primitive import Axes, Batch, NoneForRefs, Operand, Operator, as_result
 from infiniops_jax.ops import _fp8
@@ -9,7 +10,8 @@ from infiniops_jax.ops._checks import Checks
 from infiniops_jax.ops._folding import Pool
 from infiniops_jax.ops._indexing import put_or_drop
 
-_CACHE_DTYPES = ("auto", *_fp8.FORMATS)
+_NAMED_DTYPES = {"float16": jnp.dtype(jnp.float16), "bfloat16": jnp.dtype(jnp.bfloat16), **_fp8.FORMATS}
+_CACHE_DTYPES = ("auto", *_NAMED_DTYPES)
 
 
 def reshape_and_cache_flash(
@@ -37,10 +39,11 @@ def reshape_and_cache_flash(
         value_cache: As `key_cache`.
         slot_mapping: `[n]`, for the first `n` tokens. A negative slot is padding, and stores nothing.
         kv_cache_dtype: `"fp8"` or `"fp8_e4m3"` for `float8_e4m3fn` caches, `"fp8_e5m2"` for
-            `float8_e5m2`, and `"auto"` for the others.
+            `float8_e5m2`, and `"auto"` for the others. 16-bit caches also take `"float16"` or `"bfloat16"`,
+            whichever they are.
         k_scale: An fp8 cache stores `key / k_scale`, saturated. A scalar, or float32 `[kv_heads]`. 1 by
             default.
-        v_scale: The same for the values. `"auto"` ignores both.
+        v_scale: The same for the values. Other caches ignore both.
         layer: Says that the caches have a leading layer axis, and picks one. It may be traced.
         implementation: Who runs it. `None` picks the best one for the device.
 
@@ -56,7 +59,8 @@ def reshape_and_cache_flash(
         check, PAGED_AXES, layer, key_cache=key_cache, value_cache=value_cache
     )
     pages, page_size, kv_heads, head_size = key_cache.shape[-4:]
-    names = [name for name, dtype in _fp8.FORMATS.items() if dtype == key_cache.dtype] or ["auto"]
+    names = [] if _fp8.is_fp8(key_cache) else ["auto"]
+    names += [name for name, dtype in _NAMED_DTYPES.items() if dtype == key_cache.dtype]
     check.require(
         kv_cache_dtype in names,
         f"`kv_cache_dtype` must be {' or '.join(map(repr, names))} for {key_cache.dtype} caches, "

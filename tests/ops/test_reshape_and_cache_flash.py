@@ -67,3 +67,10 @@ def test_fp8_saturates_and_rounds_to_even(run, dtype, stored):
     cache = np.zeros((1, 1, 1, 8), dtype)
     out, _ = run(reshape_and_cache_flash, token, token, cache, cache, np.int32([0]), FP8[dtype], 2.0, 2.0)
     np.testing.assert_array_equal(out.astype(np.float32).ravel(), stored)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_16_bit_cache_may_be_named_and_ignores_the_scales(run, normal, dtype):
+    tokens, cache, slots = normal(dtype, 2, 1, 8), normal(dtype, 2, 4, 1, 8), np.int32([6, 1])
+    for out in run(reshape_and_cache_flash, tokens, tokens, cache, cache, slots, dtype, 2.0, 2.0):
+        assert_same_bits(out, stored(cache, tokens, slots))
