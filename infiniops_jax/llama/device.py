@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 from infiniops_jax import providers
 
@@ -35,7 +35,7 @@ class Devices:
     def sharding(self, *axes: str | None) -> Sharding:
         """With no axes, a copy on each device."""
         if self.size == 1:
-            return SingleDeviceSharding(self.first_local)
+            return make_single_device_sharding(self.first_local)
         return NamedSharding(self.mesh, PartitionSpec(*axes))
 
     def replicate(self, array: np.ndarray) -> jax.Array:
