@@ -5,8 +5,8 @@ import signal
 
 
 def main() -> int:
-    # Until there are answers to save, Ctrl-C just exits. An exception would print a traceback from an
-    # import, or be lost in one of JAX's callbacks.
+    # Ctrl-C just exits, except where the command has something to save or to clean up. An exception
+    # would print a traceback from an import, or be lost in one of JAX's callbacks.
     if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
         signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
 

@@ -4,7 +4,9 @@ import socket
 import subprocess
 import sys
 import threading
+import tomllib
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 
@@ -24,14 +26,20 @@ def test_generate_streams_the_answer_and_keeps_progress_off_stdout(cli, checkpoi
     assert "tokens/s" in err
 
 
-def test_generate_prints_one_json_line_a_prompt(cli, checkpoint):
-    code, out, _ = cli(
-        "generate", "--model", checkpoint, "--prompt", "A", "--prompt", "Bee", "--json", "--no-chat-template"
+def test_version(cli):
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert cli("--version") == (0, f"infiniops-jax {project['version']}\n", "")
+
+
+def test_the_revision_and_vllms_names_for_dtypes_reach_the_model(cli, monkeypatch):
+    def refuse(model, **settings):
+        raise ValueError(f"{model} {settings['revision']} {settings['dtype']}")
+
+    monkeypatch.setattr("infiniops_jax.cli.flags.LLM", refuse)
+    assert_one_error_line(
+        *cli("bench", "--model", "a/b", "--revision", "v2", "--dtype", "half"), "a/b v2 half"
     )
-    assert code == 0
-    assert [json.loads(line) for line in out.splitlines()] == [
-        vars(r) for r in LLM(checkpoint).generate(["A", "Bee"])
-    ]
+    assert_one_error_line(*cli("generate", "--prompt", "Hi", "--dtype", "float"), "None float")
 
 
 def test_bench(cli, checkpoint):
@@ -61,9 +69,10 @@ def test_a_missing_provider_gives_its_reason(cli, monkeypatch):
 @pytest.mark.providers("flash_attn")
 def test_flash_attn_generates_and_is_checked(implementation, cli, tmp_path):
     folder = write_checkpoint(tmp_path, "float16", head_dim=64)
-    flags = "--prompt", "A", "--json", "--no-chat-template", "--implementation", implementation
-    code, out, _ = cli("generate", "--model", folder, *flags)
-    assert (code, json.loads(out)) == (0, vars(LLM(folder, implementation=implementation).generate("A")[0]))
+    flags = "--prompt", "A", "--json", "--no-chat-template", "--max-new-tokens", 64
+    code, out, _ = cli("generate", "--model", folder, *flags, "--implementation", implementation)
+    [expected] = LLM(folder, implementation=implementation).generate("A", max_new_tokens=64)
+    assert (code, json.loads(out)) == (0, {"index": 0, **vars(expected)})
     before = providers.FLASH_ATTN.module.handler_calls()
     assert cli("info", "--check")[0] == 0
     assert providers.FLASH_ATTN.module.handler_calls() > before
@@ -89,6 +98,8 @@ def test_the_check_fails_on_a_wrong_kernel(cli, monkeypatch):
         (["generate"], "--prompt"),
         (["generate", "--prompt", "Hi", "--top-p", "2"], "`top_p` must be above 0 and at most 1, got 2"),
         (["generate", "--prompts-file", "nowhere.txt"], "No such file or directory: 'nowhere.txt'"),
+        (["generate", "--prompt", "Hi", "--format", "csv"], "--format describes a --prompts-file"),
+        (["generate", "--prompt", "Hi", "--output", "."], "--output must be a regular file, got '.'"),
         (["generate", "--prompt", "Hi", "--colour"], "unrecognized arguments: --colour"),
         (["generate", "--prompt", "Hi", "--max-new-tokens", "-3"], "must be a positive integer, got '-3'"),
         (["generate", "--prompt", "Hi", "--model", "./nowhere"], "'./nowhere' is not a folder"),

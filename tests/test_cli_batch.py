@@ -1,113 +1,215 @@
-"""`generate --prompts-file`."""
+"""What `generate` does with a job's prompts and results."""
 
+import gc
 import io
 import json
 import signal
-import subprocess
 import sys
+import time
 
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
-from infiniops_jax.cli.prompts_file import read_prompts
 from infiniops_jax.llama import LLM
-from infiniops_jax.llama.prompts import Chat
-from support.checkpoints import edit_config
-from support.command_line import assert_one_error_line
+from support.checkpoints import edit_config, write_checkpoint
+from support.command_line import (
+    after_step,
+    as_records,
+    assert_one_error_line,
+    handling_ctrl_c,
+    use_shared_llm,
+    write_jsonl,
+)
 
-LINES = ["Grüße, 世界", " two  spaces ", "a\u2028b\x0cc"]
-CHAT = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
+SYSTEM, USER = {"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}
+LONG_FIRST = [{"prompt": "Long", "max_tokens": 500, "ignore_eos": True}, {"prompt": "A"}, {"prompt": "B"}]
 
 
-def test_a_jsonl_file_gives_the_results_of_llm_in_its_order(cli, checkpoint, tmp_path):
-    entries = [{"prompt": "Hi", "id": 7}, {"messages": CHAT}, {"token_ids": [5, 6], "prompt": None}]
-    (path := tmp_path / "job.JSONL").write_text("\n\n".join(map(json.dumps, entries)))
+@pytest.fixture
+def llm(monkeypatch, tmp_path_factory):
+    return use_shared_llm(monkeypatch, tmp_path_factory)
+
+
+@pytest.fixture
+def job(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(entries, *flags):
+        write_jsonl(tmp_path / "p.jsonl", entries)
+        with handling_ctrl_c():
+            return cli("generate", "--prompts-file", "p.jsonl", *flags)
+
+    return run
+
+
+def test_a_jsonl_file_gives_the_results_of_llm_in_its_order(job, checkpoint):
+    entries = [{"prompt": "Hi", "id": 0}, {"messages": [SYSTEM, USER]}, {"token_ids": [5, 6], "prompt": None}]
     flags = "--temperature", 0.8, "--top-k", 30, "--top-p", 0.9, "--seed", 4, "--max-new-tokens", 20
     more = "--stop", "a", "--stop", "P", "--kv-cache-dtype", "fp8", "--json"
-    code, out, err = cli("generate", "--model", checkpoint, "--prompts-file", path, *flags, *more)
+    code, out, err = job(entries, "--model", checkpoint, *flags, *more)
 
     llm = LLM(checkpoint, kv_cache_dtype="fp8")
-    prompts = [llm._tokenizer.encode_chat(chat, {}) for chat in ([{"role": "user", "content": "Hi"}], CHAT)]
+    prompts = [llm.tokenizer.apply_chat_template(chat) for chat in ([USER], [SYSTEM, USER])]
     options = {"temperature": 0.8, "top_k": 30, "top_p": 0.9, "seed": 4, "max_new_tokens": 20}
-    results = llm.generate([*prompts, [5, 6]], stop=["a", "P"], **options)
-    assert (code, [json.loads(line) for line in out.splitlines()]) == (0, [vars(r) for r in results])
+    first, second, third = map(vars, llm.generate([*prompts, [5, 6]], stop=["a", "P"], **options))
+    assert code == 0
+    assert as_records(out) == [{"index": 0, "id": 0, **first}, {"index": 1, **second}, {"index": 2, **third}]
     assert "3/3" in err
 
 
-def test_stdin_gives_a_text_for_each_line(cli, checkpoint, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"One\nTwo\n")))
-    code, out, _ = cli("generate", "--model", checkpoint, "--prompts-file", "-", "--no-chat-template")
-    assert (code, out) == (0, "".join(f"{r.text}\n" for r in LLM(checkpoint).generate(["One", "Two"])))
+def test_each_prompt_flag_gives_a_json_line(cli, llm):
+    flags = "--json", "--no-chat-template", "--max-new-tokens", 8
+    code, out, _ = cli("generate", "--prompt", "A", "--prompt", "Bee", *flags)
+    results = llm.generate(["A", "Bee"], max_new_tokens=8)
+    assert (code, as_records(out)) == (0, [{"index": i, **vars(r)} for i, r in enumerate(results)])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
-@pytest.mark.parametrize(("newline", "ending"), [("\r\n", "\n"), ("\r", ""), ("\n", "\n\n \n")])
-def test_files_as_people_save_them_read_the_same(tmp_path, encoding, newline, ending):
-    objects = [json.dumps({"prompt": line}, ensure_ascii=False) for line in LINES]
-    for name, lines in {"prompts.txt": LINES, "prompts.jsonl": objects}.items():
-        (tmp_path / name).write_text("\n".join(lines) + ending, encoding, newline=newline)
-        assert list(read_prompts(str(tmp_path / name)).values()) == LINES
-
-
-def test_objects_in_a_text_file_get_a_warning(tmp_path):
-    (path := tmp_path / "job.jsonl.txt").write_text(json.dumps({"messages": CHAT}))
-    with pytest.warns(UserWarning, match="read as lines of text"):
-        assert not isinstance(*read_prompts(str(path)).values(), Chat)
+def test_stdin_gives_a_text_for_each_line(cli, llm, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"One\n\nTwo\n")))
+    code, out, _ = cli("generate", "--prompts-file", "-", "--no-chat-template", "--max-new-tokens", 8)
+    assert (code, out) == (0, "".join(f"{r.text}\n" for r in llm.generate(["One", "Two"], max_new_tokens=8)))
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "text"),
+    ("own", "text", "options"),
     [
-        ("p.txt", b"ok\n \nok\n", "Line 2 of p.txt: it is empty"),
-        ("p.txt", b"\r\n", "p.txt holds no prompts"),
-        ("p.txt", "ok\r\nok\r\nété".encode("cp1252"), "Line 3 of p.txt: the byte 0xe9 is not utf-8"),
-        (
-            "p.txt",
-            b"ok\n" + b"x" * 90,
-            "Line 2 of p.txt: its 108 tokens leave no room for another in the KV cache of 50",
-        ),
-        ("p.jsonl", b'{"prompt": "ok"}\n\n{"prompt": ""}', "Line 3 of p.jsonl: it is empty"),
-        ("p.jsonl", b'{"token_ids": []}', "Line 1 of p.jsonl: it is empty"),
-        (
-            "p.jsonl",
-            b'\n{"token_ids": [1, 258]}',
-            "Line 2 of p.jsonl: token ids must be from 0 to 257, got 258",
-        ),
-        ("p.jsonl", b'{"token_ids": [1, true]}', "`token_ids` must be a list of integers, got [1, true]"),
-        ("p.jsonl", b'{"prompt": ["a"]}', '`prompt` must be text, got ["a"]'),
-        ("p.jsonl", b'{"messages": "Hi"}', "`messages` must be a list of objects with a role"),
-        ("p.jsonl", b'{"text": "Hi"}', "just one of prompt, messages, token_ids"),
-        ("p.jsonl", b'{"prompt": "a", "token_ids": [1]}', "just one of prompt, messages, token_ids"),
-        ("p.jsonl", b'{"prompt": "ok"}\n{"prompt": "cut', "Line 2 of p.jsonl: it must be one JSON object"),
+        ({"system": "Be brief"}, "<s>system: Be brief\nuser: Hi\nassistant:", {}),
+        ({"tools": [{"name": "add"}]}, "add;<s>user: Hi\nassistant:", {}),
+        ({"chat_template_kwargs": {"speaker": "cat"}}, "<s>user: Hi\ncat:", {}),
+        ({"max_tokens": 9}, None, {"max_new_tokens": 9}),
+        ({"max_new_tokens": 2}, None, {"max_new_tokens": 2}),
+        ({"temperature": 0}, None, {"temperature": 0}),
+        ({"top_k": 2, "top_p": 0.9}, None, {"top_k": 2, "top_p": 0.9}),
+        ({"seed": 7}, None, {"seed": [7]}),
     ],
 )
-def test_a_bad_line_is_refused_before_any_work(cli, checkpoint, tmp_path, monkeypatch, name, content, text):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / name).write_bytes(content)
-    outcome = cli("generate", "--model", checkpoint, "--prompts-file", name, "--kv-cache-tokens", 50)
-    assert_one_error_line(*outcome, text)
+def test_a_lines_own_settings_win_over_the_flags(job, llm, own, text, options):
+    flags = "--max-new-tokens", 6, "--temperature", 2, "--seed", 1, "--json"
+    [record] = as_records(job([{"prompt": "Hi", **own}], *flags)[1])
+    [plain] = as_records(job([{"prompt": "Hi"}], *flags)[1])
+    ids = llm.tokenizer.encode(text or "<s>user: Hi\nassistant:")[1:]  # Without the second <s>.
+    [expected] = llm.generate([ids], **{"max_new_tokens": 6, "temperature": 2, "seed": 1} | options)
+    assert record == {"index": 0, **vars(expected)} != plain
 
 
-def test_a_model_with_no_tokenizer_takes_ids_and_stops_at_the_end_of_its_context(cli, checkpoint, tmp_path):
+def test_a_lines_stop_replaces_the_flags_and_its_seed_ignores_its_place(job, llm):
+    entry, flags = {"prompt": "Hi", "seed": 5, "temperature": 2}, ("--max-new-tokens", 20, "--json")
+    text = as_records(job([entry], *flags)[1])[0]["text"]
+    first, *_, last = dict.fromkeys(filter(str.isalnum, text))
+    records = as_records(job([entry, entry | {"stop": last}], *flags, "--stop", first)[1])
+    assert [record["text"] for record in records] == [text.partition(first)[0], text.partition(last)[0]]
+
+
+def test_with_no_limit_an_answer_runs_to_its_end(job, llm):
+    [record] = as_records(job([{"prompt": "Hi", "temperature": 50, "seed": 0}], "--json")[1])
+    assert len(record["token_ids"]) > 64
+    assert record["finish_reason"] == "stop"
+
+
+def test_stderr_names_the_limit_that_cut_an_answer(cli, job, llm):
+    err = job([{"prompt": "A"}, {"prompt": "B", "max_tokens": 2}, {"prompt": "C"}], "--max-new-tokens", 3)[2]
+    assert "2 of 3 answers were cut at --max-new-tokens 3: Line 1 of p.jsonl, Line 3 of p.jsonl." in err
+    assert "1 of 3 answers was cut at the prompt's own `max_tokens`: Line 2 of p.jsonl." in err
+    code, _, err = cli("generate", "--prompt", "A", "--max-new-tokens", 3)
+    assert (code, "warning: the answer was cut at --max-new-tokens 3." in err) == (0, True)
+
+
+def test_a_model_with_no_tokenizer_takes_ids_and_stops_where_it_has_no_room(job, checkpoint):
     (checkpoint / "tokenizer.json").unlink()
     edit_config(checkpoint, max_position_embeddings=8, eos_token_id=None)
-    (path := tmp_path / "ids.jsonl").write_text('{"token_ids": [1, 2, 3]}')
-    assert_one_error_line(*cli("generate", "--model", checkpoint, "--prompts-file", path), "It needs --json")
-    result = json.loads(cli("generate", "--model", checkpoint, "--prompts-file", path, "--json")[1])
-    assert (len(result["token_ids"]), result["text"], result["finish_reason"]) == (5, None, "length")
+    flags = [{"token_ids": [1, 2, 3]}], "--model", checkpoint
+    assert_one_error_line(*job(*flags), "It needs --json")
+    _, out, err = job(*flags, "--json", "--max-new-tokens", 6)
+    [record] = as_records(out)
+    assert (len(record["token_ids"]), record["text"], record["finish_reason"]) == (5, None, "length")
+    assert "cut at the end of the model's context of 8 tokens" in err
+    assert "cut at the end of the KV cache of 4 tokens" in job(*flags, "--json", "--kv-cache-tokens", 4)[2]
 
 
-def test_results_are_written_as_they_are_ready_and_stay_after_ctrl_c(checkpoint, tmp_path):
-    (path := tmp_path / "many.txt").write_text("".join(f"Prompt {index}\n" for index in range(20_000)))
-    # A job that was started in the background inherits an ignored SIGINT.
-    code = "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-    code += "from infiniops_jax.cli import main; sys.exit(main())"
-    flags = "generate", "--model", checkpoint, "--prompts-file", path, "--json"
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", code, *flags], cwd=tmp_path, text=True, **pipes) as job:
-        lines = [job.stdout.readline() for _ in range(3)]
-        job.send_signal(signal.SIGINT)
-        lines += job.stdout.readlines()
-        assert "Traceback" not in job.stderr.read()
-    assert job.returncode == 130
-    assert 3 <= len(lines) < 20_000
-    assert all(json.loads(line)["token_ids"] for line in lines)
+@pytest.mark.parametrize(
+    ("entry", "text"),
+    [
+        ({"prompt": "x" * 5000}, "Line 2 of p.jsonl: its "),
+        ({"token_ids": []}, "Line 2 of p.jsonl: it is empty"),
+        ({"token_ids": [1, 258]}, "Line 2 of p.jsonl: token ids must be from 0 to 257, got 258"),
+        ({"prompt": "half an emoji \ud83d"}, "Line 2 of p.jsonl: "),
+    ],
+)
+def test_a_prompt_that_the_model_cannot_take_is_refused_before_any_work(job, llm, entry, text):
+    assert_one_error_line(*job([{"prompt": "ok"}, entry]), text)
+
+
+def test_failed_prompts_give_valid_json_and_then_an_error(cli, job, tmp_path, monkeypatch):
+    folder = write_checkpoint(tmp_path / "model", "float16", tie_word_embeddings=False)
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][0] = np.nan  # The token "!".
+    save_file(tensors, folder / "model.safetensors")
+    llm = LLM(folder, prefix_caching=False)
+    monkeypatch.setattr("infiniops_jax.cli.generate.load_model", lambda flags: llm)
+    entries, flags = [{"prompt": "!"}, {"prompt": "A"}], ("--max-new-tokens", 1, "--no-chat-template")
+    answer = llm.generate("A", max_new_tokens=1)[0].text
+
+    code, out, err = job(entries, *flags, "--json")
+    failed, sound = as_records(out)
+    assert (code, failed["finish_reason"], sound["text"], sound["error"]) == (1, "error", answer, None)
+    assert f"error: Line 1 of p.jsonl: {failed['error'].removesuffix('.')}." in err
+    assert "1 of 2 prompts failed" in err
+    assert job(entries, *flags)[:2] == (1, f"\n{answer}\n")
+    assert cli("generate", "--prompt", "!", "--prompt", "A", *flags)[:2] == (1, f"\n{answer}\n")
+    assert job(entries, *flags, "--output", "out.jsonl")[0] == 1
+    assert len(as_records((tmp_path / "out.jsonl").read_text())) == 2
+
+    assert "which the chat template leaves out" in job([{"prompt": "A", "tools": [{}]}], *flags)[2]
+
+
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+def ctrl_c_in_the_collector():
+    gc.callbacks.append(callback := lambda phase, _: phase == "start" and ctrl_c())
+    gc.collect(0)
+    gc.callbacks.remove(callback)
+    time.sleep(20)  # Until the signal comes again.
+
+
+def device_error():
+    raise RuntimeError("The device is gone.")
+
+
+@pytest.mark.parametrize(
+    ("action", "status"),
+    [
+        (ctrl_c, 130),
+        (ctrl_c_in_the_collector, 130),
+        (lambda: signal.raise_signal(signal.SIGTERM), 143),
+        (device_error, 1),
+    ],
+)
+def test_all_that_finished_behind_a_long_answer_is_written(job, llm, monkeypatch, action, status):
+    after_step(monkeypatch, llm, 20, action)
+    code, out, err = job(LONG_FIRST, "--max-new-tokens", 2, "--json")
+    assert (code, [record["index"] for record in as_records(out)]) == (status, [1, 2])
+    assert "2/3" in err
+    assert "Traceback" not in err
+
+
+def test_results_of_the_interrupted_step_are_written_and_keep_their_lines(job, llm, monkeypatch):
+    flags = "--max-new-tokens", 1, "--no-chat-template"
+    first, second = (result.text for result in llm.generate(["A", "B"], max_new_tokens=1))
+    after_step(monkeypatch, llm, 1, ctrl_c)
+    assert job(LONG_FIRST, *flags)[:2] == (130, f"\n{first}\n{second}\n")
+
+
+def test_ctrl_c_while_a_result_is_written_neither_drops_nor_repeats_it(job, llm, monkeypatch):
+    dumps = json.dumps
+
+    def interrupted_dumps(value, **options):
+        if isinstance(value, dict) and "finish_reason" in value:
+            ctrl_c()
+        return dumps(value, **options)
+
+    monkeypatch.setattr(json, "dumps", interrupted_dumps)
+    code, out, _ = job(LONG_FIRST[::-1], "--max-new-tokens", 1, "--json")
+    assert (code, [record["index"] for record in as_records(out)]) == (130, [0, 1])

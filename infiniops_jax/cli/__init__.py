@@ -1,16 +1,20 @@
 """The `infiniops-jax` command."""
 
 import argparse
+import importlib.metadata
 import logging
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from infiniops_jax.cli import bench, generate, info
+from tqdm import tqdm
 
-_PROGRAM = "infiniops-jax"
+from infiniops_jax.cli import bench, generate, info
+from infiniops_jax.cli.interrupts import Interrupted
+from infiniops_jax.cli.terminal import PROGRAM, LogHandler, say, visible
 
 
 class _Parser(argparse.ArgumentParser):
@@ -19,11 +23,13 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **settings)  # type: ignore[arg-type]
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see --help)\n")
+        self.exit(2, f"{self.prog}: error: {visible(message)} (see --help)\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _Parser(prog=_PROGRAM, description="LLM inference on JAX.")
+    parser = _Parser(prog=PROGRAM, description="LLM inference on JAX.")
+    version = f"{PROGRAM} {importlib.metadata.version('infiniops-jax')}"
+    parser.add_argument("--version", action="version", version=version)
     commands = parser.add_subparsers(required=True, metavar="{generate,bench,info}")
     for name, command in {"generate": generate, "bench": bench, "info": info}.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
@@ -31,13 +37,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         subparser.set_defaults(run=command.run)
     options = parser.parse_args(arguments)
 
-    progress, handler = logging.getLogger("infiniops_jax.llama"), logging.StreamHandler()
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which an abrupt exit can leak with a warning.
+    progress, handler = logging.getLogger("infiniops_jax.llama"), LogHandler()
     progress.setLevel(logging.INFO)
     progress.addHandler(handler)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
             return options.run(options)
+    except Interrupted as interrupt:
+        return 128 + interrupt.signal_number
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # Whoever reads stdout has had enough, and Python would flush it again.
@@ -45,11 +54,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 141
     except (OSError, ValueError, RuntimeError, MemoryError) as error:
         is_memory = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error)
-        _say(f"error: {'too little device memory. ' if is_memory else ''}{error}")
+        say(f"error: {'too little device memory. ' if is_memory else ''}{error}")
         return 1
     finally:
         progress.removeHandler(handler)
-
-
-def _say(message: str) -> None:
-    print(f"{_PROGRAM}: {message.splitlines()[0]}", file=sys.stderr)

@@ -7,8 +7,9 @@ from typing import Any
 
 import jax
 
+from infiniops_jax.cli.interrupts import Interrupts
 from infiniops_jax.llama import LLM
-from infiniops_jax.llama.weights import DTYPES
+from infiniops_jax.llama.options import DTYPE_NAMES
 from infiniops_jax.ops import _fp8
 from infiniops_jax.providers import PROVIDERS
 
@@ -19,8 +20,9 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
     )
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub (default: main)")
     parser.add_argument(
-        "--dtype", default="auto", choices=["auto", *DTYPES], help="default: the checkpoint's"
+        "--dtype", default="auto", choices=list(DTYPE_NAMES), help="default: the checkpoint's"
     )
     parser.add_argument("--implementation", choices=list(PROVIDERS), help="default: the best for the device")
     parser.add_argument(
@@ -37,7 +39,10 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
 def load_model(flags: argparse.Namespace, **settings: Any) -> LLM:
     _keep_compiled_steps()
     names = "dtype", "implementation", "kv_cache_dtype", "kv_cache_tokens", "tensor_parallel_size"
-    return LLM(flags.model, **{name: getattr(flags, name) for name in names}, **settings)
+    with Interrupts() as interrupts, interrupts.allowed():  # So that a download removes its partial file.
+        return LLM(
+            flags.model, revision=flags.revision, **{name: getattr(flags, name) for name in names}, **settings
+        )
 
 
 def _keep_compiled_steps() -> None:

@@ -1,21 +1,24 @@
 """Answer prompts with a Llama or Qwen3."""
 
 import argparse
-import dataclasses
-import json
 import sys
 import time
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from typing import Any
 
 from tqdm import tqdm
 
+from infiniops_jax.cli import terminal
+from infiniops_jax.cli.answers import OrderedPrinter, Summary, as_record, heading
+from infiniops_jax.cli.entries import Entry
 from infiniops_jax.cli.flags import add_model_flags, load_model, positive
-from infiniops_jax.cli.prompts_file import read_prompts
-from infiniops_jax.llama import LLM
-from infiniops_jax.llama.completion import Completion
+from infiniops_jax.cli.interrupts import Interrupts
+from infiniops_jax.cli.job import Job
+from infiniops_jax.cli.prompts_file import FORMATS, read_prompts
+from infiniops_jax.cli.results_file import ResultsFile, request_hash
+from infiniops_jax.llama import Result
 from infiniops_jax.llama.options import Options
-from infiniops_jax.llama.prompts import Chat
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,10 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     source.add_argument(
         "--prompts-file",
         metavar="FILE",
-        help="one prompt a line; in a .jsonl file, objects with prompt, messages or token_ids; - is stdin",
+        help="one prompt a line, a table with a prompt column, or JSON objects with prompt, messages or "
+        "token_ids; - is stdin",
     )
     parser.add_argument(
-        "--max-new-tokens", type=positive, default=64, metavar="N", help="default: %(default)s"
+        "--format", choices=FORMATS, help="of the prompts file (default: by its extension, else text)"
+    )
+    parser.add_argument(
+        "--max-new-tokens", type=positive, metavar="N", help="default: until the model or its context ends"
     )
     parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, greedy")
     parser.add_argument("--top-k", type=int, default=0, metavar="K", help="default: 0, off")
@@ -37,62 +44,120 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     parser.add_argument("--no-chat-template", action="store_true", help="continue each prompt as plain text")
     parser.add_argument("--json", action="store_true", help="print one JSON object a prompt, one a line")
+    parser.add_argument(
+        "--output",
+        metavar="FILE",
+        help="append each result to FILE as JSON, instead of printing it; a rerun does only what is missing",
+    )
 
 
 def run(flags: argparse.Namespace) -> int:
-    names = "max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop"
-    options = Options(**{name: getattr(flags, name) for name in names})
-    prompts: dict[str, Any] = (
-        {f"Prompt {index}": text for index, text in enumerate(flags.prompt)}
+    Options(**_flag_options(flags))  # Checks them before any file is read.
+    if flags.prompt and flags.format:
+        raise ValueError("--format describes a --prompts-file, and cannot go with --prompt.")
+    entries = (
+        [Entry(f"Prompt {index}", text) for index, text in enumerate(flags.prompt)]
         if flags.prompt
-        else read_prompts(flags.prompts_file)
+        else read_prompts(flags.prompts_file, flags.format)
     )
+    return _answer_to_stdout(entries, flags) if flags.output is None else _answer_to_file(entries, flags)
 
-    print(f"Loading {flags.model}", file=sys.stderr)
-    llm = load_model(flags)
-    if llm.tokenizer is None and (flags.prompt or not flags.json):
+
+def _flag_options(flags: argparse.Namespace) -> dict[str, Any]:
+    names = "max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop"
+    return {name: getattr(flags, name) for name in names}
+
+
+def _load(entries: list[Entry], flags: argparse.Namespace) -> tuple[Job, Summary]:
+    terminal.log(f"Loading {flags.model}")
+    llm, is_plain = load_model(flags), not (flags.json or flags.output)
+    if llm.tokenizer is None and (flags.prompt or is_plain):
         raise ValueError(
             f"The model {flags.model!r} has no tokenizer.json, so it cannot take or give text. "
-            "It needs --json, and token_ids in a .jsonl file."
+            "It needs --json or --output, and token_ids in a .jsonl file."
         )
-    as_chat = llm.tokenizer and llm.tokenizer.chat_template is not None and not flags.no_chat_template
-    given = [
-        Chat([{"role": "user", "content": prompt}], {}) if as_chat and isinstance(prompt, str) else prompt
-        for prompt in prompts.values()
-    ]
-    requests = llm._prepare(given, options, name=list(prompts).__getitem__)
-
-    if flags.prompt and not flags.json:
-        for request in requests:
-            _stream(llm, request)
-    else:
-        _run_batch(llm, requests, flags)
-    return 0
+    job = Job(llm, entries, _flag_options(flags), flags.no_chat_template)
+    return job, Summary(job, is_plain)
 
 
-def _stream(llm: LLM, completion: Completion) -> None:
-    request, first_token_time = completion.request, 0.0
-    with closing(llm._pieces(completion)) as pieces:
-        for piece in pieces:
-            print(piece, end="", flush=True)
-            if request.logprobs and not first_token_time:
+def _answer_to_stdout(entries: list[Entry], flags: argparse.Namespace) -> int:
+    job, summary = _load(entries, flags)
+    with Interrupts() as interrupts, ExitStack() as at_end:
+        at_end.callback(summary.say)
+        if flags.prompt and not flags.json:
+            for index in range(len(entries)):
+                summary.add(index, _stream(job, index, interrupts))
+        else:
+            printer = OrderedPrinter(entries, flags.json)
+            at_end.callback(printer.print_the_rest)
+            _run_batch(job, range(len(entries)), printer.add, summary, interrupts, not flags.prompt)
+    return 1 if summary.errors else 0
+
+
+def _answer_to_file(entries: list[Entry], flags: argparse.Namespace) -> int:
+    options = _flag_options(flags)
+    hashes = [request_hash(entry, options, flags.no_chat_template) for entry in entries]
+    with closing(ResultsFile(flags.output, hashes, flags.model, flags.revision)) as file:
+        missing = [index for index in range(len(entries)) if index not in file.done]
+        if file.done:
+            terminal.log(f"{flags.output} already has {len(file.done):,} of {len(entries):,} answers")
+        if not missing:
+            file.prepare_to_append()
+            return 0
+
+        def append(index: int, result: Result) -> None:
+            file.append(as_record(index, entries[index], result))
+
+        job, summary = _load(entries, flags)
+        with Interrupts() as interrupts, ExitStack() as at_end:
+            at_end.callback(summary.say)
+            file.prepare_to_append()
+            _run_batch(job, missing, append, summary, interrupts, shows_bar=True)
+    return 1 if summary.errors else 0
+
+
+def _stream(job: Job, index: int, interrupts: Interrupts) -> Result:
+    terminal.write(heading(job.entries, index))
+    first_token_time, has_text = 0.0, False
+    with closing(job.pieces(index)) as pieces, ExitStack() as line:
+        for piece in interrupts.allowed_in(pieces):
+            if piece and not has_text:
+                has_text = True
+                line.enter_context(terminal.holding_stderr())
+                line.callback(terminal.write, "\n")
+            terminal.write(piece)
+            if job.tokens_so_far(index) and not first_token_time:
                 first_token_time = time.perf_counter()
-    print(flush=True)
-    if (tokens := len(request.logprobs)) > 1:
+    if not has_text:
+        terminal.write("\n")
+    if (tokens := job.tokens_so_far(index)) > 1:
         rate = (tokens - 1) / (time.perf_counter() - first_token_time)
-        print(f"[{tokens} tokens, {rate:.1f} tokens/s]", file=sys.stderr)
+        terminal.log(f"[{tokens} tokens, {rate:.1f} tokens/s]")
+    return job.result(index)
 
 
-def _run_batch(llm: LLM, requests: list[Completion], flags: argparse.Namespace) -> None:
-    start, tokens = time.perf_counter(), 0
-    interval = 0.1 if sys.stderr.isatty() else 10  # A log needs few lines.
-    bar = tqdm(total=len(requests), unit="prompt", mininterval=interval, disable=not flags.prompts_file)
-    with bar, closing(llm._as_completed(requests)) as results:
-        for _, result in results:
-            line = json.dumps(dataclasses.asdict(result)) if flags.json else result.text
-            # One write, so that Ctrl-C leaves whole lines.
-            with tqdm.external_write_mode() if sys.stdout.isatty() else nullcontext():
-                print(f"{line}\n", end="", flush=True)
+def _run_batch(
+    job: Job,
+    indices: Sequence[int],
+    save: Callable[[int, Result], None],
+    summary: Summary,
+    interrupts: Interrupts,
+    shows_bar: bool,
+) -> None:
+    start, tokens, total = time.perf_counter(), 0, len(job.entries)
+    bar = tqdm(
+        total=total,
+        initial=total - len(indices),
+        unit="prompt",
+        mininterval=0 if sys.stderr.isatty() else 10,  # A log needs few lines.
+        miniters=1,
+        smoothing=0,  # Prompts end in bursts.
+        disable=not shows_bar,
+    )
+    with bar, closing(job.results(indices, interrupts)) as results:
+        for index, result in results:
+            save(index, result)
+            summary.add(index, result)
             tokens += len(result.token_ids)
             bar.set_postfix_str(f"{tokens / (time.perf_counter() - start):,.0f} tokens/s", refresh=False)
             bar.update()

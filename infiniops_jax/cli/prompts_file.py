@@ -1,75 +1,55 @@
-"""Reads a batch job's prompts: lines of text, or for `.jsonl` one object a line."""
+"""Reads a batch job's prompts from text, JSON or a table."""
 
-import json
-import re
 import sys
-import warnings
+from collections.abc import Iterator
+from contextlib import nullcontext
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from infiniops_jax.llama.prompts import Chat, is_conversation
+from infiniops_jax.cli.entries import Entry, to_entry
+from infiniops_jax.cli.json_input import looks_like_json, read_values
+from infiniops_jax.cli.table_input import HEADER_LINES, looks_like_table, read_rows
+from infiniops_jax.cli.text_input import read_text, split_lines
 
-_KEYS = "prompt", "messages", "token_ids"
+FORMATS = "text", "json", "jsonl", "ndjson", "csv", "tsv"
+MAX_PROMPTS = 1_000_000
 
 
-def read_prompts(source: str) -> dict[str, str | Chat | list[int]]:
-    """The prompts in order, by the name of their line. `-` is stdin."""
-    name, is_jsonl = "stdin" if source == "-" else source, source.lower().endswith(".jsonl")
-    lines = _lines(sys.stdin.buffer.read() if source == "-" else Path(source).expanduser().read_bytes(), name)
-    while lines and not lines[-1].strip():
-        lines.pop()
-    if not lines:
+def read_prompts(source: str, format: str | None = None) -> list[Entry]:
+    """`-` is stdin. With no `format`, the file's extension gives it, and anything else is text."""
+    name, path = "stdin" if source == "-" else source, Path(source).expanduser()
+    with nullcontext(sys.stdin.buffer) if source == "-" else path.open("rb") as file:
+        chunks = read_text(file, name)
+        records: Iterator[tuple[str, Any]]
+        match format or path.suffix.lower().removeprefix("."):
+            case "json" | "jsonl" | "ndjson":
+                records = read_values(chunks, name)
+            case "csv" | "tsv":
+                records = read_rows(split_lines(chunks, name), name)
+            case _:
+                records = _read_lines(split_lines(chunks, name), name, is_certain=format is not None)
+        entries = [to_entry(place, value) for place, value in islice(records, MAX_PROMPTS + 1)]
+    if not entries:
         raise ValueError(f"{name} holds no prompts.")
-    if not is_jsonl and re.match(rf'\s*\{{.*"({"|".join(_KEYS)})"\s*:', lines[0]):
-        warnings.warn(f"{name} is read as lines of text. Only a .jsonl file holds objects.", stacklevel=1)
-
-    prompts = {}
-    for number, line in enumerate(lines, 1):
-        if is_jsonl and not line.strip():
-            continue
-        place = f"Line {number} of {name}"
-        try:
-            prompts[place] = _from_object(line) if is_jsonl else _from_text(line)
-        except ValueError as error:
-            raise ValueError(f"{place}: {error}.") from None
-    return prompts
+    if len(entries) > MAX_PROMPTS:
+        raise ValueError(f"{name} is past the limit of {MAX_PROMPTS:,} prompts. Split it into several jobs.")
+    return entries
 
 
-def _lines(content: bytes, name: str) -> list[str]:
-    try:
-        text = content.decode(json.detect_encoding(content))  # UTF-8, 16 or 32, with or without a mark.
-    except UnicodeDecodeError as error:
-        number, byte = len(error.object[: error.start + 1].splitlines()), error.object[error.start]
+def _read_lines(lines: Iterator[str], name: str, is_certain: bool) -> Iterator[tuple[str, str]]:
+    top = list(islice(lines, HEADER_LINES))
+    if not is_certain and (format := _apparent_format(top)):
         raise ValueError(
-            f"Line {number} of {name}: the byte {byte:#x} is not {error.encoding}. Save the file as UTF-8."
-        ) from None
-    return re.split(r"\r\n|\r|\n", text)  # `splitlines` would also cut at characters that a prompt may hold.
+            f"{name} looks like {format.upper()}, not like one prompt a line. "
+            f"Pass --format {format} to read it so, or --format text if each line is a prompt."
+        )
+    for number, line in enumerate(chain(top, lines), 1):
+        if line.strip():
+            yield f"Line {number} of {name}", line
 
 
-def _from_text(text: str) -> str:
-    if not text.strip():
-        raise ValueError("it is empty, and must hold a prompt")
-    return text
-
-
-def _from_object(line: str) -> str | Chat | list[int]:
-    try:
-        entry: Any = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"it must be one JSON object: {error.msg}, column {error.colno}") from None
-    given = [key for key in _KEYS if entry.get(key) is not None] if isinstance(entry, dict) else []
-    if len(given) != 1:
-        raise ValueError(f"it must be an object with just one of {', '.join(_KEYS)}, got {line:.60}")
-    match given[0], entry[given[0]]:
-        case "prompt", str(text):
-            return _from_text(text)
-        case "messages", messages if is_conversation(messages):
-            return Chat(messages, {})
-        case "token_ids", list(ids) if all(type(token) is int for token in ids):
-            return ids
-    expected = {
-        "prompt": "text",
-        "messages": "a list of objects with a role",
-        "token_ids": "a list of integers",
-    }
-    raise ValueError(f"`{given[0]}` must be {expected[given[0]]}, got {json.dumps(entry[given[0]]):.60}")
+def _apparent_format(top: list[str]) -> str | None:
+    if looks_like_json(next((line for line in top if line.strip() and not line.startswith("```")), "")):
+        return "json"
+    return "csv" if looks_like_table(top) else None
