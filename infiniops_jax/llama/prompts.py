@@ -1,11 +1,13 @@
 """Turns what a caller passes into token ids, or says what is wrong with it."""
 
+import reprlib
 from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from infiniops_jax.llama.messages import is_conversation as is_conversation
 from infiniops_jax.llama.tokenizer import Tokenizer
 
 
@@ -16,26 +18,50 @@ class Chat(NamedTuple):
     variables: Mapping[str, Any]
 
 
-def is_conversation(value: Any) -> bool:
-    is_list = isinstance(value, list | tuple) and len(value) > 0
-    return is_list and all(isinstance(message, Mapping) and "role" in message for message in value)
-
-
 def as_list(prompts: Any) -> list[Any]:
-    return [prompts] if isinstance(prompts, str) else list(prompts)
+    """`generate` takes one text, one dict, or any number of prompts."""
+    return [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+
+
+def begins_answer(prompt: Any) -> bool:
+    """Whether the new tokens start a message, and do not continue a text."""
+    return isinstance(prompt, Chat) and not prompt.variables.get("continue_final_message")
 
 
 def token_ids(prompt: Any, tokenizer: Tokenizer | None, vocabulary: int, max_tokens: int) -> Sequence[int]:
-    """For text, a `Chat` or ids. An error's message is a clause about the prompt."""
+    """For text, a `Chat`, ids or one of vLLM's dicts. An error's message is a clause about the prompt.
+
+    A text that is far longer than `max_tokens` is refused before it is encoded.
+    """
+    if isinstance(prompt, Mapping):
+        prompt = _unwrap(prompt)
     if isinstance(prompt, str | Chat):
         if tokenizer is None:
             raise ValueError("it is text, and the model has no tokenizer.json, so it takes token ids")
-        prompt = tokenizer.encode(prompt) if isinstance(prompt, str) else tokenizer.encode_chat(*prompt)
+        if isinstance(prompt, Chat):
+            prompt = tokenizer._encode_chat(prompt.messages, prompt.variables, max_tokens)
+        else:
+            tokenizer._check_text(prompt, max_tokens)
+            prompt = tokenizer.encode(prompt)
     tokens = np.asarray(prompt)
     if tokens.size == 0:
         raise ValueError("it is empty, and must have at least 1 token")
     if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
-        raise ValueError(f"it must be text or a list of token ids, got {prompt!r:.60}")
+        raise ValueError(f"it must be text or a list of token ids, got {reprlib.repr(prompt)}")
     if (bad := tokens[(tokens < 0) | (tokens >= vocabulary)]).size:
         raise ValueError(f"token ids must be from 0 to {vocabulary - 1}, got {bad[0]}")
     return array("i", tokens.astype(np.intc).tobytes())
+
+
+def _unwrap(prompt: Mapping[Any, Any]) -> Any:
+    match list(prompt.items()):
+        case [("prompt", str(text))]:
+            return text
+        case [("prompt", other)]:
+            raise ValueError(f"its 'prompt' must be text, got {reprlib.repr(other)}")
+        case [("prompt_token_ids", str(text))]:
+            raise ValueError(f"its 'prompt_token_ids' must be a list of token ids, got {reprlib.repr(text)}")
+        case [("prompt_token_ids", ids)]:
+            return ids
+    keys = reprlib.repr(list(prompt))
+    raise ValueError(f"a dict must have one key, 'prompt' or 'prompt_token_ids', got the keys {keys}")

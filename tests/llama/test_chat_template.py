@@ -1,10 +1,15 @@
 """Where the chat template and its special tokens come from, and what a template may use."""
 
+import enum
+from dataclasses import dataclass
+
+import numpy as np
 import pytest
 
 from infiniops_jax.llama.files import ModelFiles
 from infiniops_jax.llama.tokenizer import Tokenizer
 from support.checkpoints import BEGIN, END, edit_json, save_as_on_windows
+from support.made_tokenizers import chat_ids
 
 CHAT = [{"role": "user", "content": "Hi", "tool_calls": None}]
 
@@ -15,12 +20,12 @@ def tokenizer_of(folder):
 
 def render(folder, **variables):
     tokenizer = tokenizer_of(folder)
-    return tokenizer.decode(tokenizer.encode_chat(CHAT, variables))
+    return tokenizer.decode(chat_ids(tokenizer, CHAT, **variables))
 
 
 def test_a_chat_begins_with_one_begin_token(checkpoint):
     tokenizer = tokenizer_of(checkpoint)
-    tokens = tokenizer.encode_chat(CHAT, {})
+    tokens = chat_ids(tokenizer, CHAT)
     assert tokens == tokenizer.encode("user: Hi\nassistant:")
     assert (tokens[0], tokens.count(BEGIN)) == (BEGIN, 1)
 
@@ -35,6 +40,18 @@ def test_a_chat_begins_with_one_begin_token(checkpoint):
         ("{{ {'b': 'é', 'a': 1} | tojson(true, separators=',:', sort_keys=true) }}", r'{"a":1,"b":"\u00e9"}'),
         ("{% for i in range(5) %}{% if i > 1 %}{% break %}{% endif %}{{ i }}{% endfor %}", "01"),
         ("{{ strftime_now('%Y') | length }}", "4"),
+        ("{{ dict(a=1) }} {{ dict.fromkeys('a') }} {{ namespace(self=2).self }}", "{'a': 1} {'a': None} 2"),
+        (
+            "{{ 1 ~ [2] ~ nothing }} {{ '%3d' % 4 }} {{ '{:>{}}'.format('a', 2) }} {{ 2 ** 3 * 'b' }}",
+            "1[2]   4  a bbbbbbbb",
+        ),
+        ("{% for a, b in [(1, 2), (3, 4)] if a > 1 %}{{ b }}{{ loop.length }}{% endfor %}", "41"),
+        (
+            "{% macro f(n) %}{{ n }}{{ f(n - 1) if n }}{% endmacro %}"
+            "{% set x | trim %} {{ f(2) }}{% endset %}{{ x }}",
+            "210",
+        ),
+        ("{% filter upper %}{{ 'abc' | reject('eq', 'b') | join('-') }}{% endfilter %}", "A-C"),
     ],
 )
 def test_a_template_file_wins_also_when_saved_on_windows(checkpoint, template, expected):
@@ -56,9 +73,9 @@ def test_tools_pick_the_template_for_tools(checkpoint):
 
 def test_the_map_of_special_tokens_counts_for_old_tokenizers_only(checkpoint):
     edit_json(checkpoint / "special_tokens_map.json", bos_token={"content": "</s>"})
-    assert tokenizer_of(checkpoint).encode_chat(CHAT, {})[0] == END
+    assert chat_ids(tokenizer_of(checkpoint), CHAT)[0] == END
     edit_json(checkpoint / "tokenizer_config.json", added_tokens_decoder={})
-    assert tokenizer_of(checkpoint).encode_chat(CHAT, {})[0] == BEGIN
+    assert chat_ids(tokenizer_of(checkpoint), CHAT)[0] == BEGIN
 
 
 def test_tokens_that_only_the_config_lists_are_added(checkpoint):
@@ -85,7 +102,7 @@ def test_a_template_that_fails_does_so_only_in_a_chat(checkpoint, template, text
     edit_json(checkpoint / "tokenizer_config.json", chat_template=template)
     tokenizer = tokenizer_of(checkpoint)
     with pytest.raises(ValueError, match=text):
-        tokenizer.encode_chat(CHAT, {})
+        chat_ids(tokenizer, CHAT)
 
 
 def test_a_template_that_is_not_text_is_named(checkpoint):
@@ -95,3 +112,47 @@ def test_a_template_that_is_not_text_is_named(checkpoint):
     (checkpoint / "chat_template.jinja").write_text("a", "utf-16")
     with pytest.raises(ValueError, match=r"chat_template.jinja must be UTF-8"):
         tokenizer_of(checkpoint)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ messages.__class__.__mro__ }}",
+        "{{ messages.append(1) }}",
+        "{{ dict.update(messages[0], role='system') }}",
+        "{{ dict.clear(messages[0]) }}",
+        "{{ dict['a'].__origin__() }}",
+        "{{ namespace(__html__=1) }}",
+        "{{ namespace({'_a': 1}) }}",
+        "{% set ns = namespace() %}{% set ns.__html__ = 1 %}",
+        "{% include 'config.json' %}",
+    ],
+)
+def test_the_sandbox_refuses(checkpoint, template):
+    (checkpoint / "chat_template.jinja").write_text(template)
+    with pytest.raises(ValueError, match="the chat template refused it"):
+        render(checkpoint)
+
+
+@pytest.mark.parametrize("holder", ["messages[0].data", "tools[0].data", "data"])
+def test_a_template_cannot_call_the_methods_of_what_it_is_given(checkpoint, tmp_path, holder):
+    (checkpoint / "chat_template.jinja").write_text("{{ " + holder + ".tofile(path) }}")
+    given, path = {"role": "user", "data": np.ones(1)}, tmp_path / "written"
+    with pytest.raises(ValueError, match="no attribute 'tofile'"):
+        chat_ids(tokenizer_of(checkpoint), [given], tools=[given], data=given["data"], path=str(path))
+    assert not path.exists()
+
+
+def test_a_template_gets_plain_data(checkpoint):
+    @dataclass
+    class Point:
+        x: int
+
+    class Model:
+        def model_dump(self):
+            return {"y": (np.float32(0.5), np.False_)}
+
+    role, level = enum.Enum("Role", {"A": "a"}, type=str).A, enum.IntEnum("Level", ["LOW"]).LOW
+    (checkpoint / "chat_template.jinja").write_text("{{ data }}")
+    text = render(checkpoint, data=[Point(1), Model(), role, level, np.ones(1)])
+    assert text == "[{'x': 1}, {'y': (0.5, False)}, 'a', 1, '<ndarray>']"

@@ -1,55 +1,187 @@
+"""How new tokens become text. `answer` also checks that `text` and a stream agree."""
+
+import random
+
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models
+import tokenizers
+from tokenizers import decoders, models
 
-from infiniops_jax.llama.text import TextStream
+from infiniops_jax.llama.completion import Completion
+from infiniops_jax.llama.request import Request
+from support.checkpoints import edit_json
+from support.made_tokenizers import KINDS, SENTENCEPIECE, answer, backend, ids_of, load
 
-TEXTS = st.text("ab é€😀", max_size=14)
+BROKEN = "\N{REPLACEMENT CHARACTER}"
+CAT, FOX = "猫".encode(), "🦊".encode()
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
-@given(
-    TEXTS, st.lists(st.text("ab é€", min_size=1, max_size=3), max_size=3), st.randoms(use_true_random=True)
-)
-def test_it_shows_only_the_start_of_the_final_text_and_stops_at_the_first_chance(text, stops, random):
-    whole = text.encode()
-    cuts = sorted(random.sample(range(len(whole)), random.randint(0, len(whole))))
-    pieces = [whole[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-    stream = TextStream(lambda ids: b"".join(pieces[i] for i in ids).decode(errors="replace"), stops)
-    shown, expected = [], text
-    for token in range(len(pieces)):
-        so_far = b"".join(pieces[: token + 1]).decode(errors="ignore")
-        found = [so_far.index(stop) for stop in stops if stop in so_far]
-        assert stream.add(token) == bool(found)
-        shown.append(stream.text)
-        if found:
-            expected = so_far[: min(found)]
-            break
-        assert len(so_far) - len(stream.text) < max(map(len, stops), default=1)
-    stream.finish()
-    assert stream.text == expected
-    assert all(expected.startswith(part) for part in shown)
+@pytest.fixture(scope="module", params=KINDS)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def made(kind):
+    return backend(kind)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(made, tmp_path_factory):
+    return load(tmp_path_factory.mktemp("tokenizer"), made, eos_token="<|im_end|>")
+
+
+@pytest.fixture
+def complete(made, tokenizer):
+    def complete(*pieces, prompt=("<s>", " red"), **options):
+        return answer(tokenizer, ids_of(made, *prompt), ids_of(made, *pieces), **options)
+
+    return complete
+
+
+@pytest.mark.parametrize("prompt", [["<s>", " red"], [" red", "</s>", "<s>"], ["<s>", CAT], ["<s>", " "]])
+def test_a_completion_keeps_its_first_space(complete, prompt):
+    assert complete(" fox", " ran", prompt=prompt).text == " fox ran"
+    assert complete("<s>", " fox", prompt=prompt).text == " fox"
+    stopped = complete(" fox", " ran", prompt=prompt, stops=[" fox"])
+    assert (stopped.text, stopped.finish_reason, len(stopped.token_ids)) == ("", "stop", 1)
+
+
+def test_a_text_begins_without_the_space_that_sentencepiece_adds(complete, kind):
+    space = "" if kind in SENTENCEPIECE else " "
+    assert complete(" fox", " ran", is_chat=True).text == space + "fox ran"
+    assert complete(" fox", " ran", prompt=["<s>"]).text == space + "fox ran"
+    assert complete(" ", " fox", "<s>", " ", " ran", is_chat=True).text == space + " fox  ran"
+
+
+@pytest.mark.parametrize("cut", [1, 2, 3])
+def test_a_cut_inside_a_character_drops_only_that_character(complete, cut):
+    assert complete(b"\n", CAT, FOX[:cut]).text == "\n猫"
+    assert complete(b"\n", CAT, FOX[:cut], stops=["猫!"]).text == "\n猫"
+
+
+@pytest.mark.parametrize("stray", [b"\x80", b"\xff", b"\xe7", FOX[:3]])
+def test_a_stray_byte_spoils_only_itself(complete, stray):
+    assert complete(stray, b"\n", CAT).text == BROKEN + "\n猫"
+    stopped = complete(stray, b"\n", CAT, stops=["\n"])
+    assert (stopped.text, stopped.finish_reason, len(stopped.token_ids)) == (BROKEN, "stop", len(stray) + 1)
+
+
+def test_a_replacement_character_that_the_model_wrote_is_text(complete):
+    assert complete("a", BROKEN.encode()).text == "a" + BROKEN
+
+
+@pytest.mark.parametrize("cut", [1, 2, 3])
+def test_a_prompt_may_end_inside_a_character(complete, cut):
+    prompt = ["<s>", CAT, FOX[:cut]]
+    assert complete(FOX[cut:], " ran", prompt=prompt).text == "🦊 ran"
+    assert complete(" ran", b"\x80", prompt=prompt).text == " ran" + BROKEN
+
+
+def test_the_tokenizers_end_token_ends_a_request(complete, made):
+    result = complete(" fox", "<|im_end|>", " ran")
+    assert (result.text, result.finish_reason) == (" fox", "stop")
+    assert result.token_ids == ids_of(made, " fox", "<|im_end|>")
 
 
 @pytest.mark.parametrize(
-    ("tokens", "text"),
+    ("file", "named", "end"),
     [
-        (["▁a", "▁b", "<s>", "▁a", "▁", "▁b"], "a b a  b"),
-        (["▁", "▁a"], " a"),
-        (["▁a", "<0xC3>", "<0xA9>", "<0xC3>", "<0xA9>", "▁b"], "aéé b"),
-        (["▁a", "<0xC3>"], "a\ufffd"),
-        (["<0xA9>", "▁a"], "\ufffd a"),
+        ("tokenizer_config.json", {"content": "</think>"}, ["</think>"]),
+        ("tokenizer_config.json", "!", ["!"]),
+        ("special_tokens_map.json", "</s>", ["</s>"]),
+        ("tokenizer_config.json", "<not a token>", []),
+        ("tokenizer_config.json", None, []),
     ],
 )
-def test_sentencepiece_keeps_its_spaces_and_bytes(tokens, text):
-    vocabulary = {token: index for index, token in enumerate(sorted({*tokens, "<s>"}))}
-    tokenizer = Tokenizer(models.BPE(vocabulary, []))
-    tokenizer.add_special_tokens(["<s>"])
-    steps = decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)
-    tokenizer.decoder = decoders.Sequence(list(steps))
-    stream, ids = TextStream(tokenizer.decode, ()), [vocabulary[token] for token in tokens]
-    for token in ids:
-        stream.add(token)
-    stream.finish()
-    assert stream.text == text == tokenizer.decode(ids)
+def test_each_way_to_name_the_end_token(tmp_path, file, named, end):
+    made = backend("byte level")
+    edit_json(tmp_path / file, eos_token=named)
+    tokenizer = load(tmp_path, made, **{"eos_token": named} if file == "tokenizer_config.json" else {})
+    assert tokenizer.end_tokens == set(ids_of(made, *end))
+    assert tokenizer.decode(ids_of(made, "a", *end)) == "a"
+
+
+@pytest.mark.parametrize("end", ["</think>", "!"])
+def test_an_end_token_is_never_text(complete, made, end):
+    ends = ids_of(made, end)
+    assert complete(" fox", end, " ran", end_tokens=ends).text == " fox"
+    assert complete(" fox", end, " ran", end_tokens=ends, ignore_eos=True).text == " fox ran"
+    assert complete(" fox", end, " ran", end_tokens=ends, ignore_eos=True, stops=[end]).text == " fox"
+
+
+@pytest.mark.parametrize(
+    ("stops", "text", "tokens"),
+    [
+        (["<|im_start|>"], " fox\n", 3),
+        (["\n<|im_start|> red"], " fox", 4),
+        (["<|im_start|> ran", "<|im_end|>"], " fox\n red", 5),
+        (["<|im_start|> ran", "\n red"], " fox", 4),  # Other stops see the text, which has no special token.
+        (["<|im_start|> red", "ed"], " fox\n", 4),
+        (["<|im_start|> ran", "im", "<", "|>"], " fox\n red ran", 6),
+    ],
+)
+def test_a_stop_may_spell_a_special_token(complete, stops, text, tokens):
+    pieces = " fox", b"\n", "<|im_start|>", " red", "<|im_end|>", " ran"
+    result = complete(*pieces, stops=stops, ignore_eos=True)
+    assert (result.text, len(result.token_ids)) == (text, tokens)
+    assert complete("a", b"<|im_start|>", "b", stops=["<|im_start|>"]).text == "a"
+
+
+def test_random_bytes_and_stops(made, tokenizer):
+    """The text stops at the first chance, and a stream holds back only what may become a stop."""
+    draw = random.Random(0)
+    units = [b"a", b"b", b"\n", "é".encode(), CAT, FOX, b"\x80", FOX[:2], b"\xed\xa0"]
+    for _ in range(200):
+        data = b"".join(draw.choices(units, k=draw.randint(0, 12))) + b"."
+        stops = ["".join(draw.choices("ab\né猫", k=draw.randint(1, 3))) for _ in range(draw.randint(0, 3))]
+        expected, length = data.decode(errors="replace"), len(data)
+        for end in reversed(range(len(data) + 1)):
+            so_far = data[:end].decode(errors="replace")
+            if found := [so_far.index(stop) for stop in stops if stop in so_far]:
+                expected, length = so_far[: min(found)], end
+        result = answer(tokenizer, ids_of(made, "a"), ids_of(made, data), stops)
+        assert (result.text, len(result.token_ids)) == (expected, length), (data, stops)
+
+
+def test_a_stream_holds_back_only_what_may_become_a_stop(made, tokenizer):
+    request = Request(ids_of(made, "a"), 99)
+    stream, shown = Completion(request, tokenizer, False, ["aab", "c</s>"], frozenset()).watch_text(), []
+    for token in ids_of(made, *"aaacd", CAT):
+        request.add(token, 0.0)
+        shown.append(stream.read())
+    assert shown == ["", "", "a", "aa", "cd", "", "", "猫"]
+
+
+def test_decode_undoes_encode(made, tokenizer):
+    text = "red  fox\n猫🦊 café"
+    assert tokenizer.encode(text) == made.encode(text).ids
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+    assert tokenizer.decode([*ids_of(made, "<think>", "<s>"), 10**6]) == "<think>"
+
+
+def test_an_added_token_is_not_read_as_bytes(tmp_path):
+    made = backend("byte level", added=["café"])
+    assert load(tmp_path, made).decode(made.encode("a café").ids) == "a café"
+
+
+@pytest.mark.parametrize(
+    ("decoder", "pieces", "text"),
+    [
+        (None, ["red", "fox", "ran"], " fox ran"),
+        (decoders.Metaspace(), ["▁red", "▁fox", "es"], " foxes"),
+        (decoders.WordPiece(), ["red", "fox", "##es", ".", "ran"], " foxes. ran"),
+        (decoders.BPEDecoder("</w>"), ["red</w>", "fox", "es</w>", "ran</w>"], " foxes ran"),
+        (
+            decoders.Sequence([decoders.Replace("_", " "), decoders.Fuse(), decoders.Strip(" ", 0, 1)]),
+            ["red_", "fox_", "ran_"],
+            " fox ran",
+        ),
+    ],
+)
+def test_other_decoders(tmp_path, decoder, pieces, text):
+    made = tokenizers.Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    if decoder:
+        made.decoder = decoder
+    tokenizer, ids = load(tmp_path, made), list(range(len(pieces)))
+    assert answer(tokenizer, ids[:1], ids[1:]).text == text
+    assert tokenizer.decode(ids) == made.decode(ids) == "red" + text

@@ -1,0 +1,118 @@
+"""Turns tokens into bytes, and bytes into whole characters.
+
+The `tokenizers` library decodes a run of byte tokens as one, so a bad byte spoils the whole run. Here
+the library only spells tokens that are whole characters, and Python decodes the UTF-8.
+"""
+
+import codecs
+import json
+import re
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any
+
+import tokenizers
+
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+# ByteLevel writes a printable byte as its Latin-1 character, and the others from U+0100 on.
+_PRINTABLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+# With these decoders, a token's text does not depend on which token comes before it.
+_CONTEXT_FREE = {"ByteLevel", "ByteFallback", "Fuse", "Metaspace", "Replace", "Strip"}
+_ANY_TOKEN = "a"
+
+
+class Vocabulary:
+    """The bytes of each token."""
+
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        self._backend, self._decoder = backend, backend.decoder
+        added = backend.get_added_tokens_decoder()
+        self.special = {id: token.content for id, token in added.items() if token.special}
+        steps = _steps(json.loads(self._decoder.__getstate__())) if self._decoder else []
+        kinds = {step["type"] for step in steps}
+        self._is_byte_level = "ByteLevel" in kinds
+        self._has_byte_tokens = "ByteFallback" in kinds or getattr(backend.model, "byte_fallback", False)
+        strips_the_end = any(step.get("stop") for step in steps)
+        self._is_context_free = bool(kinds) and kinds <= _CONTEXT_FREE and not strips_the_end
+        self._cache: dict[int, bytes] = {}
+
+    def __contains__(self, token: int) -> bool:
+        return token in self._cache or bool(self._piece(token))
+
+    def spelling(self, token: int) -> str:
+        """How a stop string names a token."""
+        if token in self.special:
+            return self.special[token]
+        return self._decode(token, [_ANY_TOKEN]).decode(errors="replace") if token in self else ""
+
+    def bytes_of(self, token: int, previous: int | None) -> bytes:
+        """What `token` adds after `previous`. SentencePiece drops a space if there is no token before."""
+        if previous is None:
+            return self._decode(token, [])
+        if not self._is_context_free:
+            return self._decode(token, [self._piece(previous)])
+        if token not in self._cache:
+            self._cache[token] = self._decode(token, [_ANY_TOKEN])
+        return self._cache[token]
+
+    def _piece(self, token: int) -> str:
+        return self._backend.id_to_token(token) or ""
+
+    def _decode(self, token: int, before: list[str]) -> bytes:
+        piece = self._piece(token)
+        if self._is_byte_level:
+            if self._backend.model.id_to_token(token) is None or not _BYTE_OF.keys() >= set(piece):
+                return piece.encode()  # An added token is stored as plain text.
+            if not (data := bytes(map(_BYTE_OF.__getitem__, piece))).isascii():
+                return data
+        elif self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(piece)):
+            if not (data := bytes.fromhex(match[1])).isascii():
+                return data
+            piece = data.decode()
+        join = self._decoder.decode if self._decoder else " ".join
+        return join([*before, piece])[len(join(before)) if before else 0 :].encode()
+
+
+def _steps(decoder: dict[str, Any]) -> list[dict[str, Any]]:
+    if decoder["type"] == "Sequence":
+        return [step for inner in decoder["decoders"] for step in _steps(inner)]
+    return [decoder]
+
+
+class Detokenizer:
+    """Decodes the tokens that follow `prompt`, to the same text however they are split between calls.
+
+    Special tokens, `end_tokens` and ids that the tokenizer lacks have no text. Bytes that begin a
+    character wait for the rest, and invalid ones become U+FFFD.
+    """
+
+    def __init__(
+        self, vocabulary: Vocabulary, end_tokens: frozenset[int], prompt: Sequence[int] = ()
+    ) -> None:
+        self._vocabulary, self._end_tokens = vocabulary, end_tokens
+        self._previous: int | None = None
+        self._unfinished, self._prompt_is_unfinished = b"", False
+        last_tokens = (token for token in reversed(prompt) if self._has_text(token))
+        # A character has at most 4 bytes, so these hold any that the prompt leaves unfinished.
+        self.decode(reversed(list(islice(last_tokens, 3))))
+        self._prompt_is_unfinished = bool(self._unfinished)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        pieces = [self._unfinished]
+        for token in filter(self._has_text, tokens):
+            pieces.append(self._vocabulary.bytes_of(token, self._previous))
+            self._previous = token
+        data = b"".join(pieces)
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._unfinished = data[used:]
+        if text and self._prompt_is_unfinished:  # A character that the prompt broke is not the answer's.
+            self._prompt_is_unfinished = False
+            return text.removeprefix("\N{REPLACEMENT CHARACTER}")
+        return text
+
+    def _has_text(self, token: int) -> bool:
+        vocabulary = self._vocabulary
+        return token not in vocabulary.special and token not in self._end_tokens and token in vocabulary
