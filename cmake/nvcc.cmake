@@ -2,19 +2,34 @@
 
 set(OLDEST_NVCC 12.5)
 
-# A validator for find_program. It notes each compiler that it turns down in the property OLD_NVCCS.
+# A validator for find_program. It adds why it turns a compiler down to the property UNUSABLE_NVCCS.
 function(infiniops_check_nvcc is_usable nvcc)
   execute_process(COMMAND "${nvcc}" --version OUTPUT_VARIABLE printed ERROR_QUIET)
   if(printed MATCHES "release ([0-9]+\\.[0-9]+)" AND CMAKE_MATCH_1 VERSION_LESS OLDEST_NVCC)
-    set_property(GLOBAL APPEND PROPERTY OLD_NVCCS "${nvcc} is ${CMAKE_MATCH_1}")
-    set(${is_usable} FALSE PARENT_SCOPE)
+    set(problem "is version ${CMAKE_MATCH_1}")
+  else()
+    # A toolkit may also be too old for the host's GCC or glibc, and then an empty file fails.
+    separate_arguments(flags UNIX_COMMAND "$ENV{CUDAFLAGS} ${CMAKE_CUDA_FLAGS}")
+    foreach(host_compiler ${CMAKE_CUDA_HOST_COMPILER} $ENV{CUDAHOSTCXX})
+      list(APPEND flags "-ccbin=${host_compiler}")
+    endforeach()
+    file(TOUCH "${PROJECT_BINARY_DIR}/empty.cu")
+    execute_process(COMMAND "${nvcc}" -c empty.cu ${flags} WORKING_DIRECTORY "${PROJECT_BINARY_DIR}"
+      RESULT_VARIABLE failed OUTPUT_QUIET ERROR_VARIABLE printed)
+    if(NOT failed)
+      return()
+    endif()
+    string(REGEX MATCH "[^\n;]*(error|fatal)[^\n;]*" first_error "${printed}")
+    set(problem "cannot compile on this machine (${first_error})")
   endif()
+  set_property(GLOBAL APPEND PROPERTY UNUSABLE_NVCCS "${nvcc} ${problem}")
+  set(${is_usable} FALSE PARENT_SCOPE)
 endfunction()
 
-# Sets NVCC to a compiler that is new enough. Without one, it stops the build if the option `switch`
+# Sets NVCC to a compiler that works. Without one, it stops the build if the option `switch`
 # is ON, and else sets NO_NVCC to the reason.
 function(infiniops_find_nvcc switch)
-  set_property(GLOBAL PROPERTY OLD_NVCCS "")
+  set_property(GLOBAL PROPERTY UNUSABLE_NVCCS "")
   if(CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX})
     set(nvcc "${CMAKE_CUDA_COMPILER}")
     if(NOT nvcc)
@@ -39,9 +54,9 @@ function(infiniops_find_nvcc switch)
     return()
   endif()
 
-  get_property(too_old GLOBAL PROPERTY OLD_NVCCS)
-  list(REMOVE_DUPLICATES too_old)
-  string(JOIN ", and " reason "there is no nvcc ${OLDEST_NVCC} or later" ${too_old})
+  get_property(problems GLOBAL PROPERTY UNUSABLE_NVCCS)
+  list(REMOVE_DUPLICATES problems)
+  string(JOIN ", and " reason "there is no working nvcc of version ${OLDEST_NVCC} or later" ${problems})
   set(NO_NVCC "${reason}" PARENT_SCOPE)
   if(${switch} STREQUAL "ON")
     message(FATAL_ERROR "${switch} is ON, but ${reason}. Install a newer CUDA toolkit, or "

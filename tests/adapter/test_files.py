@@ -33,6 +33,7 @@ def test_no_file_holds_a_path_of_the_build_machine():
     found = providers.FLASH_ATTN._resolution
     folders = Path(__file__).parents[2], found.library.path.parent, found.runtime.path.parents[2], sys.prefix
     telling = [f"{folder}/".encode() for folder in folders] + [b"/tmp/", b"site-packages", b"/usr/local/"]
+    telling += [b"./checkout/", b"./package-"]  # As .ci/cached-compile spells those folders.
     files = [*PACKAGE.glob("*.so"), *PACKAGE.glob("*.json")]
     assert sum("_flash_attn" in file.name for file in files) == 2
     assert [(file.name, text) for file in files for text in telling if text in file.read_bytes()] == []

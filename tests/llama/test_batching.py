@@ -126,7 +126,8 @@ def test_a_second_process_finds_its_steps_in_the_compilation_cache(checkpoint, t
         import sys, jax
         from infiniops_jax.cli import main
         jax.monitoring.register_event_listener(lambda event, **_: print(event, file=sys.stderr))
-        main(["generate", "--model", sys.argv[1], "--prompt", "Hi", "--temperature", "1", "--seed", "0"])
+        main(["generate", "--model", sys.argv[1], "--prompt", "Hi", "--temperature=1", "--seed=0",
+              "--max-new-tokens=64"])
     """
     environment = {key: value for key, value in os.environ.items() if "COMPILATION_CACHE" not in key}
     first, second = (

@@ -6,11 +6,13 @@ copy of 30 MB. Name that folder there in INFINIOPS_CUT_CHECKPOINT.
 
 import copy
 import json
+import re
 import sys
 from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LICENSE = " ".join((Path(__file__).parents[2] / "LICENSE").read_text().split())
@@ -96,6 +98,15 @@ def make_model(name, folder, device="cpu"):
     """In bfloat16, so that every dtype loads the same values."""
     random_model(CONFIGS[name], device).to(torch.bfloat16).save_pretrained(folder)
     return folder
+
+
+def drop_tensors(folder, pattern):
+    """Those whose names match, if there is a pattern. A checkpoint with unused tensors is refused."""
+    path = folder / "model.safetensors"
+    kept = {
+        name: t.clone() for name, t in load_file(path).items() if not (pattern and re.search(pattern, name))
+    }
+    save_file(kept, path, {"format": "pt"})
 
 
 def smollm_prompts():

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import transformers
 from measures import assert_16_bit_bound, assert_same_tokens, device_of, generate, load, random_prompts
-from models import SMOLLM, make_model, smollm_prompts
+from models import SMOLLM, drop_tensors, make_model, smollm_prompts
 
 from infiniops_jax.llama import LLM
 from support.checkpoints import edit_config
@@ -17,6 +17,7 @@ on_cpu = pytest.mark.providers("cpu")
 
 
 @on_cpu
+@pytest.mark.large
 def test_smollm_gives_the_same_tokens(implementation):
     prompts = smollm_prompts()[:5]
     assert max(map(len, prompts)) > 500
@@ -24,6 +25,7 @@ def test_smollm_gives_the_same_tokens(implementation):
 
 
 @on_cpu
+@pytest.mark.large
 def test_smollm_gets_the_same_chat_prompt(implementation):
     chat = [{"role": "user", "content": "Grüße! What is 2 + 2?"}]
     prompt = transformers.AutoTokenizer.from_pretrained(SMOLLM).apply_chat_template(
@@ -42,26 +44,28 @@ def test_small_models_give_the_same_tokens(implementation, tmp_path, rng, name):
 
 @on_cpu
 @pytest.mark.parametrize(
-    ("name", "switched_off"),
+    ("name", "switched_off", "unused"),
     [
-        ("qwen3", {"model_type": "llama", "architectures": None}),  # The head norms.
-        ("qwen3", {"attention_bias": False}),
-        ("llama3", {"mlp_bias": False}),
-        ("llama3", {"rope_parameters": {"rope_theta": 500000.0}}),
-        ("linear-rope", {"rope_parameters": None}),
+        ("qwen3", {"model_type": "llama", "architectures": None}, r"[qk]_norm"),
+        ("qwen3", {"attention_bias": False}, r"self_attn.*bias"),
+        ("llama3", {"mlp_bias": False}, r"mlp.*bias"),
+        ("llama3", {"rope_parameters": {"rope_theta": 500000.0}}, None),
+        ("linear-rope", {"rope_parameters": None}, None),
     ],
 )
 def test_the_comparison_sees_a_feature_that_is_switched_off(
-    implementation, tmp_path, rng, name, switched_off
+    implementation, tmp_path, rng, name, switched_off, unused
 ):
     folder, prompts = make_model(name, tmp_path), random_prompts(rng, 100)
     reference = load(folder, "float32")
     edit_config(folder, **switched_off)
+    drop_tensors(folder, unused)
     results = generate(folder, "float32", implementation, prompts)
     with pytest.raises(AssertionError):
         assert_same_tokens(reference, prompts, results)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_real_text_on_real_weights_keeps_the_16_bit_bound(implementation, dtype):
     cut = os.environ.get("INFINIOPS_CUT_CHECKPOINT")

@@ -19,6 +19,7 @@ from support.results import count_steps, held_pages, mixed_job, times_put_back
 on_cpu = pytest.mark.providers("cpu")
 
 
+@pytest.mark.large
 @pytest.mark.providers("cpu", "cuda")
 def test_500_requests_in_a_small_pool_keep_the_16_bit_bound(implementation, tmp_path, rng, monkeypatch):
     folder, prompts = make_model("qwen3", tmp_path), mixed_job(rng, 500, longest=400)
@@ -42,6 +43,7 @@ def on_devices(model, dtype, size, prompts):
 
 
 @on_cpu
+@pytest.mark.large
 def test_smollm_on_3_devices_gives_the_same_tokens(implementation):
     prompts = smollm_prompts()[:5]
     results = on_devices(SMOLLM, "float32", 3, prompts)
@@ -50,6 +52,7 @@ def test_smollm_on_3_devices_gives_the_same_tokens(implementation):
 
 
 @on_cpu
+@pytest.mark.large
 def test_smollm_on_3_devices_keeps_the_16_bit_bound(implementation):
     prompts = smollm_prompts()
     assert_16_bit_bound(SMOLLM, "bfloat16", "cpu", prompts, on_devices(SMOLLM, "bfloat16", 3, prompts))

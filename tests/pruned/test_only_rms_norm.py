@@ -1,4 +1,4 @@
-"""For the build of the lane `pruned`: INFINIOPS_OPS=rms_norm INFINIOPS_CUDA=OFF."""
+"""For the build of the lane `pruned`: INFINIOPS_OPS=rms_norm INFINIOPS_CUDA=AUTO, with too old an nvcc."""
 
 import importlib.util
 import json
@@ -20,7 +20,7 @@ def test_the_built_operator_runs():
 def test_a_pruned_operator_gives_the_rebuild_command(name):
     with pytest.raises(RuntimeError, match=r"^gemm: this build has only rms_norm\.") as raised:
         ops.gemm(X, X.T, implementation=name)
-    assert 'INFINIOPS_CUDA=OFF INFINIOPS_OPS=gemm,rms_norm pip install --no-cache-dir "."' in str(
+    assert 'INFINIOPS_CUDA=AUTO INFINIOPS_OPS=gemm,rms_norm pip install --no-cache-dir "."' in str(
         raised.value
     )
 
