@@ -25,7 +25,7 @@ class RenderedChat:
 
     def __init__(self, template: Template, conversation: Sequence[Any], variables: Mapping[str, Any]) -> None:
         copier = PlainCopier()
-        messages = plain_messages(conversation, copier)
+        self._messages = plain_messages(conversation, copier)
         given = {name: copier.copy(value, name) for name, value in variables.items()}
         _check_tools(given.get("tools"))
         self._template, self._size, self._continued = template, copier.size, _continued_field(given)
@@ -34,12 +34,12 @@ class RenderedChat:
         # A variable such as `eos_token` names a token. The caller's other variables are data.
         self._data = {name: value for name, value in given.items() if not name.endswith("_token")}
 
-        if self._continued == "content" and messages[-1].get("content") is None:
+        if self._continued == "content" and self._messages[-1].get("content") is None:
             raise ValueError(
                 "`continue_final_message` is set, and the final message has no text under 'content'"
             )
         with self._budget() as budget:
-            self._messages = fit_to_template(messages, partial(self._render, budget, None))
+            self._messages = fit_to_template(self._messages, partial(self._render, budget, None))
             self.text = self._prompt(budget, None)
 
     def masked_text(self, control: ControlTokens) -> str:
@@ -65,7 +65,7 @@ class RenderedChat:
     @contextmanager
     def _budget(self) -> Iterator[Budget]:
         try:
-            yield Budget(self._size)
+            yield Budget(self._size, len(self._messages))
         except OverBudgetError as error:
             raise ValueError(f"the chat template in {self._template.filename} {error}") from None
 

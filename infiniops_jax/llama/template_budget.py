@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator, MappingView, Sequence
 from typing import Any
 
-MAX_SECONDS = 3.0  # Of CPU time, and one more for each million characters of the chat.
+MAX_SECONDS = 3.0  # Of CPU time, and one more for each million characters and each 100 messages.
 MAX_SIZE = 4_000_000  # Of one value, in characters, and 8 more for each character of the chat.
 MAX_VALUES = 8  # All live values together may be as large as this many of the largest.
 MAX_BITS = 10_000  # Of an integer.
@@ -28,8 +28,9 @@ class OverBudgetError(Exception):
 class Budget:
     """It scales with the chat, so that a long one is not refused."""
 
-    def __init__(self, chat_size: int) -> None:
-        self._seconds = MAX_SECONDS + chat_size / 1e6
+    def __init__(self, chat_size: int, message_count: int) -> None:
+        # Some templates look through all the messages for each message.
+        self._seconds = MAX_SECONDS + chat_size / 1e6 + message_count / 100
         self._max_size = MAX_SIZE + 8 * chat_size
         self._max_memory = MAX_VALUES * self._max_size
         self._deadline = time.thread_time() + self._seconds
