@@ -132,18 +132,33 @@ def test_head_sizes_given_and_absent(folder, compare, made, edited):
 
 
 @pytest.mark.parametrize(
-    ("made", "switched_off"),
+    ("made", "switched_off", "endings"),
     [
-        ({"attention_bias": True}, {"attention_bias": False}),
-        ({"mlp_bias": True}, {"mlp_bias": False}),
-        ({"rms_norm_eps": 1e-3}, {"rms_norm_eps": ...}),
-        ({"model_type": "qwen3", "head_dim": 32}, {"model_type": "llama", "architectures": ...}),
+        ({"attention_bias": True}, {"attention_bias": False}, ".bias"),
+        ({"mlp_bias": True}, {"mlp_bias": False}, ".bias"),
+        (
+            {"model_type": "qwen3", "head_dim": 32},
+            {"model_type": "llama", "architectures": ...},
+            ("q_norm.weight", "k_norm.weight"),
+        ),
     ],
-    ids=["attention bias", "MLP bias", "epsilon", "head norms"],
+    ids=["attention bias", "MLP bias", "head norms"],
 )
-def test_parts_of_a_layer(folder, compare_on_and_off, made, switched_off):
+def test_parts_of_a_layer(folder, compare, made, switched_off, endings):
     save(folder, **made)
-    compare_on_and_off(**switched_off)
+    reference = load(folder, "float32")
+    compare(reference)
+    edit_json(folder / "config.json", **switched_off)
+    with pytest.raises(ValueError, match="would not use"):
+        compare(reference)
+    edit_tensors(folder, lambda ts: {name: t for name, t in ts.items() if not name.endswith(endings)})
+    with pytest.raises(AssertionError):
+        compare(reference)
+
+
+def test_the_norms_epsilon(folder, compare_on_and_off):
+    save(folder, rms_norm_eps=1e-3)
+    compare_on_and_off(rms_norm_eps=...)
 
 
 @pytest.mark.parametrize(
