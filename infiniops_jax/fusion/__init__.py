@@ -1,6 +1,9 @@
 """`fuse`: finds runs of operators in a jaxpr, and lowers each run to one custom call.
 
 function      traces the user's function, and evaluates the rewritten jaxpr
+trees         takes the arrays out of its arguments and results, and puts others in
+mutation      finds what it changes in Python objects, which `objects` reads and writes
+eager         outside `jit`, compiles each `structure` of jaxpr once
 rewrite       rewrites a jaxpr and those that it calls
 runs          sorts equations into runs, and the rest
 primitive     what stands for a run in a jaxpr, and cuts it again at lowering

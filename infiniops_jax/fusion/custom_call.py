@@ -48,7 +48,8 @@ def call_run(provider: Any, jaxpr: Jaxpr, arrays: Sequence[jax.Array]) -> list[j
             step.attributes, operator=step.operator, folds=np.bool_(step.folds), **counts
         )
 
-    aliases = {inputs.index(place): index for index, place in enumerate(results) if place.is_input}
+    as_input, as_result = ({place: i for i, place in enumerate(each)} for each in (inputs, results))
+    aliases = {as_input[place]: index for place, index in as_result.items() if place.is_input}
     types = [
         jax.ShapeDtypeStruct(each.shape, each.dtype)
         for each in (p.values[0 if p.is_input else -1] for p in results)
@@ -61,4 +62,4 @@ def call_run(provider: Any, jaxpr: Jaxpr, arrays: Sequence[jax.Array]) -> list[j
         views=np.array(views, np.int64),
         aliases=np.array(list(aliases.items()), np.int64).ravel(),
     )
-    return [made[results.index(places[value])].reshape(value.shape) for value in program.outputs]
+    return [made[as_result[places[value]]].reshape(value.shape) for value in program.outputs]

@@ -1,11 +1,9 @@
 """Small tools for lists of equations."""
 
-import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import jax
-import numpy as np
 from jax.extend.core import DebugInfo, Jaxpr, JaxprEqn, Literal, Var
 
 Atom: TypeAlias = Var | Literal
@@ -17,6 +15,17 @@ def variables(atoms: Iterable[Atom]) -> list[Var]:
 
 def renamed(atoms: Iterable[Atom], names: Mapping[Var, Atom]) -> list[Atom]:
     return [names.get(atom, atom) if isinstance(atom, Var) else atom for atom in atoms]
+
+
+def opened(jaxpr: Any) -> Jaxpr:
+    """For a jaxpr, or a closed one."""
+    return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
+
+
+def has_static_shapes(equation: JaxprEqn) -> bool:
+    """False where `jax.export` has made a size symbolic. A run's strides and offsets are constants."""
+    types: list[Any] = [atom.aval for atom in (*equation.invars, *equation.outvars)]
+    return not any(jax.export.is_symbolic_dim(size) for each in types for size in each.shape)
 
 
 def without_dead(equations: Sequence[JaxprEqn], outputs: Iterable[Atom]) -> list[JaxprEqn]:
@@ -47,38 +56,3 @@ def walk(jaxpr: Jaxpr, inputs: Sequence[Any], apply: Callable[[Any, list[Any]], 
         results = apply(equation, [values[var] for var in equation.invars])
         values.update(zip(equation.outvars, results, strict=True))
     return [values[var] for var in jaxpr.outvars]
-
-
-class ByStructure:
-    """A jaxpr that equals another trace of the same computation, so that the two compile once."""
-
-    def __init__(self, jaxpr: Jaxpr) -> None:
-        self.jaxpr = jaxpr
-        numbers: dict[Var, int] = {}
-
-        def identify(atom: Atom) -> Hashable:
-            if isinstance(atom, Literal):
-                return atom.aval, np.asarray(atom.val).tobytes()
-            return atom.aval, numbers.setdefault(atom, len(numbers))
-
-        def identify_all(*atoms: Atom) -> Hashable:
-            return tuple(map(identify, atoms))
-
-        inputs = identify_all(*jaxpr.constvars, *jaxpr.invars)
-        equations = tuple(
-            (each.primitive, tuple(each.params.items()), identify_all(*each.invars, *each.outvars), each.ctx)
-            for each in jaxpr.eqns
-        )
-        self._key = inputs, equations, identify_all(*jaxpr.outvars)
-
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, ByStructure) and self._key == other._key
-
-
-@functools.lru_cache(maxsize=256)
-def jitted(run: Callable[..., list[Any]], structure: ByStructure) -> Callable[..., list[Any]]:
-    """`run(jaxpr, *arrays)`, compiled."""
-    return jax.jit(functools.partial(run, structure.jaxpr))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from infiniops_jax._primitive import operator_of
-from infiniops_jax.fusion.jaxprs import variables
+from infiniops_jax.fusion.jaxprs import has_static_shapes, variables
 
 
 def fold_logprobs(equations: Sequence[JaxprEqn]) -> list[JaxprEqn]:
@@ -19,6 +19,7 @@ def fold_logprobs(equations: Sequence[JaxprEqn]) -> list[JaxprEqn]:
         logits: index
         for index, equation in enumerate(equations)
         if (operator := operator_of(equation)) and operator.name == "argmax" and len(equation.outvars) == 1
+        if has_static_shapes(equation)
         for logits in variables(equation.invars)
     }
     for index, equation in enumerate(equations):

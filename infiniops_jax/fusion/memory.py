@@ -1,6 +1,9 @@
 """Gives each value of a run its place: in an operand, in a result, or in the one scratch result."""
 
+import bisect
+import heapq
 import itertools
+import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -46,7 +49,7 @@ def lay_out(program: Program) -> Memory:
             return False
         # Each block of a gemm reads all that a folded norm does, so the norm cannot be in place.
         if (step.folds and step.operator == "fused_add_rms_norm") or held is not step.replaces[value].value:
-            return all(kernels[reader] < kernels[step] for reader in held.readers)
+            return not held.readers or kernels[held.readers[-1]] < kernels[step]
         return held.readers[-1] is step and held.readers.count(step) == 1
 
     for step in program.steps:
@@ -70,15 +73,27 @@ def lay_out(program: Program) -> Memory:
 
 def _pack(places: list[Place]) -> int:
     """Puts each, in order, in the first gap that holds it. Returns the bytes that they need."""
-    live: list[Place] = []
-    for place in places:
-        live = sorted((other for other in live if other.last >= place.first), key=lambda other: other.offset)
-        for other in live:
-            if place.offset + _bytes(place) <= other.offset:
-                break
-            place.offset = max(place.offset, other.offset + _bytes(other))
-        live.append(place)
+    gaps = [(0, sys.maxsize)]  # The start and end of each, in order. No two touch.
+    live: list[tuple[int, int, int]] = []  # A heap of each place's last kernel, start and end.
+    for place in filter(_bytes, places):
+        while live and live[0][0] < place.first:
+            _free(gaps, *heapq.heappop(live)[1:])
+        size = _bytes(place)
+        index = next(index for index, (start, end) in enumerate(gaps) if end - start >= size)
+        place.offset, end = gaps[index]
+        gaps[index : index + 1] = [(place.offset + size, end)] if place.offset + size < end else []
+        heapq.heappush(live, (place.last, place.offset, place.offset + size))
     return max((place.offset + _bytes(place) for place in places), default=0)
+
+
+def _free(gaps: list[tuple[int, int]], start: int, end: int) -> None:
+    index = bisect.bisect(gaps, (start, end))
+    if gaps[index][0] == end:
+        end = gaps.pop(index)[1]
+    if index and gaps[index - 1][1] == start:
+        index -= 1
+        start = gaps.pop(index)[0]
+    gaps.insert(index, (start, end))
 
 
 def _bytes(place: Place) -> int:

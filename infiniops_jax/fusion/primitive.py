@@ -9,7 +9,8 @@ from jax.extend.core import Jaxpr, JaxprEqn, Primitive, new_jaxpr_eqn
 from jax.interpreters import ad, batching, mlir
 
 from infiniops_jax._primitive import PLATFORMS, operator_of
-from infiniops_jax.fusion.jaxprs import ByStructure, evaluate, jitted, walk
+from infiniops_jax.fusion.eager import Program, run_compiled
+from infiniops_jax.fusion.jaxprs import evaluate, walk
 from infiniops_jax.fusion.lowering import lower
 from infiniops_jax.fusion.runs import Run
 
@@ -26,13 +27,13 @@ def as_equation(run: Run) -> JaxprEqn:
     )
 
 
-def _bind(jaxpr: Jaxpr, *arrays: jax.Array) -> list[jax.Array]:
-    return RUN.bind(*arrays, ends_at="return", jaxpr=jaxpr)
+def _jitted(jaxpr: Jaxpr) -> Program:
+    return jax.jit(functools.partial(RUN.bind, ends_at="return", jaxpr=jaxpr))
 
 
 def _run_eagerly(*arrays: jax.Array, jaxpr: Jaxpr, **_: Any) -> list[jax.Array]:
     with jax.disable_jit(False):
-        return jitted(_bind, ByStructure(jaxpr))(*arrays)
+        return run_compiled(_jitted, jaxpr, arrays)
 
 
 # Each operator's own rule is called. `jax.vmap` or `jax.jvp` of the whole would give every result a

@@ -1,14 +1,13 @@
 """Puts runs in a jaxpr, and in those that it calls."""
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 from jax.sharding import Sharding
 
 from infiniops_jax._primitive import operator_of
-from infiniops_jax.fusion.jaxprs import Atom, renamed, without_dead
+from infiniops_jax.fusion.jaxprs import Atom, has_static_shapes, opened, renamed, without_dead
 from infiniops_jax.fusion.logprobs import fold_logprobs
 from infiniops_jax.fusion.primitive import RUN, as_equation
 from infiniops_jax.fusion.runs import Run, find_runs
@@ -24,14 +23,19 @@ _CALLS = {
 }
 # JAX caches what it compiles by a jaxpr's identity, so the same one must give the same one.
 _rewritten: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_with_operators: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDictionary()
 
 
 def with_runs(jaxpr: Jaxpr) -> Jaxpr:
     equations, outputs = _flattened(jaxpr, {}, is_copy=False)
     equations = without_dead(fold_logprobs(equations), outputs)
-    items, outputs = find_runs(equations, outputs, lambda equation: operator_of(equation) is not None)
+    items, outputs = find_runs(equations, outputs, _joins)
     equations = [as_equation(item) if isinstance(item, Run) else _looked_into(item) for item in items]
     return jaxpr.replace(eqns=equations, outvars=outputs)
+
+
+def _joins(equation: JaxprEqn) -> bool:
+    return operator_of(equation) is not None and has_static_shapes(equation)
 
 
 def _flattened(jaxpr: Any, names: dict[Var, Atom], is_copy: bool) -> tuple[list[JaxprEqn], list[Atom]]:
@@ -42,12 +46,14 @@ def _flattened(jaxpr: Any, names: dict[Var, Atom], is_copy: bool) -> tuple[list[
         if equation.primitive is RUN or _can_inline(equation):
             called = equation.params["jaxpr"]
             constants = map(
-                Literal, getattr(called, "consts", ()), (var.aval for var in _open(called).constvars)
+                Literal, getattr(called, "consts", ()), (var.aval for var in opened(called).constvars)
             )
             given = zip(
-                [*_open(called).constvars, *_open(called).invars], [*constants, *equation.invars], strict=True
+                [*opened(called).constvars, *opened(called).invars],
+                [*constants, *equation.invars],
+                strict=True,
             )
-            inner, results = _flattened(_open(called), dict(given), is_copy=True)
+            inner, results = _flattened(opened(called), dict(given), is_copy=True)
             equations += inner
             names.update(zip(equation.outvars, results, strict=True))
             continue
@@ -56,10 +62,6 @@ def _flattened(jaxpr: Any, names: dict[Var, Atom], is_copy: bool) -> tuple[list[
             names.update(zip(original.outvars, equation.outvars, strict=True))
         equations.append(equation)
     return equations, renamed(jaxpr.outvars, names)
-
-
-def _open(jaxpr: Any) -> Jaxpr:
-    return jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
 
 
 def _can_inline(equation: JaxprEqn) -> bool:
@@ -72,25 +74,26 @@ def _can_inline(equation: JaxprEqn) -> bool:
     )
     if is_placed or any((*params["in_layouts"], *params["out_layouts"])) or params["compiler_options_kvs"]:
         return False
-    equations = params["jaxpr"].eqns
-    return _has_operators(equations) or all(map(is_view, equations))
+    return _calls_operators(equation) or all(map(is_view, params["jaxpr"].eqns))
 
 
 def donates(equation: JaxprEqn) -> bool:
     return any(equation.params.get("donated_invars", ()))
 
 
-def _has_operators(equations: Sequence[JaxprEqn]) -> bool:
-    return any(
-        operator_of(equation)
-        or any(_has_operators(inner.eqns) for inner in jaxprs_in_params(equation.params))
-        for equation in equations
-    )
+def _calls_operators(equation: JaxprEqn) -> bool:
+    return any(map(_has_operators, jaxprs_in_params(equation.params)))
+
+
+def _has_operators(jaxpr: Jaxpr) -> bool:
+    if jaxpr not in _with_operators:
+        _with_operators[jaxpr] = any(operator_of(each) or _calls_operators(each) for each in jaxpr.eqns)
+    return _with_operators[jaxpr]
 
 
 def _looked_into(equation: JaxprEqn) -> JaxprEqn:
     names = _CALLS.get(equation.primitive.name, ())
-    if not names or not _has_operators([equation]):
+    if not names or not _calls_operators(equation):
         return equation
     return equation.replace(params=equation.params | {name: _called(equation.params[name]) for name in names})
 

@@ -10,9 +10,13 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
 from infiniops_jax.fusion.jaxprs import Atom, as_jaxpr, renamed, variables
-from infiniops_jax.fusion.views import is_view
+from infiniops_jax.fusion.views import as_slices, is_view
 
 _logger = logging.getLogger("infiniops_jax")
+
+# Each run makes the views that it reads. It repeats no more than this many from earlier runs for one
+# operand, or all runs together could grow as the square of the program.
+_MOST_REPEATED_VIEWS = 16
 
 
 @dataclass(eq=False)
@@ -60,7 +64,7 @@ def find_runs(
     for original in equations:
         equation = original.replace(invars=renamed(original.invars, finder.same_as))
         if is_view(equation):
-            finder.views.update(dict.fromkeys(equation.outvars, equation))
+            finder.add_view(equation)
         elif joins(equation):
             finder.join(equation)
         elif _is_whole(equation, "get"):
@@ -90,8 +94,10 @@ def _is_whole(equation: JaxprEqn, name: str) -> bool:
 class _Finder:
     def __init__(self) -> None:
         self.items: list[JaxprEqn | Run] = []
-        self.views: dict[Var, JaxprEqn] = {}  # Each is made only where it is read, in a run or outside.
         self.same_as: dict[Var, Atom] = {}
+        self._views: dict[Var, JaxprEqn] = {}  # Each is made only where it is read, in a run or outside.
+        self._bases: dict[Var, Atom] = {}  # The array that each view is of, through any other views.
+        self._views_in_earlier_runs: set[Var] = set()
         self._views_made: set[Var] = set()
         self._contents: dict[Any, Atom] = {}  # What each Ref is known to hold.
         self._open()
@@ -99,12 +105,15 @@ class _Finder:
     def _open(self) -> None:
         self._run = Run()
         self._inside: set[Var] = set()  # What the run makes.
-        self._constants: dict[tuple[int, Any], Var] = {}
+        self._outside: dict[Any, Var] = {}  # The inputs that stand for constants and views.
         self._swaps: dict[Any, JaxprEqn] = {}  # The last of each Ref, put off until after the run.
 
+    def add_view(self, equation: JaxprEqn) -> None:
+        self._views.update(dict.fromkeys(equation.outvars, equation))
+        self._bases.update(dict.fromkeys(equation.outvars, self._base(equation.invars[0])))
+
     def join(self, equation: JaxprEqn) -> None:
-        self._run.equations.append(equation.replace(invars=[self._bring_in(a) for a in equation.invars]))
-        self._inside.update(equation.outvars)
+        self._add(equation.replace(invars=[self._bring_in(atom) for atom in equation.invars]))
 
     def get(self, equation: JaxprEqn) -> None:
         (ref,), (value,) = equation.invars, equation.outvars
@@ -135,30 +144,59 @@ class _Finder:
             self.items.append(self._run)
         for swap in self._swaps.values():
             self._append(swap)
+        for view in filter(is_view, self._run.equations):
+            is_wide = len(view.outvars) > _MOST_REPEATED_VIEWS
+            for each in as_slices(self._views[view.outvars[0]]) if is_wide else ():
+                self.add_view(each)
+            self._views_in_earlier_runs.update(view.outvars)
         self._open()
 
     def make_views(self, atoms: Sequence[Atom]) -> None:
-        for var in variables(atoms):
-            if var in self.views and var not in self._views_made:
-                self._views_made.update(self.views[var].outvars)
-                self._append(self.views[var])
+        for atom in atoms:
+            chain = []
+            while isinstance(atom, Var) and atom in self._views and atom not in self._views_made:
+                chain.append(self._views[atom])
+                self._views_made.update(chain[-1].outvars)
+                (atom,) = chain[-1].invars
+            self.items += reversed(chain)
 
     def _append(self, equation: JaxprEqn) -> None:
         self.make_views(equation.invars)
         self.items.append(equation)
 
+    def _add(self, equation: JaxprEqn) -> None:
+        self._run.equations.append(equation)
+        self._inside.update(equation.outvars)
+
+    def _base(self, atom: Atom) -> Atom:
+        return self._bases.get(atom, atom) if isinstance(atom, Var) else atom
+
     def _is_from_run(self, atom: Atom) -> bool:
-        while isinstance(atom, Var) and atom in self.views:
-            atom = self.views[atom].invars[0]
-        return isinstance(atom, Var) and atom in self._inside
+        base = self._base(atom)
+        return isinstance(base, Var) and base in self._inside
 
     def _bring_in(self, atom: Atom) -> Var:
+        """What it is inside the run, which gets the views that lead to it."""
+        chain, repeated = [], 0
+        while isinstance(atom, Var) and atom in self._views and atom not in self._inside:
+            repeated += atom in self._views_in_earlier_runs
+            if repeated > _MOST_REPEATED_VIEWS:
+                break
+            chain.append((atom, self._views[atom]))
+            (atom,) = self._views[atom].invars
+        var = atom if isinstance(atom, Var) and atom in self._inside else self._take_as_input(atom)
+        for result, view in reversed(chain):
+            self._add(view.replace(invars=[var]))
+            var = result
+        return var
+
+    def _take_as_input(self, atom: Atom) -> Var:
         if isinstance(atom, Literal):
-            var = self._constants.setdefault((id(atom.val), atom.aval), Var(atom.aval))
-            self._run.inputs[var] = atom
-            return var
-        if atom not in self._inside and atom in self.views:
-            self.join(self.views[atom])
-        elif atom not in self._inside:
-            self._run.inputs[atom] = atom
-        return atom
+            var = self._outside.setdefault((id(atom.val), atom.aval), Var(atom.aval))
+        elif atom in self._views:  # The run may yet make this view too, so the input has another name.
+            self.make_views([atom])
+            var = self._outside.setdefault(atom, Var(atom.aval))
+        else:
+            var = atom
+        self._run.inputs[var] = atom
+        return var

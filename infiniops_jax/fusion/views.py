@@ -5,7 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from jax.extend.core import JaxprEqn
+from jax import lax
+from jax.export import is_symbolic_dim
+from jax.extend.core import JaxprEqn, Var
+
+from infiniops_jax.fusion.jaxprs import has_static_shapes
 
 MAX_RANK = 8  # `kMaxOperandRank`.
 
@@ -61,10 +65,32 @@ def is_view(equation: JaxprEqn) -> bool:
     types: list[Any] = [atom.aval for atom in (*equation.invars, *equation.outvars)]
     if len(equation.invars) > 1 or len(types) == 1 or any(each.ndim > MAX_RANK for each in types):
         return False
+    if not has_static_shapes(equation) or any(map(is_symbolic_dim, equation.params.get("start_indices", ()))):
+        return False
     if name == "broadcast_in_dim":
         axes = list(equation.params["broadcast_dimensions"])
         return axes == sorted(axes) and types[0].size == types[1].size
     return equation.params.get("dimensions") is None if name == "reshape" else True
+
+
+def as_slices(equation: JaxprEqn) -> list[JaxprEqn]:
+    """The views that make each result of a `split` or an `unstack` alone."""
+    source: Any = equation.invars[0].aval
+    axis, start, views = equation.params["axis"], 0, []
+    sizes = equation.params.get("sizes", [1] * len(equation.outvars))
+    for result, size in zip(equation.outvars, map(int, sizes), strict=True):
+        starts, limits, shape = [0] * source.ndim, list(source.shape), list(source.shape)
+        starts[axis], limits[axis], shape[axis] = start, start + size, size
+        part = result if equation.primitive.name == "split" else Var(source.update(shape=tuple(shape)))
+        params = {"start_indices": tuple(starts), "limit_indices": tuple(limits), "strides": None}
+        views.append(equation.replace(primitive=lax.slice_p, params=params, outvars=[part]))
+        if part is not result:
+            params = {"dimensions": (axis,)}
+            views.append(
+                equation.replace(primitive=lax.squeeze_p, params=params, invars=[part], outvars=[result])
+            )
+        start += size
+    return views
 
 
 def apply_view(equation: JaxprEqn, view: View) -> list[View | None]:

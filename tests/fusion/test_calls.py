@@ -95,6 +95,7 @@ def write(cache, key):
     return ops.copy(ops.rms_norm(key, None), cache)
 
 
+@pytest.mark.smoke
 def test_outside_jit_a_ref_and_a_donated_array_change_in_place(implementation, normal):
     key = normal("float16", 8)
     ref, array = jax.new_ref(jnp.zeros((99, 8), "float16")), jnp.zeros((99, 8), "float16")
@@ -161,6 +162,7 @@ def test_vmap_and_grad_give_what_the_plain_function_does(implementation, argumen
         )
 
 
+@pytest.mark.smoke
 @pytest.mark.providers("cpu")
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_sharded_operands_outside_shard_map_run_one_by_one(implementation, arguments, kind, caplog):

@@ -102,6 +102,7 @@ def test_derivatives_match_the_formula(implementation, normal, name):
 
 
 @native
+@pytest.mark.smoke
 def test_derivatives_pass_through_vmap_and_views(implementation, normal):
     def member(x, residual, weight):
         both = jax.new_ref(jnp.stack([x, residual]))
