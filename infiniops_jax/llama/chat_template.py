@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from infiniops_jax.llama.files import ModelFiles
+from infiniops_jax.llama.hub import NotCachedError
 from infiniops_jax.llama.rendered_chat import RenderedChat, Template
 from infiniops_jax.llama.settings import Settings
 
@@ -16,7 +17,13 @@ class ChatTemplate:
     """It is compiled on first use, so that a broken one does not keep a model from loading."""
 
     def __init__(self, files: ModelFiles) -> None:
-        self.sources = {name: text for name, path in _FILES.items() if (text := files.text(path)) is not None}
+        self.sources: dict[str, str] = {}
+        self._not_cached: str | None = None
+        try:
+            texts = {name: files.text(path) for name, path in _FILES.items()}
+            self.sources = {name: text for name, text in texts.items() if text is not None}
+        except NotCachedError as error:  # Only a chat needs the template.
+            self._not_cached = str(error)
         self._files = _FILES if self.sources else dict.fromkeys(_FILES, "tokenizer_config.json")
         with files.settings("tokenizer_config.json") as settings:
             self.sources = self.sources or _named_sources(settings)
@@ -26,6 +33,8 @@ class ChatTemplate:
                 self.special_tokens |= _special_tokens(token_map)
 
     def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> RenderedChat:
+        if self._not_cached:
+            raise NotCachedError(self._not_cached)
         name = "tool_use" if variables.get("tools") is not None and "tool_use" in self.sources else "default"
         if name not in self.sources:
             raise ValueError("the model has no chat template")

@@ -1,6 +1,7 @@
 """The public face of the models: prompts in, results out."""
 
 import os
+import reprlib
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
@@ -17,7 +18,7 @@ from infiniops_jax.llama.engine import Engine
 from infiniops_jax.llama.files import ModelFiles
 from infiniops_jax.llama.options import DTYPE_NAMES, Options, require_choice, require_count, samplings
 from infiniops_jax.llama.pool import pages_for
-from infiniops_jax.llama.prompts import Chat, as_list, is_conversation, token_ids
+from infiniops_jax.llama.prompts import Chat, as_list, begins_answer, is_conversation, token_ids
 from infiniops_jax.llama.request import Request, Sampling
 from infiniops_jax.llama.runner import Runner
 from infiniops_jax.llama.shapes import Limits
@@ -79,7 +80,7 @@ class LLM:
         dtype = dtype if isinstance(dtype, str) else np.dtype(dtype).name
         require_choice("dtype", dtype, list(DTYPE_NAMES))
         require_choice("load_format", load_format, ("auto", "dummy"))
-        require_choice("kv_cache_dtype", kv_cache_dtype, ("auto", "float16", "bfloat16", *_fp8.FORMATS))
+        require_choice("kv_cache_dtype", kv_cache_dtype, ("auto", *_fp8.FORMATS, "float16", "bfloat16"))
         require_count("tensor_parallel_size", tensor_parallel_size, least=1)
         if kv_cache_tokens is not None:
             require_count("kv_cache_tokens", kv_cache_tokens, least=2)
@@ -177,7 +178,8 @@ class LLM:
         for index, conversation in enumerate(conversations):
             if not is_conversation(conversation):
                 raise ValueError(
-                    f"Conversation {index} must be a list of messages with a 'role', got {conversation!r}."
+                    f"Conversation {index} must be a list of messages with a 'role', "
+                    f"got {reprlib.repr(conversation)}."
                 )
         checked = Options(**options)
         variables = _template_variables(chat_template_kwargs, tools, continue_final_message)
@@ -201,7 +203,9 @@ class LLM:
         checked = Options(**options)
         variables = _template_variables(chat_template_kwargs, tools, continue_final_message)
         if (tools is not None or continue_final_message) and not is_conversation(prompt):
-            raise ValueError(f"`tools` and `continue_final_message` need a conversation, got {prompt!r:.60}.")
+            raise ValueError(
+                f"`tools` and `continue_final_message` need a conversation, got {reprlib.repr(prompt)}."
+            )
         (completion,) = self._prepare(
             [Chat(prompt, variables) if is_conversation(prompt) else prompt], checked
         )
@@ -237,7 +241,7 @@ class LLM:
         request = Request(
             tokens, new_tokens, frozenset() if options.ignore_eos else self._end_tokens, sampling
         )
-        return Completion(request, self.tokenizer, isinstance(prompt, Chat), options.stop, self._end_tokens)
+        return Completion(request, self.tokenizer, begins_answer(prompt), options.stop, self._end_tokens)
 
     def _results(self, completions: Sequence[Completion]) -> list[Result]:
         by_index = dict(self._as_completed(completions))
@@ -261,15 +265,13 @@ class LLM:
 
     def _pieces(self, completion: Completion) -> Generator[str, None, None]:
         """The text that each step adds, which may be none."""
-        request, stream, shown = completion.request, completion.watch_text(), 0
+        request, stream = completion.request, completion.watch_text()
         with self._engine.serving([request]):
             while not request.finish_reason:
                 self._engine.advance()
-                piece = stream.text[shown:]
-                shown += len(piece)
-                yield piece
+                yield stream.read()
         stream.finish()
-        yield stream.text[shown:]
+        yield stream.read()
 
 
 def _template_variables(

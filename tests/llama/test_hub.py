@@ -187,6 +187,17 @@ def test_a_file_that_was_never_fetched_is_not_taken_as_absent(hub, lose_hub, che
     assert not hub.waits
 
 
+def test_a_template_that_was_never_fetched_stops_only_chats(hub, lose_hub, checkpoint):
+    edit_json(checkpoint / GENERATION, eos_token_id=7)
+    hub.push(checkpoint)
+    fill_file_by_file(checkpoint, None)
+    lose_hub()
+    llm = LLM(NAME)
+    assert len(llm.generate("Hi", max_new_tokens=1)[0].token_ids) == 1
+    with pytest.raises(OSError, match=f"{TEMPLATE} of '{NAME}' is not in the cache"):
+        llm.chat([{"role": "user", "content": "Hi"}])
+
+
 def test_special_tokens_that_only_an_unfetched_map_could_name_are_not_guessed(hub, lose_hub, checkpoint):
     edit_json(checkpoint / "tokenizer_config.json", bos_token=...)
     hub.push(checkpoint)

@@ -81,7 +81,7 @@ def test_a_file_that_is_cut_off_is_named(checkpoint, name):
         (
             {"kv_cache_dtype": "int8"},
             ValueError,
-            "`kv_cache_dtype` must be one of auto, .*fp8, .* got 'int8'",
+            "`kv_cache_dtype` must be one of auto, fp8, .* got 'int8'",
         ),
     ],
 )

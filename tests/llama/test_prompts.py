@@ -1,13 +1,14 @@
 """The forms that a prompt takes, and `llm.tokenizer`."""
 
+import itertools
 from collections import UserDict
 
 import numpy as np
 import pytest
 
-from infiniops_jax.llama import LLM, prompts
+from infiniops_jax.llama import LLM
 from support.checkpoints import BEGIN, edit_json, write_checkpoint
-from support.made_tokenizers import backend, load, user
+from support.made_tokenizers import backend, ids_of, load, user
 
 FEW = {"max_new_tokens": 3}
 
@@ -81,11 +82,17 @@ def test_the_model_ends_at_the_tokenizers_end_token(llm):
     assert any(result.token_ids[-1] == 256 and result.finish_reason == "stop" for result in results)
 
 
-def test_only_a_new_message_begins_an_answer():
-    chat = [user("Hi"), {"role": "assistant", "content": "The"}]
-    assert prompts.begins_answer(prompts.Chat(chat, {}))
-    assert not prompts.begins_answer(prompts.Chat(chat, {"continue_final_message": True}))
-    assert not prompts.begins_answer("Hi")
+def test_only_a_new_message_loses_its_first_space(tmp_path, monkeypatch):
+    made = backend("prepend")
+    load(write_checkpoint(tmp_path, "float16", vocab_size=made.get_vocab_size()), made)
+    llm, chat = LLM(tmp_path), [user("Hi"), {"role": "assistant", "content": "red"}]
+    tokens = itertools.cycle(ids_of(made, " fox", " ran"))
+    monkeypatch.setattr(llm._runner, "launch", lambda *_: None)
+    monkeypatch.setattr(llm._runner, "read", lambda: ([next(tokens)], [0.0]))
+    assert llm.generate("red", max_new_tokens=2)[0].text == " fox ran"
+    assert "".join(llm.stream("red", max_new_tokens=2)) == " fox ran"
+    assert llm.chat(chat, continue_final_message=True, max_new_tokens=2)[0].text == " fox ran"
+    assert llm.chat(chat[:1], max_new_tokens=2)[0].text == "fox ran"
 
 
 @pytest.mark.parametrize("unit", [" fox", "<|im_start|>", "<" + "long " * 9 + ">"])
