@@ -112,7 +112,7 @@ build_for_gpus() {
   done
   PATH=$VIRTUAL_ENV/bin:$scratch/$1/path INFINIOPS_CUDA=ON \
     CUDAFLAGS="-Xptxas=--warn-on-spills -isystem $checkout/tests/cuda_build/glibc_2.42" \
-    install_package -v &> "$scratch/build.log" || fail "$(tail -100 "$scratch/build.log")"
+    pip install -v . &> "$scratch/build.log" || fail "$(tail -100 "$scratch/build.log")"
   grep "CUDA compiler: .*/nvidia/cu13/bin/nvcc" "$scratch/build.log" || fail "The build did not use the compiler's wheels."
   infiniops-jax info | grep "($2)" || fail "The CUDA module did not load, or is not for $2."
 }
@@ -127,13 +127,13 @@ lane_cuda_build() {
 
 lane_cuda_build_all() { build_for_gpus cuda-build-all "80, 90a-real, 100-real, 120-real"; }
 
-# The documented install, isolated, against torch's files alone and a stand-in for flash-attn.
+# The documented install, in pip's isolation, against torch's files alone and a stand-in for flash-attn.
 lane_adapter_build() {
   enter_new_environment adapter-build
   install_requirements test
   pip install -q --no-deps --no-compile torch==2.14.1
   python tests/support/libraries.py "$(python -c "import sysconfig; print(sysconfig.get_path('purelib'))")"
-  INFINIOPS_FLASH_ATTN=ON INFINIOPS_OPS=flash_attn_varlen_func,flash_attn_with_kvcache install_package -q
+  INFINIOPS_FLASH_ATTN=ON INFINIOPS_OPS=flash_attn_varlen_func,flash_attn_with_kvcache pip install -q .
   pytest tests/adapter/test_files.py
 }
 

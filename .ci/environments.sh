@@ -43,7 +43,7 @@ install_requirements() {
   uv pip install -q -r pyproject.toml "${@/#/--extra=}" "jax==$(oldest_jax)" "jaxlib==$(oldest_jax)"
 }
 
-# Builds the checkout in isolation, with these options of uv's. --no-cache would also drop the downloads.
+# Builds the checkout anew and in isolation, with these options of uv's.
 install_package() { uv pip install --no-deps --reinstall-package infiniops-jax "$@" .; }
 
 # Installs the checkout, or INFINIOPS_WHEEL, beside the packages of a host that has no network.
