@@ -24,7 +24,11 @@ def blocks(page, language):
 def test_a_pages_code_runs(implementation, page):
     code = blocks(page, "python")
     assert code
-    exec(compile("\n".join(code), page, "exec"), {})
+    names = {}
+    for block in sorted(code, key=lambda block: "flax" in block):
+        if "flax" in block:  # It may not import for a while after a release of JAX.
+            pytest.importorskip("flax.nnx", exc_type=ImportError)
+        exec(compile(block, page, "exec"), names)
 
 
 def bare_signature(function):

@@ -6,7 +6,7 @@ from collections import UserDict
 import numpy as np
 import pytest
 
-from infiniops_jax.llama import LLM
+from infiniops_jax.llama import LLM, prompts
 from support.checkpoints import BEGIN, edit_json, write_checkpoint
 from support.made_tokenizers import backend, ids_of, load, user
 
