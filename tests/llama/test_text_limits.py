@@ -131,7 +131,7 @@ def test_each_is_refused_within_the_caps():
     script = (
         f"import runpy, sys; sys.path.insert(0, {tests!r}); runpy.run_path({__file__!r}, None, '__main__')"
     )
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
+    done = subprocess.run([sys.executable, "-Pc", script], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     errors = json.loads(done.stdout)
     expected = {name: error for name, (_, error) in (PROMPTS | TEMPLATES).items()}
