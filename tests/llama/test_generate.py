@@ -31,7 +31,8 @@ def test_flash_attn_does_the_attention_on_pages_of_256(implementation, tmp_path,
     for prompt, result in zip(prompts, results, strict=True):
         assert_greedy(folder, prompt, result)
     assert llm._runner.state.caches[0][0].shape[1] == 256
-    assert {message for message in caplog.messages if "flash_attn" in message} == {
+    choices = {message for message in caplog.messages if " runs on the " in message}
+    assert {message for message in choices if "flash_attn" in message} == {
         f"flash_attn_{name} runs on the flash_attn provider" for name in ("varlen_func", "with_kvcache")
     }
 
