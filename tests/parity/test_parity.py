@@ -31,7 +31,9 @@ def test_smollm_gets_the_same_chat_prompt(implementation):
     prompt = transformers.AutoTokenizer.from_pretrained(SMOLLM).apply_chat_template(
         chat, add_generation_prompt=True
     )
-    llm = LLM(SMOLLM, implementation=implementation)
+    # With the prefix cache, the second call would sum in another order.
+    llm = LLM(SMOLLM, implementation=implementation, prefix_caching=False)
+    assert llm.tokenizer.apply_chat_template(chat) == prompt["input_ids"]
     assert llm.chat(chat, max_new_tokens=64) == llm.generate([prompt["input_ids"]], max_new_tokens=64)
 
 
