@@ -43,8 +43,8 @@ class Request:
     def fail(self) -> None:
         """End it, because the logits for its next token were not finite."""
         self.error = (
-            f"The logits for new token {len(self.logprobs) + 1} were not finite. Either the weights are not, "
-            "or an activation overflowed, as it may in float16: then use bfloat16 or float32."
+            f"The logits for new token {len(self.logprobs) + 1} were not finite, because an activation "
+            "overflowed or the weights are damaged. If the model runs in float16, try bfloat16."
         )
         self.finish_reason = "error"
 
