@@ -21,11 +21,7 @@ class Job:
         self, llm: LLM, entries: Sequence[Entry], flag_options: Mapping[str, Any], no_chat_template: bool
     ) -> None:
         self.entries, self._llm = entries, llm
-        as_chat = llm.tokenizer and llm.tokenizer.chat_template is not None and not no_chat_template
-        prompts = [
-            Chat([{"role": "user", "content": prompt}], {}) if as_chat and isinstance(prompt, str) else prompt
-            for prompt in (entry.prompt for entry in entries)
-        ]
+        prompts = [entry.prompt if no_chat_template else self._as_chat(entry.prompt) for entry in entries]
         self._options = _options_of_each(entries, flag_options)
         # Even those that a rerun skips, since a prompt's index is a part of its seed.
         self._completions = llm._prepare(prompts, self._options, name=lambda index: entries[index].place)
@@ -63,6 +59,13 @@ class Job:
         if context <= pool:
             return f"the end of the model's context of {context:,} tokens"
         return f"the end of the KV cache of {pool:,} tokens (see --kv-cache-tokens)"
+
+    def _as_chat(self, prompt: Any) -> Any:
+        """A text is one user message, if the model has a template."""
+        tokenizer = self._llm.tokenizer
+        if isinstance(prompt, str) and tokenizer and tokenizer.chat_template is not None:
+            return Chat([{"role": "user", "content": prompt}], {})
+        return prompt
 
     def _warn_of_unused_tools(self) -> None:
         chats = ((entry.place, entry.prompt) for entry in self.entries if isinstance(entry.prompt, Chat))

@@ -32,15 +32,17 @@ class ChatTemplate:
             with files.settings("special_tokens_map.json") as token_map:
                 self.special_tokens |= _special_tokens(token_map)
 
-    def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> RenderedChat:
+    def source(self, name: str) -> str | None:
+        """None if the model has no such template. A `NotCachedError` if there is no telling."""
         if self._not_cached:
             raise NotCachedError(self._not_cached)
+        return self.sources.get(name)
+
+    def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> RenderedChat:
         name = "tool_use" if variables.get("tools") is not None and "tool_use" in self.sources else "default"
-        if name not in self.sources:
+        if (source := self.source(name)) is None:
             raise ValueError("the model has no chat template")
-        return RenderedChat(
-            Template(self.sources[name], self._files[name], self.special_tokens), conversation, variables
-        )
+        return RenderedChat(Template(source, self._files[name], self.special_tokens), conversation, variables)
 
 
 def _named_sources(settings: Settings) -> dict[str, str]:

@@ -27,7 +27,6 @@ class Tokenizer:
     """A model's tokenizer and chat template.
 
     Attributes:
-        chat_template: The template's source, or `None` if the model has none.
         end_tokens: The id of the tokenizer's `eos_token`, if it names one.
     """
 
@@ -47,9 +46,13 @@ class Tokenizer:
         self._control = ControlTokens(
             self._backend, [*named.values(), *_listed_spellings(settings)], self._template.sources.values()
         )
-        self.chat_template = self._template.sources.get("default")
         end = self._backend.token_to_id(named["eos_token"]) if "eos_token" in named else None
         self.end_tokens = frozenset(() if end is None else (end,))
+
+    @property
+    def chat_template(self) -> str | None:
+        """The template's source, or `None` if the model has none."""
+        return self._template.source("default")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """The ids that `generate` runs for `text`. A special token's spelling gives that token."""

@@ -11,6 +11,7 @@ from infiniops_jax.llama.checkpoint import Safetensors
 from infiniops_jax.llama.config import read_config
 from infiniops_jax.llama.files import ModelFiles
 from support.checkpoints import END, edit_json, shard
+from support.command_line import assert_one_error_line
 from support.hub import NAME, MockHub, closed_port, write_cache
 
 GENERATION, TEMPLATE, TOKEN_MAP = "generation_config.json", "chat_template.jinja", "special_tokens_map.json"
@@ -196,6 +197,19 @@ def test_a_template_that_was_never_fetched_stops_only_chats(hub, lose_hub, check
     assert len(llm.generate("Hi", max_new_tokens=1)[0].token_ids) == 1
     with pytest.raises(OSError, match=f"{TEMPLATE} of '{NAME}' is not in the cache"):
         llm.chat([{"role": "user", "content": "Hi"}])
+
+
+def test_the_command_does_not_take_an_unfetched_template_for_none(hub, lose_hub, checkpoint, cli, tmp_path):
+    edit_json(checkpoint / GENERATION, eos_token_id=7)
+    edit_json(checkpoint / "tokenizer_config.json", chat_template=...)
+    hub.push(checkpoint)
+    fill_file_by_file(checkpoint, None)
+    lose_hub()
+    command = "generate", "--model", NAME, "--max-new-tokens", 1
+    assert_one_error_line(*cli(*command, "--prompt", "Hi"), f"{TEMPLATE} of '{NAME}' is not in the cache")
+    assert cli(*command, "--prompt", "Hi", "--no-chat-template")[0] == 0
+    (ids := tmp_path / "ids.jsonl").write_text('{"token_ids": [1, 2]}')
+    assert cli(*command, "--prompts-file", ids)[0] == 0
 
 
 def test_special_tokens_that_only_an_unfetched_map_could_name_are_not_guessed(hub, lose_hub, checkpoint):
