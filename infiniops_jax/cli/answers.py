@@ -1,7 +1,6 @@
 """How results look on stdout, and what stderr says about those that were cut or failed."""
 
 import json
-import math
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,9 +15,8 @@ _PLACES_NAMED = 5
 
 
 def as_record(index: int, entry: Entry, result: Result) -> dict[str, Any]:
-    logprobs = [value if math.isfinite(value) else None for value in result.logprobs]  # JSON has no NaN.
     own_id = {} if entry.id is None else {"id": entry.id}
-    return {"index": index, **own_id, **vars(result), "logprobs": logprobs}
+    return {"index": index, **own_id, **vars(result)}
 
 
 def heading(entries: Sequence[Entry], index: int) -> str:

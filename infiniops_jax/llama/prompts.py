@@ -41,8 +41,7 @@ def token_ids(prompt: Any, tokenizer: Tokenizer | None, vocabulary: int, max_tok
         if isinstance(prompt, Chat):
             prompt = tokenizer._encode_chat(prompt.messages, prompt.variables, max_tokens)
         else:
-            tokenizer._check_text(prompt, max_tokens)
-            prompt = tokenizer.encode(prompt)
+            prompt = tokenizer._encode_text(prompt, max_tokens)
     tokens = np.asarray(prompt)
     if tokens.size == 0:
         raise ValueError("it is empty, and must have at least 1 token")

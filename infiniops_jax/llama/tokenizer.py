@@ -58,8 +58,7 @@ class Tokenizer:
         """The ids that `generate` runs for `text`. A special token's spelling gives that token."""
         if not isinstance(text, str):
             raise ValueError(f"`text` must be a string, got {reprlib.repr(text)}.")
-        self._check_text(text, None)
-        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        return self._encode_text(text, None, add_special_tokens)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without special tokens, the end token or an unfinished last character."""
@@ -91,6 +90,10 @@ class Tokenizer:
             return self._encode_chat(messages, variables, None)
         except ValueError as error:
             raise ValueError(f"The conversation: {error}.") from None
+
+    def _encode_text(self, text: str, max_tokens: int | None, add_special_tokens: bool = True) -> list[int]:
+        self._check_text(text, max_tokens)
+        return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     def _encode_chat(
         self, messages: Conversation, variables: Mapping[str, Any], max_tokens: int | None
