@@ -14,10 +14,10 @@ import numpy as np
 from peer_llama_cpp import SETTINGS, LlamaCpp
 
 from infiniops_jax import providers
+from infiniops_jax.checkpoint.files import ModelFiles
 from infiniops_jax.cli.flags import DEFAULT_MODEL, positive
 from infiniops_jax.llama import LLM
-from infiniops_jax.llama.config import Config, read_config
-from infiniops_jax.llama.files import ModelFiles
+from infiniops_jax.models.config import Config, read_config
 
 Seconds = dict[str, list[float]]  # Of ours, and of each of the peer's settings.
 

@@ -49,7 +49,7 @@ import sys, jax, numpy
 vars(jax.sharding).pop("SingleDeviceSharding", None)
 vars(jax.sharding).pop("__getattr__", None)
 import infiniops_jax as ops
-from infiniops_jax.llama.device import pick_devices
+from infiniops_jax.engine.devices import pick_devices
 x = jax.device_put(numpy.float32([1, 3, 2]), pick_devices("cpu", 1).sharding())
 assert ops.fuse(ops.argmax)(x) == 1
 assert "flax" not in sys.modules

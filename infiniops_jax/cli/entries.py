@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from infiniops_jax.llama.json_text import parse_json
+from infiniops_jax.checkpoint.json_text import parse_json
 from infiniops_jax.llama.options import Options
 from infiniops_jax.llama.prompts import Chat, is_conversation
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from infiniops_jax.checkpoint.json_text import MAX_NESTING, parse_json
 from infiniops_jax.cli.text_input import MAX_PROMPT_CHARACTERS, too_long
-from infiniops_jax.llama.json_text import MAX_NESTING, parse_json
 
 _SPACE = re.compile(r"[\s\ufeff]*")
 _DECODER = json.JSONDecoder()

@@ -15,8 +15,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from infiniops_jax.checkpoint.json_text import parse_json
 from infiniops_jax.cli.entries import Entry
-from infiniops_jax.llama.json_text import parse_json
 from infiniops_jax.llama.prompts import Chat
 
 VERSION = 1

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from infiniops_jax.llama.detokenizer import Detokenizer
-from infiniops_jax.llama.request import Request
-from infiniops_jax.llama.text import TextStream
-from infiniops_jax.llama.tokenizer import Tokenizer
+from infiniops_jax.engine.request import Request
+from infiniops_jax.text.detokenizer import Detokenizer
+from infiniops_jax.text.stream import TextStream
+from infiniops_jax.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from infiniops_jax.llama import shares
-from infiniops_jax.llama.cache_size import pool_tokens
-from infiniops_jax.llama.checkpoint import RandomTensors, Safetensors
+from infiniops_jax.checkpoint.files import ModelFiles
+from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
+from infiniops_jax.engine.cache_size import pool_tokens
+from infiniops_jax.engine.core import Engine
+from infiniops_jax.engine.devices import check_implementation, pick_devices, pick_page_size
+from infiniops_jax.engine.pool import pages_for
+from infiniops_jax.engine.request import Request, Sampling
+from infiniops_jax.engine.runner import Runner
+from infiniops_jax.engine.shapes import Limits
 from infiniops_jax.llama.completion import Completion, Result
-from infiniops_jax.llama.config import read_config
-from infiniops_jax.llama.device import check_implementation, pick_devices, pick_page_size
-from infiniops_jax.llama.engine import Engine
-from infiniops_jax.llama.files import ModelFiles
 from infiniops_jax.llama.options import DTYPE_NAMES, Options, require_choice, require_count, samplings
-from infiniops_jax.llama.pool import pages_for
 from infiniops_jax.llama.prompts import Chat, as_list, begins_answer, is_conversation, token_ids
-from infiniops_jax.llama.request import Request, Sampling
-from infiniops_jax.llama.runner import Runner
-from infiniops_jax.llama.shapes import Limits
-from infiniops_jax.llama.tokenizer import Conversation, Tokenizer
-from infiniops_jax.llama.weights import load_weights
+from infiniops_jax.models import sharding
+from infiniops_jax.models.config import read_config
+from infiniops_jax.models.weights import load_weights
 from infiniops_jax.ops import _fp8
+from infiniops_jax.text.tokenizer import Conversation, Tokenizer
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 
@@ -90,14 +90,14 @@ class LLM:
 
         files = ModelFiles(model, revision)
         self._config = read_config(files)
-        shares.check_size(self._config, tensor_parallel_size)
+        sharding.check_size(self._config, tensor_parallel_size)
         self._devices = devices = pick_devices(implementation, tensor_parallel_size)
         self.tokenizer = Tokenizer(path, files) if (path := files.find("tokenizer.json")) else None
         self._end_tokens = self._config.end_tokens.union(self.tokenizer.end_tokens if self.tokenizer else ())
         tensors = RandomTensors() if load_format == "dummy" else Safetensors(files)
         weights = load_weights(self._config, tensors, DTYPE_NAMES[dtype], devices)
 
-        share, page_size = shares.local_config(self._config, devices.size), pick_page_size(implementation)
+        share, page_size = sharding.local_config(self._config, devices.size), pick_page_size(implementation)
         cache_dtype = _fp8.FORMATS.get(kv_cache_dtype, weights.embedding.dtype)
         if kv_cache_dtype not in ("auto", cache_dtype.name, *_fp8.FORMATS):
             raise ValueError(

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from infiniops_jax.llama.device import Devices
-from infiniops_jax.llama.request import GREEDY, Sampling
-from infiniops_jax.llama.weights import DTYPES
+from infiniops_jax.engine.devices import Devices
+from infiniops_jax.engine.request import GREEDY, Sampling
+from infiniops_jax.models.weights import DTYPES
 
 # What `dtype` takes, vLLM's other names included, and what each means.
 DTYPE_NAMES = {name: name for name in ("auto", *DTYPES)} | {"half": "float16", "float": "float32"}

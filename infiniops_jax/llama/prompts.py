@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from infiniops_jax.llama.messages import is_conversation as is_conversation
-from infiniops_jax.llama.tokenizer import Tokenizer
+from infiniops_jax.text.messages import is_conversation as is_conversation
+from infiniops_jax.text.tokenizer import Tokenizer
 
 
 class Chat(NamedTuple):

@@ -8,11 +8,11 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from infiniops_jax.llama.checkpoint import RandomTensors, Safetensors
-from infiniops_jax.llama.config import read_config
-from infiniops_jax.llama.device import Devices
-from infiniops_jax.llama.files import ModelFiles
-from infiniops_jax.llama.weights import load_weights
+from infiniops_jax.checkpoint.files import ModelFiles
+from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
+from infiniops_jax.engine.devices import Devices
+from infiniops_jax.models.config import read_config
+from infiniops_jax.models.weights import load_weights
 from support import in_float64
 
 END, BEGIN = 256, 257  # After the 256 bytes.

@@ -5,11 +5,11 @@ import json
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers, processors
 
+from infiniops_jax.checkpoint.files import ModelFiles
+from infiniops_jax.engine.request import Request
 from infiniops_jax.llama.completion import Completion
-from infiniops_jax.llama.files import ModelFiles
 from infiniops_jax.llama.prompts import Chat, token_ids
-from infiniops_jax.llama.request import Request
-from infiniops_jax.llama.tokenizer import Tokenizer
+from infiniops_jax.text.tokenizer import Tokenizer
 
 SENTENCEPIECE = ["prepend", "metaspace first", "metaspace always"]
 KINDS = ["byte level", *SENTENCEPIECE]

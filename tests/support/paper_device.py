@@ -5,9 +5,9 @@ import zlib
 from collections import deque
 from typing import NamedTuple
 
-from infiniops_jax.llama.engine import Engine
-from infiniops_jax.llama.feeds import DecodeFeed, lay_out
-from infiniops_jax.llama.shapes import Limits
+from infiniops_jax.engine.batch_inputs import DecodeFeed, lay_out
+from infiniops_jax.engine.core import Engine
+from infiniops_jax.engine.shapes import Limits
 
 VOCABULARY = 7
 

@@ -1,0 +1,1 @@
+"""Reads a checkpoint's files and tensors. It knows no family."""

@@ -1,0 +1,62 @@
+"""Reads parts of a safetensors file. It is never mapped: mapped pages would count as a second copy."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from infiniops_jax.checkpoint.json_text import parse_json
+
+_MAX_HEADER_MIB = 16  # Room for 100,000 tensors.
+FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    format: str
+
+    def read_into(self, out: np.ndarray, row: int, column: int) -> None:
+        """Fills the matrix `out` with the rectangle that starts there. A vector is one column."""
+        dtype, width = jnp.dtype(FORMATS[self.format]), self.shape[1] if len(self.shape) == 2 else 1
+        direct = out.dtype == dtype and out.flags.c_contiguous
+        stored = out if direct else np.empty(out.shape, dtype)
+        runs = (stored.reshape(1, -1) if out.shape[1] == width else stored).view(np.uint8)
+        with self.path.open("rb", buffering=0) as file:
+            for index, run in enumerate(runs):
+                offset = self.offset + ((row + index) * width + column) * dtype.itemsize
+                while run.size:
+                    if not (count := os.preadv(file.fileno(), [run.data], offset)):
+                        raise ValueError(f"{self.path} was cut off while {self.name} was being read.")
+                    run, offset = run[count:], offset + count
+        if not direct:
+            out[...] = stored
+
+
+def list_tensors(path: Path) -> dict[str, StoredTensor]:
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+    if _MAX_HEADER_MIB << 20 < length < path.stat().st_size:
+        raise ValueError(
+            f"The header of {path} may have at most {_MAX_HEADER_MIB} MiB, got {length:,} bytes."
+        )
+    try:
+        with safe_open(path, framework="numpy"):  # It checks the header, but does not give out offsets.
+            pass
+        with path.open("rb") as file:
+            header, start = parse_json(file.read(8 + length)[8:]), file.tell()
+    except (SafetensorError, ValueError) as error:
+        raise ValueError(f"{path} is damaged or cut off: {error}.") from None
+    return {
+        name: StoredTensor(
+            name, path, start + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"]
+        )
+        for name, entry in header.items()
+        if name != "__metadata__"
+    }

@@ -1,0 +1,1 @@
+"""Runs requests on any model that follows the protocol. It knows no family, file or text."""

@@ -1,0 +1,1 @@
+"""The built-in model families, and what they have in common."""

@@ -1,0 +1,82 @@
+"""Turns a request's tokens into text as they come, and watches for stop strings."""
+
+import io
+from collections.abc import Mapping, Sequence
+
+from infiniops_jax.text.detokenizer import Detokenizer
+
+_FIRST_MARK = 0xD800  # Decoded text has no surrogates, so they can stand for tokens.
+
+
+class TextStream:
+    """`text` only grows. It never holds half a character, or what may become a stop string."""
+
+    def __init__(self, detokenizer: Detokenizer, stops: Sequence[str], textless: Mapping[int, str]) -> None:
+        """`textless` spells the tokens that have no text, so that a stop string can name them."""
+        self.stopped = False
+        self._detokenizer = detokenizer
+        self._text, self._characters_read = io.StringIO(), 0
+        self._held = ""
+        self._in_text = _StopSearch(stops)
+
+        # A second search sees the text with a mark in the place of each token that a stop spells.
+        self._marks: dict[int, str] = {}
+        marked = list(stops)
+        spelled = [token for token, text in textless.items() if text and any(text in stop for stop in stops)]
+        for index, token in enumerate(sorted(spelled, key=lambda token: -len(textless[token]))):
+            self._marks[token] = chr(_FIRST_MARK + index)
+            marked = [stop.replace(textless[token], self._marks[token]) for stop in marked]
+        self._in_marked_text = _StopSearch([stop for stop in marked if stop not in stops])
+        self._remove_marks = dict.fromkeys(map(ord, self._marks.values()))
+
+    @property
+    def text(self) -> str:
+        return self._text.getvalue()
+
+    def read(self) -> str:
+        """The text that has come since the last call."""
+        self._text.seek(self._characters_read)
+        piece = self._text.read()
+        self._characters_read += len(piece)
+        return piece
+
+    def add(self, token: int) -> bool:
+        """Returns whether a stop string has appeared. The text ends before it."""
+        piece = self._detokenizer.decode((token,))
+        found, held = self._in_text.add(piece)
+        if self._marks:
+            found_marked, held_marked = self._in_marked_text.add(self._marks.get(token, piece))
+            # A stop that was found wins over one that has only begun. Otherwise the earlier one does.
+            held_marked = held_marked.translate(self._remove_marks)
+            if (found_marked, len(held_marked)) > (found, len(held)):
+                found, held = found_marked, held_marked
+        pending = self._held + piece
+        self._append(pending[: len(pending) - len(held)])
+        self._held, self.stopped = "" if found else held, found
+        return found
+
+    def finish(self) -> None:
+        """No more tokens come, so what was held back is text."""
+        self._append(self._held)
+        self._held = ""
+
+    def _append(self, piece: str) -> None:
+        self._text.seek(0, io.SEEK_END)
+        self._text.write(piece)
+
+
+class _StopSearch:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
+        self._first_characters = {stop[0] for stop in stops}
+
+    def add(self, piece: str) -> tuple[bool, str]:
+        """Whether a stop has appeared, and the text from where it, or what may become one, begins."""
+        text = self._held + piece
+        if self._first_characters.isdisjoint(text):
+            return False, ""
+        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+            return True, text[min(starts) :]
+        ends = (text[start:] for start in range(len(text)))
+        self._held = next((end for end in ends if any(stop.startswith(end) for stop in self._stops)), "")
+        return False, self._held

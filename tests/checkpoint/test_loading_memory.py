@@ -1,0 +1,70 @@
+"""Peak memory while loading, in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from support.checkpoints import write_checkpoint
+
+# The first model, of a few blocks, brings in the runtime. ru_maxrss would start at the parent's peak.
+SCRIPT = """
+import json, re, sys
+from pathlib import Path
+import jax
+from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
+from infiniops_jax.models.config import read_config
+from infiniops_jax.engine.devices import Devices
+from infiniops_jax.checkpoint.files import ModelFiles
+from infiniops_jax.models.weights import load_weights
+
+small, large, dtype, load_format, platform, size = sys.argv[1:]
+jax.config.update("jax_num_cpu_devices", int(size))
+devices = Devices(jax.devices(platform)[: int(size)])
+
+def load(folder):
+    files = ModelFiles(folder)
+    tensors = RandomTensors() if load_format == "dummy" else Safetensors(files)
+    return jax.block_until_ready(load_weights(read_config(files), tensors, dtype, devices))
+
+def host(key):
+    return int(re.search(key + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+load(small)
+before = host("VmRSS")
+weights = load(large)
+print(json.dumps({
+    "weights": sum({id(array): array.nbytes for array in jax.tree.leaves(weights)}.values()),
+    "host": host("VmHWM") - before,
+    "device": (devices.first_local.memory_stats() or {}).get("peak_bytes_in_use", 0),
+}))
+"""
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """The second is 160 MB in float32, and its tied embedding is 98% of it."""
+    return [
+        write_checkpoint(tmp_path_factory.mktemp("model"), "float32", vocab_size=size)
+        for size in (24_000, 420_000)
+    ]
+
+
+@pytest.mark.providers("cpu", "cuda")
+@pytest.mark.parametrize(
+    ("dtype", "load_format", "size"),
+    [("float32", "auto", 1), ("bfloat16", "auto", 2), ("bfloat16", "dummy", 1)],
+)
+def test_the_peak_is_under_the_weights_and_a_quarter(folders, implementation, dtype, load_format, size):
+    arguments = *folders, dtype, load_format, implementation, size if implementation == "cpu" else 1
+    # Without JAX's usual single region, its allocator would count the table as the next power of two.
+    region = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.05"}
+    output = subprocess.check_output(
+        [sys.executable, "-P", "-c", SCRIPT, *map(str, arguments)], env=os.environ | region
+    )
+    peak = json.loads(output)
+    print(peak)
+    assert 0.8 < peak["host" if implementation == "cpu" else "device"] / peak["weights"] < 1.25
+    assert peak["host"] < 1.25 * peak["weights"]

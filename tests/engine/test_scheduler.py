@@ -1,0 +1,220 @@
+"""The scheduler, its feeds and the engine, on a device with no model."""
+
+from contextlib import ExitStack, suppress
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from infiniops_jax.engine.request import GREEDY, Request, Sampling
+from infiniops_jax.engine.shapes import Limits
+from support.paper_device import NO_OVERFLOW, VOCABULARY, Overflow, alone, paper_engine
+
+
+def finish(engine, requests):
+    for _ in range(20_000):
+        if all(request.finish_reason for request in requests):
+            return
+        engine.advance()
+    raise AssertionError("the requests never ended")
+
+
+def serve(engine, requests):
+    with engine.serving(requests):
+        finish(engine, requests)
+    assert_as_alone(requests, engine.runner.overflow)
+    assert_no_page_is_held(engine)
+
+
+def assert_as_alone(requests, overflow):
+    for request in requests:
+        tokens, logprobs = alone(request, overflow)
+        made = len(request.logprobs) if request.finish_reason == "cancelled" else len(logprobs)
+        assert request.tokens.tolist() == tokens[: request.prompt_length + made]
+        assert request.logprobs.tolist() == logprobs[:made]
+        if request.finish_reason != "cancelled":
+            unless_stopped = "length" if len(tokens) == request.max_length else "error"
+            assert request.finish_reason == (
+                "stop" if made and tokens[-1] in request.end_tokens else unless_stopped
+            )
+
+
+def assert_no_page_is_held(engine):
+    pool = engine.scheduler.pool
+    assert (pool.available, engine.scheduler.running, list(engine.scheduler.waiting)) == (pool.limit, [], [])
+
+
+def draw_requests(random, stems, room):
+    requests = []
+    for _ in range(random.randint(1, 12)):
+        prompt = random.choice(stems)[: random.randint(0, room)]
+        prompt = [*prompt, *random.choices(range(VOCABULARY), k=random.randint(not prompt, 9))][: room - 1]
+        new_tokens = min(random.choice([0, 1, 2, 7, 30, 200]), room - len(prompt))
+        sampling = random.choice([GREEDY, Sampling(random.getrandbits(32), 1.0)])
+        requests.append(Request(prompt, new_tokens, frozenset(random.choice([[], [0]])), sampling))
+    return requests
+
+
+@settings(max_examples=250, derandomize=True, deadline=None)
+@given(st.randoms(use_true_random=True))
+def test_any_calls_in_any_pool_give_each_request_what_it_gets_alone(random):
+    """Calls overlap, are dropped, are interrupted and overflow, at any point of each other's work."""
+    page_size, pages, rows = random.choice([1, 2, 4, 16]), random.randint(2, 24), random.choice([1, 2, 8])
+    tokens = random.choice([8, 16, 64])
+    engine = paper_engine(
+        pages,
+        least_pages=random.randint(1, pages),
+        prefix_caching=random.random() < 0.8,
+        overflow=random.choice([NO_OVERFLOW, NO_OVERFLOW, Overflow(6), Overflow(6, window=3)]),
+        page_size=page_size,
+        max_rows=rows,
+        max_tokens=tokens,
+        least_tokens=2,
+        steps_in_flight=random.randint(1, 4),
+        awaits_prompts=random.random() < 0.3,
+    )
+    room, calls, everything = min(page_size * pages, 70), [], []
+    stems = [random.choices(range(VOCABULARY), k=room) for _ in range(2)]
+    for _ in range(random.randint(1, 5)):
+        calls.append((ExitStack(), draw_requests(random, stems, room)))
+        calls[-1][0].enter_context(engine.serving(calls[-1][1]))
+        everything += calls[-1][1]
+        for _ in range(random.choice([0, 1, 3, 40])):
+            engine.advance()
+        stems.append(random.choice(everything).tokens.tolist())  # A chat's next turn.
+        if random.random() < 0.3:
+            calls.pop(random.randrange(len(calls)))[0].close()
+        if random.random() < 0.15:
+            engine.runner.read = lambda: 1 / 0
+            with suppress(ZeroDivisionError):
+                engine.advance()
+            del engine.runner.read
+    finish(engine, everything)
+    assert all(request.finish_reason != "cancelled" for _, requests in calls for request in requests)
+    for stack, _ in calls:
+        stack.close()
+    engine.advance()
+    assert_as_alone(everything, engine.runner.overflow)
+    assert_no_page_is_held(engine)
+    assert all(step.shape.rows <= rows and step.shape.tokens <= tokens for step in engine.runner.steps)
+
+
+def test_a_waiting_request_joins_as_soon_as_one_ends():
+    engine = paper_engine(100, max_rows=2)
+    serve(engine, [Request([1], 40), *(Request([2, 3], 4) for _ in range(10))])
+    assert [len(step.pieces) for step in engine.runner.steps] == [2] * 40
+
+
+def test_a_long_prompt_takes_chunks_while_another_request_decodes():
+    engine = paper_engine(100, max_tokens=16)
+    serve(engine, [Request([1], 9), Request([2] * 60, 1)])
+    counts = [[piece.end - piece.start for piece in step.pieces] for step in engine.runner.steps]
+    assert counts == [[1, 15]] * 4 + [[1]] * 5
+
+
+def test_on_a_cpu_the_first_token_comes_before_a_decode_step_is_sent():
+    engine, request = paper_engine(100, awaits_prompts=Limits.of_cpu(16).awaits_prompts), Request([1, 2], 9)
+    with engine.serving([request]):
+        engine.advance()
+        assert (len(request.logprobs), len(engine.runner.steps)) == (1, 1)
+        engine.advance()
+        assert (len(request.logprobs), len(engine.runner.steps)) == (2, 4)
+
+
+def test_a_prompt_that_gets_one_token_a_step_is_not_taken_for_decoding():
+    serve(paper_engine(100, max_rows=2, max_tokens=2, least_tokens=2), [Request([1], 9), Request([2] * 5, 2)])
+
+
+def test_beside_decoding_rows_a_prompt_is_cut_to_spare_padding():
+    engine = paper_engine(100)
+    serve(engine, [Request([1], 9), Request([2] * 38, 1)])
+    assert [step.shape.tokens for step in engine.runner.steps[:3]] == [32, 8, 0]
+
+
+def test_the_newest_request_is_put_back_and_recomputed():
+    engine = paper_engine(10, prefix_caching=False)
+    old, new = Request([1, 2], 30), Request([3, 4], 30)
+    serve(engine, [old, new])
+    starts = [p.progress.request for step in engine.runner.steps for p in step.pieces if p.start == 0]
+    assert starts == [old, new, new]
+
+
+@pytest.mark.parametrize(("prefix_caching", "first", "second"), [(True, 40 + 6 * 2, 2), (False, 6 * 42, 42)])
+def test_a_prefix_is_computed_once_within_a_call_and_between_calls(prefix_caching, first, second):
+    engine = paper_engine(100, prefix_caching=prefix_caching)
+    serve(engine, [Request([5] * 41 + [last], 1) for last in range(6)])
+    assert engine.runner.tokens_computed == first
+    serve(engine, [Request([5] * 41 + [6], 1)])
+    assert engine.runner.tokens_computed == first + second
+
+
+OVERFLOWS = Overflow(VOCABULARY, spoils_silently=True)  # No row ever makes that token.
+
+
+@pytest.mark.parametrize("new_tokens", [1, 9])
+@pytest.mark.parametrize("max_tokens", [64, 16, 8], ids=["same step", "in flight", "in chunks"])
+def test_pages_that_a_failed_request_wrote_serve_no_other(max_tokens, new_tokens):
+    engine, stem = paper_engine(100, overflow=OVERFLOWS, max_tokens=max_tokens), [1, 2, 3] * 5
+    failed = Request([*stem, VOCABULARY], new_tokens)
+    serve(engine, [failed, *(Request([*stem, last], new_tokens) for last in range(3))])
+    serve(engine, [Request([*stem, 5], new_tokens)])
+    assert failed.finish_reason == "error"
+
+
+def test_pages_that_a_cancelled_request_spoiled_serve_no_other():
+    engine, stem = paper_engine(100, overflow=OVERFLOWS, max_tokens=8), [1, 2, 3] * 5
+    with engine.serving([Request([*stem, VOCABULARY, *stem], 9)]):
+        engine.advance()
+    serve(engine, [Request([*stem, 5], 9)])
+
+
+def test_a_request_that_meets_a_nan_in_shared_pages_runs_again_on_its_own():
+    # The first request ends well, since its NaN has left the window.
+    engine = paper_engine(100, overflow=Overflow(VOCABULARY, window=3))
+    requests = [Request([1, 2, 3, 4, VOCABULARY, 1, 2, 3], 5), Request([1, 2, 3, 4, 5], 5)]
+    serve(engine, requests)
+    assert [request.finish_reason for request in requests] == ["length", "length"]
+
+
+def test_a_failure_recomputes_no_request_that_shares_only_sound_pages():
+    engine, stem = paper_engine(100, overflow=OVERFLOWS), [1] * 8
+    first, sound = Request([*stem, 2], 9), Request([*stem, 3], 9)
+    serve(engine, [first, Request([*stem, VOCABULARY], 9), sound])
+    starts = [p.start for step in engine.runner.steps for p in step.pieces if p.progress.request is sound]
+    assert starts == list(range(8, 17))
+
+
+def test_results_come_as_requests_end():
+    engine, requests = paper_engine(100, max_rows=2), [Request([1], count) for count in (30, 2, 0, 3, 40)]
+    with engine.serving(requests):
+        assert list(engine.as_ended(requests)) == [2, 1, 3, 0, 4]
+
+
+def test_an_answer_is_a_prefix_for_the_next_turn():
+    engine, turn = paper_engine(100), Request([1, 2, 3], 40)
+    serve(engine, [turn])
+    before = engine.runner.tokens_computed
+    serve(engine, [Request([*turn.tokens, 4], 1)])
+    assert engine.runner.tokens_computed - before <= 8
+
+
+def test_rows_that_stay_are_seldom_sent_a_new_feed():
+    engine = paper_engine(1000, page_size=16, least_tokens=64)
+    serve(engine, [Request([1] * length, 300) for length in range(1, 9)])
+    assert (
+        sum(not step.repeats for step in engine.runner.steps) <= 5
+    )  # The prompts, the first decode, and three for pages.
+
+
+def test_a_pool_that_may_grow_takes_only_what_the_requests_need():
+    engine = paper_engine(10**6, least_pages=1, page_size=16)
+    for call in range(3):
+        serve(engine, [Request([call] * 320 + [last], 10) for last in range(7)])
+    assert engine.scheduler.pool.size == 32  # 20 shared pages and 7 others.
+
+
+@pytest.mark.parametrize(("limits", "most"), [(Limits.of_cpu(16), 14), (Limits.of_accelerator(16), 24)])
+def test_there_are_few_shapes(limits, most):
+    sizes = [(r, t) for r in range(1, limits.max_rows + 1) for t in range(r, limits.max_tokens + 1, 3)]
+    assert len({limits.shape(rows, tokens, 1000) for rows, tokens in sizes}) <= most
+    assert len({limits.shape(1, 1, longest) for longest in range(1, 2**18, 500)}) == 5
