@@ -14,9 +14,9 @@ struct RandomKey {
   // What jax.random.fold_in gives: Threefry-2x32, with 20 rounds, of the counter (0, number).
   INFINIOPS_HOST_DEVICE RandomKey FoldIn(uint32_t number) const {
     uint32_t a = high, b = number + low;
-    const auto mix = [&](int turn) {
+    const auto mix = [&](int rotation) {
       a += b;
-      b = (b << turn | b >> (32 - turn)) ^ a;
+      b = (b << rotation | b >> (32 - rotation)) ^ a;
     };
     const uint32_t schedule[3] = {high, low, high ^ low ^ 0x1BD11BDA};
     for (uint32_t step = 1; step <= 5; ++step) {

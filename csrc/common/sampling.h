@@ -15,35 +15,35 @@ namespace infiniops {
 
 // Orders a row's tokens, with no ties: higher for a larger value, then for a lower index. The
 // tokens that a filter keeps are those from some standing up, which is called its floor.
-using Standing = uint64_t;
+using SortKey = uint64_t;
 
-INFINIOPS_HOST_DEVICE Standing StandingOfRank(int32_t rank, uint32_t index) {
-  return Standing{static_cast<uint32_t>(rank) ^ 0x80000000} << 32 | ~index;
+INFINIOPS_HOST_DEVICE SortKey SortKeyOfRank(int32_t rank, uint32_t index) {
+  return SortKey{static_cast<uint32_t>(rank) ^ 0x80000000} << 32 | ~index;
 }
 
-INFINIOPS_HOST_DEVICE Standing StandingOf(float value, uint32_t index) {
-  return StandingOfRank(ArgmaxRank(value), index);
+INFINIOPS_HOST_DEVICE SortKey SortKeyOf(float value, uint32_t index) {
+  return SortKeyOfRank(ArgmaxRank(value), index);
 }
 
-INFINIOPS_HOST_DEVICE uint32_t IndexOf(Standing standing) {
-  return ~static_cast<uint32_t>(standing);
+INFINIOPS_HOST_DEVICE uint32_t IndexOf(SortKey sort_key) {
+  return ~static_cast<uint32_t>(sort_key);
 }
 
-INFINIOPS_HOST_DEVICE int32_t RankOf(Standing standing) { return standing >> 32 ^ 0x80000000; }
+INFINIOPS_HOST_DEVICE int32_t RankOf(SortKey sort_key) { return sort_key >> 32 ^ 0x80000000; }
 
-INFINIOPS_HOST_DEVICE float ValueOf(Standing standing) { return ValueOfRank(RankOf(standing)); }
+INFINIOPS_HOST_DEVICE float ValueOf(SortKey sort_key) { return ValueOfRank(RankOf(sort_key)); }
 
 // The floor that keeps every token.
-INFINIOPS_HOST_DEVICE Standing LowestFloor() { return StandingOf(-INFINITY, UINT32_MAX); }
+INFINIOPS_HOST_DEVICE SortKey LowestCutoff() { return SortKeyOf(-INFINITY, UINT32_MAX); }
 
 // How an entrant does in a race: the highest wins. One with no mass loses to any other.
-INFINIOPS_HOST_DEVICE Standing Finish(float mass, RandomKey race, uint32_t entrant) {
-  return mass > 0 ? StandingOf(mass / race.FoldIn(entrant).Exponential(), entrant) : 0;
+INFINIOPS_HOST_DEVICE SortKey GumbelScore(float mass, RandomKey key, uint32_t index) {
+  return mass > 0 ? SortKeyOf(mass / key.FoldIn(index).Exponential(), index) : 0;
 }
 
-struct ChunkRace {
+struct ChunkDraw {
   float mass;  // Of all the chunks.
-  Standing winner;
+  SortKey winner;
 };
 
 // One row's options.
@@ -104,40 +104,40 @@ struct SampleRows {
   }
 };
 
-struct Drawn {
+struct SampledToken {
   uint32_t token;
   float logprob;
 };
 
-// A `Row` has:
+// A `LogitsRow` has:
 //   vocabulary, best               its length, and its highest standing.
 //   RawMass()                      its mass at temperature 1.
-//   FloorOfTop(k)                  the floor that keeps exactly k tokens.
-//   RaceChunks(floor, key)         among the chunks, each with the mass of its kept tokens.
-//   RaceTokens(chunk, floor, key)  the standing of the kept token that wins in that chunk.
-template <class Row>
-INFINIOPS_HOST_DEVICE Standing DrawKept(Row& row, const SampleOptions& options) {
+//   TopKCutoff(k)                  the floor that keeps exactly k tokens.
+//   DrawChunk(floor, key)         among the chunks, each with the mass of its kept tokens.
+//   DrawToken(chunk, floor, key)  the standing of the kept token that wins in that chunk.
+template <class LogitsRow>
+INFINIOPS_HOST_DEVICE SortKey DrawKept(LogitsRow& row, const SampleOptions& options) {
   const bool has_top_k = options.top_k > 0 && options.top_k < row.vocabulary;
-  Standing floor = has_top_k ? row.FloorOfTop(options.top_k) : LowestFloor(), token = row.best;
+  SortKey cutoff = has_top_k ? row.TopKCutoff(options.top_k) : LowestCutoff(), token = row.best;
   float limit = 0;
   // Top-p keeps a token if the mass above it is below the limit. If it is not, all that top-p keeps
   // is above that token, so the next round draws from there. 1 - ln(top_p) rounds do on average.
   for (uint32_t round = 0;; ++round) {
-    const ChunkRace race = row.RaceChunks(floor, options.key.FoldIn(2 * round));
-    if (round == 0) limit = options.top_p * race.mass;
-    if (race.mass < limit || race.winner == 0) return token;
-    token = row.RaceTokens(IndexOf(race.winner), floor, options.key.FoldIn(2 * round + 1));
+    const ChunkDraw draw = row.DrawChunk(cutoff, options.key.FoldIn(2 * round));
+    if (round == 0) limit = options.top_p * draw.mass;
+    if (draw.mass < limit || draw.winner == 0) return token;
+    token = row.DrawToken(IndexOf(draw.winner), cutoff, options.key.FoldIn(2 * round + 1));
     if (options.top_p == 1 || token >= row.best) return token;
-    floor = token + 1;
+    cutoff = token + 1;
   }
 }
 
-template <class Row>
-INFINIOPS_HOST_DEVICE Drawn Draw(Row& row, const SampleOptions& options) {
+template <class LogitsRow>
+INFINIOPS_HOST_DEVICE SampledToken Draw(LogitsRow& row, const SampleOptions& options) {
   const float largest = ValueOf(row.best);
   if (!(fabsf(largest) <= FLT_MAX) || !options.valid()) return {IndexOf(row.best), NAN};
   const float log_mass = logf(row.RawMass());
-  const Standing token = options.greedy() ? row.best : DrawKept(row, options);
+  const SortKey token = options.greedy() ? row.best : DrawKept(row, options);
   return {IndexOf(token), ValueOf(token) - largest - log_mass};
 }
 

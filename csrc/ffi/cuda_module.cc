@@ -42,21 +42,21 @@ struct CudaProvider : Entries {
 };
 
 // Lets a test see, with no GPU, what the entries would launch on one that it describes.
-struct Rehearsal : Entries {
+struct DryRun : Entries {
   using Resource = xla::DeviceOrdinal;
   static constexpr bool kCapturable = false;
 
   static inline cuda::Device device;
-  static inline std::vector<cuda::RehearsedLaunch> launches;
+  static inline std::vector<cuda::RecordedLaunch> launches;
 
-  static void Start(int multiprocessors, int shared_bytes_per_multiprocessor, bool wgmma) {
-    device = {0, multiprocessors, shared_bytes_per_multiprocessor, 32 << 20, wgmma, wgmma};
+  static void Start(int sm_count, int shared_bytes_per_sm, bool wgmma) {
+    device = {0, sm_count, shared_bytes_per_sm, 32 << 20, wgmma, wgmma};
     launches.clear();
   }
 
-  explicit Rehearsal(int32_t) {
+  explicit DryRun(int32_t) {
     context_.device = device;
-    context_.rehearsal = &launches;
+    context_.dry_run = &launches;
   }
 };
 
@@ -66,14 +66,14 @@ struct Rehearsal : Entries {
 NB_MODULE(_cuda, module) {
   using namespace infiniops;
   ffi::ExportAllHandlers<ffi::CudaProvider>(module);
-  auto rehearsal = module.def_submodule("rehearsal");
-  ffi::ExportAllHandlers<ffi::Rehearsal>(rehearsal);
-  rehearsal.def("start", ffi::Rehearsal::Start);
-  rehearsal.def("launches", [] { return ffi::Rehearsal::launches; });
-  nanobind::class_<cuda::RehearsedLaunch>(rehearsal, "Launch")
-      .def_ro("shared_bytes", &cuda::RehearsedLaunch::shared_bytes)
-      .def_ro("dependent", &cuda::RehearsedLaunch::dependent)
-      .def_ro("reads_early", &cuda::RehearsedLaunch::reads_early);
+  auto dry_run = module.def_submodule("dry_run");
+  ffi::ExportAllHandlers<ffi::DryRun>(dry_run);
+  dry_run.def("start", ffi::DryRun::Start);
+  dry_run.def("launches", [] { return ffi::DryRun::launches; });
+  nanobind::class_<cuda::RecordedLaunch>(dry_run, "Launch")
+      .def_ro("shared_bytes", &cuda::RecordedLaunch::shared_bytes)
+      .def_ro("dependent", &cuda::RecordedLaunch::dependent)
+      .def_ro("reads_early", &cuda::RecordedLaunch::reads_early);
   module.attr("architectures") = INFINIOPS_CUDA_ARCHITECTURES;
   module.attr("cuda_version") = CUDART_VERSION;
   module.def("driver_cuda_version", [] {

@@ -37,6 +37,8 @@ struct AttentionFold {
     }
     for (const RmsNorm* norm : norms) {
       if (!norm) continue;
+      // The kernel reads a norm's weight in the dtype of its input.
+      if (HasWiderWeight(norm->weight, norm->input)) return {};
       if (!fold.q_norm && Undo(norm->input, norm->out, q)) {
         fold.q_norm = *norm;
       } else if (!fold.k_norm && Undo(norm->input, norm->out, k)) {

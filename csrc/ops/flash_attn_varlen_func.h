@@ -9,7 +9,7 @@ namespace infiniops {
 // Sequences count up to the first one whose bounds are not sound. The query rows that remain form
 // one more sequence, the tail: NaN after unsound bounds, else padding.
 struct PackedSequences {
-  struct Sequence {
+  struct Bounds {
     SequenceKind kind;
     int index, first_query, queries, keys;
     SequenceSlots slots;
@@ -21,7 +21,7 @@ struct PackedSequences {
   int max_queries, max_keys;
   BlockTable table;
 
-  INFINIOPS_HOST_DEVICE bool HasSoundBounds(int sequence) const {
+  INFINIOPS_HOST_DEVICE bool HasValidBounds(int sequence) const {
     const int query = query_bounds[sequence], query_end = query_bounds[sequence + 1];
     const int key = key_bounds[sequence], key_end = key_bounds[sequence + 1];
     return (sequence > 0 || query == 0) && query <= query_end && query_end <= total_queries &&
@@ -33,7 +33,7 @@ struct PackedSequences {
     return sequence == 0 ? 0 : query_bounds[sequence];
   }
 
-  INFINIOPS_HOST_DEVICE Sequence Get(int sequence, int tail) const {
+  INFINIOPS_HOST_DEVICE Bounds Get(int sequence, int tail) const {
     const int first_query = FirstQuery(sequence);
     if (sequence == tail) {
       return {tail == batch ? SequenceKind::kPadding : SequenceKind::kBad,

@@ -9,7 +9,7 @@ struct CachedSequences {
   static constexpr int kPaddingLength = -1;
 
   // Keys count from the end of the left pad. Only a normal sequence has any.
-  struct Sequence {
+  struct Lengths {
     SequenceKind kind;
     int length;             // Before the append, with the pad: the first new token's position.
     int first_key;          // The first that is seen or stored.
@@ -25,7 +25,7 @@ struct CachedSequences {
   BlockTable table;
 
   // There is no branch, so that a GPU can overlap the loads of several sequences.
-  INFINIOPS_HOST_DEVICE Sequence Get(int sequence) const {
+  INFINIOPS_HOST_DEVICE Lengths Get(int sequence) const {
     const int given_length = lengths ? lengths[sequence] : capacity;
     const int given_pad = pads ? pads[sequence] : 0;
     const unsigned row = rows ? rows[sequence] : sequence;
@@ -44,7 +44,7 @@ struct CachedSequences {
             static_cast<int>(row * capacity + pad)};
   }
 
-  INFINIOPS_HOST_DEVICE SequenceSlots Slots(int index, const Sequence& sequence) const {
+  INFINIOPS_HOST_DEVICE SequenceSlots Slots(int index, const Lengths& sequence) const {
     return table.Row(index, sequence.first_slot);
   }
 };

@@ -37,7 +37,7 @@ struct Gemm {
   }  // In a layer of `b`.
   int64_t rows() const { return out.shape.DropLast().count(); }
   int64_t width() const { return out.shape[-1]; }
-  int64_t depth() const { return weights().shape[-1]; }
+  int64_t size_k() const { return weights().shape[-1]; }
 
   Status Validate() const {
     INFINIOPS_TRY(ExpectFloats("a", a, 1 + trans_a));
@@ -50,7 +50,7 @@ struct Gemm {
     }
     INFINIOPS_TRY(ExpectDType("b", b, a.dtype));
     INFINIOPS_TRY(Expect("layer", layer, DType::kInt32, {}));
-    if (activations().shape[-1] != depth()) {
+    if (activations().shape[-1] != size_k()) {
       return InvalidArgument("`a` and `b` must agree on the summed axis, got ", a.shape, " and ",
                              b.shape);
     }

@@ -22,27 +22,27 @@ RTX_4090, H100 = (128, 100 * KB, False), (132, 228 * KB, True)
 @pytest.fixture
 def launches(monkeypatch):
     """Makes `cuda` calls on CPU arrays, and returns the kernels that they launch."""
-    rehearsal = providers.CUDA.module.rehearsal
+    dry_run = providers.CUDA.module.dry_run
 
-    class Rehearsing(CudaProvider):
+    class DryRunProvider(CudaProvider):
         platform = "cpu"
 
         def target(self, operator):
-            return f"rehearsal_{operator}"
+            return f"dry_run_{operator}"
 
-    provider = Rehearsing()
-    for operator, handler in (rehearsal.handlers | {"run": rehearsal.run_handler}).items():
+    provider = DryRunProvider()
+    for operator, handler in (dry_run.handlers | {"run": dry_run.run_handler}).items():
         jax.ffi.register_ffi_target(provider.target(operator), handler, platform="cpu")
     monkeypatch.setitem(providers.PROVIDERS, "cuda", provider)
     monkeypatch.setitem(providers.NATIVE_TO, "cpu", provider)
 
-    def rehearse(device, operator, *args, **kwargs):
-        rehearsal.start(*device)
+    def launches_of(device, operator, *args, **kwargs):
+        dry_run.start(*device)
         with jax.default_device(jax.devices("cpu")[0]):
             jax.block_until_ready(operator(*args, **kwargs, implementation="cuda"))
-        return rehearsal.launches()
+        return dry_run.launches()
 
-    yield rehearse
+    yield launches_of
     jax.clear_caches()
 
 
@@ -91,7 +91,7 @@ def test_sample_takes_two_launches_and_has_its_workspace(launches, rng, shape):
 
 @pytest.mark.parametrize("rows", [1, 2, 8, 64])
 @pytest.mark.parametrize("depth", [8, 5632, 8192])
-def test_two_of_hopper_s_gemm_blocks_fit_a_multiprocessor(launches, rows, depth):
+def test_two_of_hopper_s_gemm_blocks_fit_an_sm(launches, rows, depth):
     @ops.fuse
     def gated(x, weight, implementation):
         return ops.silu_and_mul(ops.gemm(ops.rms_norm(x, None), weight))

@@ -11,32 +11,32 @@ namespace {
 
 // Each split has a cost of its own, so their number grows as the root of the keys. Powers of two
 // share out evenly among most numbers of threads.
-int SplitsOf(int64_t keys, int64_t least_keys_to_split) {
+int SplitsOf(int64_t keys, int64_t min_keys_to_split) {
   int splits = 1;
-  for (; keys >= least_keys_to_split; keys /= 4) splits *= 2;
+  for (; keys >= min_keys_to_split; keys /= 4) splits *= 2;
   return splits;
 }
 
 // A tile, with a task for each split of its keys. The task that ends last stores the results.
 class TileJob {
  public:
-  TileJob(const AttentionCall& call, const Tile& tile, int least_keys_to_split)
+  TileJob(const AttentionCall& call, const Tile& tile, int min_keys_to_split)
       : call_(call),
         tile_(tile),
-        sound_(call.IsSound(*tile.sequence)),
-        keys_(sound_ ? call.Visible(tile, 0, tile.rows) : KeyRange{}),
+        valid_(call.IsValid(*tile.sequence)),
+        keys_(valid_ ? call.Visible(tile, 0, tile.rows) : KeyRange{}),
         length_(std::max(keys_.end - keys_.first, 0)),
-        partials_(SplitsOf(length_, least_keys_to_split)),
+        partials_(SplitsOf(length_, min_keys_to_split)),
         unfinished_(partials_.size()) {}
 
   int splits() const { return partials_.size(); }
   int64_t cost() const { return (length_ + 1) * tile_.heads * tile_.rows * call_.head_size; }
 
   void Run(int split) {
-    Partial& sums = partials_[split] = Partial(tile_, call_.chunks);
+    PartialTile& sums = partials_[split] = PartialTile(tile_, call_.chunks);
     const KeyRange keys = {Bound(split), Bound(split + 1)};
-    if (!sound_) {
-      sums.Spoil();
+    if (!valid_) {
+      sums.Poison();
     } else if (length_ > 0 && tile_.rows <= kFewRows && tile_.heads == call_.kv_heads) {
       DispatchCache(call_.cache_dtype, [&](auto element) {
         FewRows<decltype(element)>(call_, tile_, sums).Attend(keys);
@@ -46,7 +46,7 @@ class TileJob {
     }
     if (--unfinished_ > 0) return;
     call_.Finish(tile_, partials_.data(), splits());
-    for (Partial& partial : partials_) partial = Partial();  // Frees it.
+    for (PartialTile& partial : partials_) partial = PartialTile();  // Frees it.
   }
 
  private:
@@ -54,10 +54,10 @@ class TileJob {
 
   const AttentionCall& call_;
   const Tile tile_;
-  const bool sound_;
+  const bool valid_;
   const KeyRange keys_;
   const int64_t length_;
-  std::vector<Partial> partials_;
+  std::vector<PartialTile> partials_;
   std::atomic<int> unfinished_;
 };
 
@@ -67,15 +67,15 @@ void AddJobs(const AttentionCall& call, const AttentionSequence& sequence,
   if (rows == 0) return;
   if (rows <= kFewRows) {
     jobs.emplace_back(call, Tile{&sequence, 0, rows, 0, call.kv_heads},
-                      /*least_keys_to_split=*/256);
+                      /*min_keys_to_split=*/256);
     return;
   }
   // Several tiles are enough to share out. Under a causal mask the last is longest, so it is first.
-  const int least_keys_to_split = rows > kManyRows ? INT32_MAX : 1024;
+  const int min_keys_to_split = rows > kManyRows ? INT32_MAX : 1024;
   for (int head = 0; head < call.kv_heads; ++head) {
     for (int end = rows; end > 0; end -= kManyRows) {
       const int count = std::min(end, kManyRows);
-      jobs.emplace_back(call, Tile{&sequence, end - count, count, head, 1}, least_keys_to_split);
+      jobs.emplace_back(call, Tile{&sequence, end - count, count, head, 1}, min_keys_to_split);
     }
   }
 }

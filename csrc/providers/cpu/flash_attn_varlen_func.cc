@@ -6,10 +6,10 @@ namespace infiniops::cpu {
 Status Run(const FlashAttnVarlenFunc& op, const Context& context) {
   const PackedSequences packed = op.sequences();
   int tail = 0;
-  while (tail < packed.batch && packed.HasSoundBounds(tail)) ++tail;
+  while (tail < packed.batch && packed.HasValidBounds(tail)) ++tail;
   std::vector<AttentionSequence> sequences;
   for (int index = 0; index <= tail; ++index) {
-    const PackedSequences::Sequence sequence = packed.Get(index, tail);
+    const PackedSequences::Bounds sequence = packed.Get(index, tail);
     sequences.push_back({sequence.kind, index, sequence.queries, sequence.keys, sequence.slots,
                          sequence.first_query});
   }

@@ -20,14 +20,14 @@ Tensor Rotated(const FlashAttnWithKvcache& op, const Tensor& tensor, int step,
   const CachedSequences cached = op.sequences();
   Rotation rotation(op.rotary_cos.shape[1], !op.rotary_interleaved, /*inverse=*/false);
   for (int index = 0; index < cached.batch; ++index) {
-    const CachedSequences::Sequence sequence = cached.Get(index);
+    const CachedSequences::Lengths sequence = cached.Get(index);
     if (sequence.kind != SequenceKind::kNormal) continue;
     for (int token = 0; token < tensor.shape[1]; ++token) {
       const int position = sequence.length + token * step;
       rotation.SetAngles(cosines[position], sines[position]);
       for (int64_t head = 0; head < tensor.shape[2]; ++head) {
         std::copy_n(from.At(index, token, head), tensor.shape[3], to.At(index, token, head));
-        rotation.Turn(to.At(index, token, head));
+        rotation.Rotate(to.At(index, token, head));
       }
     }
   }
@@ -43,7 +43,7 @@ void Append(const FlashAttnWithKvcache& op, const Tensor& tokens, const Tensor& 
   const auto from = SlotArray<const T>::Of(tokens, true);
   const auto to = SlotArray<char>::Of(cache, op.layer.present);
   for (int index = 0; index < cached.batch; ++index) {
-    const CachedSequences::Sequence sequence = cached.Get(index);
+    const CachedSequences::Lengths sequence = cached.Get(index);
     for (int key = sequence.cached_keys; key < sequence.keys; ++key) {
       const int slot = cached.Slots(index, sequence).Find(key);
       if (slot == SequenceSlots::kBad) continue;
@@ -61,7 +61,7 @@ Status Run(const FlashAttnWithKvcache& op, const Context& context) {
   const CachedSequences cached = op.sequences();
   std::vector<AttentionSequence> sequences;
   for (int index = 0; index < cached.batch; ++index) {
-    const CachedSequences::Sequence sequence = cached.Get(index);
+    const CachedSequences::Lengths sequence = cached.Get(index);
     sequences.push_back(
         {sequence.kind, index, cached.queries, sequence.keys, cached.Slots(index, sequence), 0});
   }

@@ -15,11 +15,10 @@ Status Run(const Gemm& op, const Context& context) {
   }
   return DispatchFloat(op.a.dtype, [&](auto element) {
     using T = decltype(element);
-    const Product<T> product(op, layer);
-    if (!op.trans_b) return InOutProduct<T>(product).Run(context);
-    if (product.rows <= StreamedProduct<T>::kMaxRows)
-      return StreamedProduct<T>(product).Run(context);
-    return BlockedProduct<T>(product).Run(context);
+    const GemmProblem<T> problem(op, layer);
+    if (!op.trans_b) return InOutGemm<T>(problem).Run(context);
+    if (problem.rows <= StreamedGemm<T>::kMaxRows) return StreamedGemm<T>(problem).Run(context);
+    return BlockedGemm<T>(problem).Run(context);
   });
 }
 

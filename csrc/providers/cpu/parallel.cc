@@ -13,10 +13,10 @@
 namespace infiniops::cpu {
 namespace {
 
-constexpr int64_t kPieceCost = 16 * 1024;  // A few microseconds.
+constexpr int64_t kMinRangeCost = 16 * 1024;  // A few microseconds.
 
 // How long a helper waits for the next operator before it gives its thread back to XLA.
-constexpr std::chrono::microseconds kPatience{200};
+constexpr std::chrono::microseconds kIdleTimeout{200};
 
 // Spins briefly. Then it yields, in case the thread that it waits for needs this core.
 template <class Condition>
@@ -40,11 +40,11 @@ class Context::Team {
   std::atomic<int64_t> helpers{0};  // Scheduled, and not yet gone.
   std::atomic<bool> dismissed{false};
 
-  void Post(int64_t items, int64_t least, int64_t shares, const Body& body) {
+  void Post(int64_t items, int64_t min_range, int64_t parts, const Body& body) {
     body_ = &body;
     first_ = end_.load(std::memory_order_relaxed);
-    least_.store(least, std::memory_order_relaxed);
-    shares_.store(shares, std::memory_order_relaxed);
+    min_range_.store(min_range, std::memory_order_relaxed);
+    parts_.store(parts, std::memory_order_relaxed);
     end_.store(first_ + items, std::memory_order_release);
   }
 
@@ -56,7 +56,7 @@ class Context::Team {
 
   void Help() {
     for (bool called = true; called; Work()) {
-      const auto deadline = std::chrono::steady_clock::now() + kPatience;
+      const auto deadline = std::chrono::steady_clock::now() + kIdleTimeout;
       WaitUntil([&] {
         return (called = claimed_ < end_) || dismissed ||
                std::chrono::steady_clock::now() > deadline;
@@ -68,7 +68,7 @@ class Context::Team {
  private:
   void Work() {
     for (int64_t begin = claimed_, left; (left = end_ - begin) > 0;) {
-      const int64_t count = std::min(left, std::max<int64_t>(least_, left / shares_));
+      const int64_t count = std::min(left, std::max<int64_t>(min_range_, left / parts_));
       if (!claimed_.compare_exchange_weak(begin, begin + count)) continue;
       try {
         (*body_)(begin - first_, begin - first_ + count);
@@ -82,7 +82,7 @@ class Context::Team {
 
   const Body* body_ = nullptr;
   int64_t first_ = 0;
-  std::atomic<int64_t> least_{1}, shares_{1}, end_{0}, claimed_{0}, finished_{0};
+  std::atomic<int64_t> min_range_{1}, parts_{1}, end_{0}, claimed_{0}, finished_{0};
   std::atomic<bool> out_of_memory_{false};
 };
 
@@ -91,9 +91,9 @@ Context::Context(int64_t threads, Schedule schedule)
 
 Context::~Context() { team_->dismissed = true; }
 
-Status Context::Share(int64_t items, int64_t cost, bool uneven, const Body& body) const {
-  const int64_t least = CeilDiv(kPieceCost, std::max<int64_t>(cost, 1));
-  const int64_t workers = std::min(threads_, items / least);
+Status Context::Distribute(int64_t items, int64_t cost, bool uneven, const Body& body) const {
+  const int64_t min_range = CeilDiv(kMinRangeCost, std::max<int64_t>(cost, 1));
+  const int64_t workers = std::min(threads_, items / min_range);
   if (workers <= 1) {
     if (items > 0) body(0, items);
     return {};
@@ -103,7 +103,7 @@ Status Context::Share(int64_t items, int64_t cost, bool uneven, const Body& body
     ++team_->helpers;
     schedule_([team = team_] { team->Help(); });
   }
-  team_->Post(items, least, uneven ? items : 2 * workers, body);
+  team_->Post(items, min_range, uneven ? items : 2 * workers, body);
   return team_->Complete();
 }
 

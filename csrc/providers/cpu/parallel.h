@@ -22,7 +22,7 @@ class Context {
   // Calls `body(begin, end)` on disjoint ranges that cover [0, items), and returns when all are
   // done. `cost` is the elements that one item touches, roughly: cheap work stays on this thread.
   // Ranges start long and shrink, so that threads end together. With `uneven` items, all are short.
-  Status Share(int64_t items, int64_t cost, bool uneven, const Body& body) const;
+  Status Distribute(int64_t items, int64_t cost, bool uneven, const Body& body) const;
 
  private:
   class Team;
@@ -34,14 +34,14 @@ class Context {
 
 inline Status ParallelFor(const Context& context, int64_t items, int64_t cost,
                           const Context::Body& body) {
-  return context.Share(items, cost, /*uneven=*/false, body);
+  return context.Distribute(items, cost, /*uneven=*/false, body);
 }
 
 // Calls `body(item)` for each item.
 template <class Body>
 Status ForEach(const Context& context, int64_t items, int64_t cost, Body body,
                bool uneven = false) {
-  return context.Share(items, cost, uneven, [&](int64_t begin, int64_t end) {
+  return context.Distribute(items, cost, uneven, [&](int64_t begin, int64_t end) {
     for (int64_t item = begin; item < end; ++item) body(item);
   });
 }

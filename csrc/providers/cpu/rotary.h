@@ -26,15 +26,15 @@ class Rotation {
 
   // Turns the first `2 * pairs` channels in place.
   template <class T>
-  void Turn(T* head) {
+  void Rotate(T* head) {
     Convert(head, 2 * pairs_, channels_.data());
-    is_neox_ ? TurnChannels<true>() : TurnChannels<false>();
+    is_neox_ ? RotateChannels<true>() : RotateChannels<false>();
     Convert(channels_.data(), 2 * pairs_, head);
   }
 
  private:
   template <bool kNeox>
-  void TurnChannels() {
+  void RotateChannels() {
     for (int64_t i = 0; i < pairs_; ++i) {
       const int64_t at_x = kNeox ? i : 2 * i, at_y = kNeox ? pairs_ + i : 2 * i + 1;
       const float x = channels_[at_x], y = channels_[at_y];

@@ -32,7 +32,7 @@ Status RotateHeads(const RotaryEmbedding& op, const Tensor& before, const Tensor
         }
         std::memmove(head, old_tokens[token] + index * old_heads.stride(-2),
                      op.head_size * sizeof(T));
-        rotation.Turn(head + op.rope_dim_offset);
+        rotation.Rotate(head + op.rope_dim_offset);
       }
     }
   };

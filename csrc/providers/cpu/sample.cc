@@ -9,36 +9,36 @@ namespace {
 
 constexpr int kChunk = Sample::kChunk;
 
-Standing KthHighest(std::vector<Standing>& standings, int k) {
-  std::nth_element(standings.begin(), standings.begin() + k - 1, standings.end(), std::greater());
-  return standings[k - 1];
+SortKey KthHighest(std::vector<SortKey>& sort_keys, int k) {
+  std::nth_element(sort_keys.begin(), sort_keys.begin() + k - 1, sort_keys.end(), std::greater());
+  return sort_keys[k - 1];
 }
 
 // A chunk's logits and their ranks, with -inf past the end of the row.
-struct Chunk {
+struct LogitChunk {
   float logits[kChunk];
   int32_t ranks[kChunk];
   uint32_t start;
 
   template <class T>
-  Chunk(const T* row, int vocabulary, int chunk) : start(chunk * kChunk) {
+  LogitChunk(const T* row, int vocabulary, int chunk) : start(chunk * kChunk) {
     const int size = std::min<int>(kChunk, vocabulary - start);
     Convert(row + start, size, logits);
     std::fill(logits + size, logits + kChunk, -kInfinity);
     for (int i = 0; i < kChunk; ++i) ranks[i] = ArgmaxRank(logits[i]);
   }
 
-  Standing standing(int i) const { return StandingOfRank(ranks[i], start + i); }
+  SortKey sort_key(int i) const { return SortKeyOfRank(ranks[i], start + i); }
 
-  Standing Best() const {
+  SortKey Best() const {
     int32_t top = INT32_MIN;
     for (int32_t rank : ranks) top = std::max(top, rank);
-    return standing(std::find(ranks, ranks + kChunk, top) - ranks);
+    return sort_key(std::find(ranks, ranks + kChunk, top) - ranks);
   }
 
-  void DropBelow(Standing floor) {
-    const int32_t rank = RankOf(floor);
-    const uint32_t last_tie = IndexOf(floor);
+  void DropBelow(SortKey cutoff) {
+    const int32_t rank = RankOf(cutoff);
+    const uint32_t last_tie = IndexOf(cutoff);
     for (uint32_t i = 0; i < kChunk; ++i) {
       const bool kept = (ranks[i] > rank) | ((ranks[i] == rank) & (start + i <= last_tie));
       logits[i] = kept ? logits[i] : -kInfinity;
@@ -56,22 +56,22 @@ struct Chunk {
   }
 };
 
-// The `Row` of common/sampling.h.
+// The `LogitsRow` of common/sampling.h.
 template <class T>
-struct Row {
+struct LogitsRow {
   const T* logits;
   int vocabulary, chunks;
   float scale;
-  std::vector<Standing> bests;  // Of each chunk. One whose best is below a floor is never read.
-  Standing best;
+  std::vector<SortKey> bests;  // Of each chunk. One whose best is below a floor is never read.
+  SortKey best;
 
-  Row(const T* logits, int vocabulary, float scale)
+  LogitsRow(const T* logits, int vocabulary, float scale)
       : logits(logits), vocabulary(vocabulary), chunks(CeilDiv(vocabulary, kChunk)), scale(scale) {
     for (int chunk = 0; chunk < chunks; ++chunk) bests.push_back(Read(chunk).Best());
     best = *std::max_element(bests.begin(), bests.end());
   }
 
-  Chunk Read(int chunk) const { return {logits, vocabulary, chunk}; }
+  LogitChunk Read(int chunk) const { return {logits, vocabulary, chunk}; }
 
   float RawMass() const {
     double mass = 0;
@@ -79,45 +79,45 @@ struct Row {
     return mass;
   }
 
-  Standing FloorOfTop(int k) const {
-    std::vector<Standing> candidates = bests;
-    const Standing bound = k <= chunks ? KthHighest(candidates, k) : LowestFloor();
+  SortKey TopKCutoff(int k) const {
+    std::vector<SortKey> candidates = bests;
+    const SortKey bound = k <= chunks ? KthHighest(candidates, k) : LowestCutoff();
     candidates.clear();
     for (int chunk = 0; chunk < chunks; ++chunk) {
       if (bests[chunk] < bound) continue;
-      const Chunk tokens = Read(chunk);
+      const LogitChunk tokens = Read(chunk);
       for (int i = 0; i < kChunk; ++i) {
-        if (tokens.standing(i) >= bound) candidates.push_back(tokens.standing(i));
+        if (tokens.sort_key(i) >= bound) candidates.push_back(tokens.sort_key(i));
       }
     }
     return KthHighest(candidates, k);
   }
 
-  ChunkRace RaceChunks(Standing floor, RandomKey key) const {
+  ChunkDraw DrawChunk(SortKey cutoff, RandomKey key) const {
     double total = 0;
-    Standing winner = 0;
+    SortKey winner = 0;
     for (int chunk = 0; chunk < chunks; ++chunk) {
-      if (bests[chunk] < floor) continue;
-      Chunk tokens = Read(chunk);
-      tokens.DropBelow(floor);
+      if (bests[chunk] < cutoff) continue;
+      LogitChunk tokens = Read(chunk);
+      tokens.DropBelow(cutoff);
       const float mass = tokens.Mass(ValueOf(best), scale);
       total += mass;
-      winner = std::max(winner, Finish(mass, key, chunk));
+      winner = std::max(winner, GumbelScore(mass, key, chunk));
     }
     return {static_cast<float>(total), winner};
   }
 
-  Standing RaceTokens(int chunk, Standing floor, RandomKey key) const {
-    Chunk tokens = Read(chunk);
-    tokens.DropBelow(floor);
-    Standing winner = 0;
+  SortKey DrawToken(int chunk, SortKey cutoff, RandomKey key) const {
+    LogitChunk tokens = Read(chunk);
+    tokens.DropBelow(cutoff);
+    SortKey winner = 0;
     for (int i = 0; i < kChunk; i += kLanes) {
       const Floats weights = tokens.Weights(i, ValueOf(best), scale);
       for (int lane = 0; lane < kLanes; ++lane) {
-        winner = std::max(winner, Finish(weights[lane], key, i + lane));
+        winner = std::max(winner, GumbelScore(weights[lane], key, i + lane));
       }
     }
-    return tokens.standing(IndexOf(winner));
+    return tokens.sort_key(IndexOf(winner));
   }
 };
 
@@ -131,8 +131,8 @@ Status Run(const Sample& op, const Context& context) {
     const int64_t cost = RoundUp(vocabulary, kChunk);
     return ForEach(context, op.token_ids.shape.count(), cost, [&](int64_t index) {
       const SampleOptions options = rows.Options(index);
-      const Row row(logits[index], vocabulary, SampleOptions::Scale(options.temperature));
-      const Drawn drawn = Draw(row, options);
+      const LogitsRow row(logits[index], vocabulary, SampleOptions::Scale(options.temperature));
+      const SampledToken drawn = Draw(row, options);
       rows.Store(index, drawn.token, drawn.logprob);
     });
   });

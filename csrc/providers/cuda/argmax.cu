@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kMaxThreads = 256;
 
-struct Outputs {
+struct ArgmaxOutputs {
   Rows<char> indices;
   bool is_int64;
   Rows<float> logprobs;         // Its data is null if they were not asked for.
@@ -32,7 +32,7 @@ template <class T>
 struct SearchParams {
   Rows<const T> input;
   int64_t length;
-  Outputs outputs;
+  ArgmaxOutputs outputs;
 };
 
 // As -inf, but behind every real one.
@@ -62,7 +62,7 @@ __device__ __forceinline__ ArgmaxCandidate WarpBest(ArgmaxCandidate best) {
 }
 
 // The best of a packet that starts at `index`.
-template <bool kWeighs, class T, int kWidth>
+template <bool kWithLogprobs, class T, int kWidth>
 __device__ __forceinline__ ArgmaxCandidate BestOf(const Packet<T, kWidth>& packet, int64_t index) {
   int first = 0, top = ArgmaxRank(packet[0]);
 #pragma unroll
@@ -71,11 +71,11 @@ __device__ __forceinline__ ArgmaxCandidate BestOf(const Packet<T, kWidth>& packe
   }
   float mass = 0;
 #pragma unroll
-  for (int i = 0; kWeighs && i < kWidth; ++i) mass += Weight(packet[i], ValueOfRank(top));
+  for (int i = 0; kWithLogprobs && i < kWidth; ++i) mass += Weight(packet[i], ValueOfRank(top));
   return {index + first, top, mass};
 }
 
-template <class T, int kWidth, bool kWeighs>
+template <class T, int kWidth, bool kWithLogprobs>
 __global__ void __launch_bounds__(kMaxThreads)
     SearchKernel(const __grid_constant__ SearchParams<T> params) {
   __shared__ ArgmaxCandidate warp_bests[kMaxThreads / kWarpSize];
@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
   ArgmaxCandidate best = Worst();
   const auto offer = [&](const auto& packet, int64_t index) {
-    best = Better(best, BestOf<kWeighs>(packet, index));
+    best = Better(best, BestOf<kWithLogprobs>(packet, index));
   };
   if (thread < lead) offer(Packet<T, 1>::Load(values, thread), thread);
 #pragma unroll 4
@@ -114,7 +114,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
-__global__ void __launch_bounds__(kWarpSize) PickKernel(const __grid_constant__ Outputs outputs) {
+__global__ void __launch_bounds__(kWarpSize)
+    PickKernel(const __grid_constant__ ArgmaxOutputs outputs) {
   BeginKernel();
   ArgmaxCandidate best = Worst();
   for (int split = threadIdx.x; split < outputs.splits; split += kWarpSize) {
@@ -129,9 +130,9 @@ __global__ void __launch_bounds__(kWarpSize) PickKernel(const __grid_constant__ 
 Status Run(const Argmax& op, const Context& context) {
   const int64_t rows = op.out.shape.count(), length = op.input.shape[-1];
   INFINIOPS_TRY(ExpectWorkspace(context, ArgmaxWorkspaceBytes(rows, length)));
-  const Outputs outputs{op.out.rows<char>(0), op.out.dtype == DType::kInt64,
-                        op.logprobs.rows<float>(0), context.workspace.as<ArgmaxCandidate>(),
-                        ArgmaxSplits(rows, length)};
+  const ArgmaxOutputs outputs{op.out.rows<char>(0), op.out.dtype == DType::kInt64,
+                              op.logprobs.rows<float>(0), context.workspace.as<ArgmaxCandidate>(),
+                              ArgmaxSplits(rows, length)};
   INFINIOPS_TRY(DispatchFloat(op.input.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     constexpr int kWidth = kPacketBytes / sizeof(T);

@@ -17,9 +17,8 @@ Status Describe(Device& device) {
     return Check(cudaDeviceGetAttribute(&value, attribute, device.ordinal),
                  "reading the GPU's limits");
   };
-  INFINIOPS_TRY(read(device.multiprocessors, cudaDevAttrMultiProcessorCount));
-  INFINIOPS_TRY(
-      read(device.shared_bytes_per_multiprocessor, cudaDevAttrMaxSharedMemoryPerMultiprocessor));
+  INFINIOPS_TRY(read(device.sm_count, cudaDevAttrMultiProcessorCount));
+  INFINIOPS_TRY(read(device.shared_bytes_per_sm, cudaDevAttrMaxSharedMemoryPerMultiprocessor));
   INFINIOPS_TRY(read(device.l2_bytes, cudaDevAttrL2CacheSize));
   cudaFuncAttributes probe;
   INFINIOPS_TRY(Check(cudaFuncGetAttributes(&probe, ProbeKernel),

@@ -8,20 +8,20 @@ namespace {
 Status RunOnHopper(const FlashAttnWithKvcache& op, const KvcachePlan& plan,
                    const Context& context) {
   INFINIOPS_TRY(ExpectWorkspace(context, plan.WorkspaceBytes()));
-  Tensor turned_queries;
+  Tensor rotated_queries;
   if (op.rotary_cos.present) {
-    turned_queries = Tensor::Dense(context.workspace.as<char>() + plan.tasks.WorkspaceBytes(),
-                                   op.q.dtype, op.q.shape);
+    rotated_queries = Tensor::Dense(context.workspace.as<char>() + plan.tasks.WorkspaceBytes(),
+                                    op.q.dtype, op.q.shape);
   }
-  const bool appends = op.k.present && (!op.k.empty() || turned_queries.present);
+  const bool appends = op.k.present && (!op.k.empty() || rotated_queries.present);
   if (appends) {
     INFINIOPS_TRY(IsFloat8(op.k_cache.dtype)
-                      ? attention::Append<true>(op, turned_queries, context)
-                      : attention::Append<false>(op, turned_queries, context));
+                      ? attention::Append<true>(op, rotated_queries, context)
+                      : attention::Append<false>(op, rotated_queries, context));
   }
   const attention::hopper::Call call{
       op,
-      turned_queries.present ? turned_queries : op.q,
+      rotated_queries.present ? rotated_queries : op.q,
       op.k_cache,
       op.v_cache,
       plan.tasks,

@@ -1,7 +1,7 @@
+#include "providers/cuda/gemm/gemv.cuh"
 #include "providers/cuda/gemm/hopper/multiply.cuh"
 #include "providers/cuda/gemm/streaming.cuh"
 #include "providers/cuda/gemm/tiled.cuh"
-#include "providers/cuda/gemm/vector.cuh"
 
 namespace infiniops::cuda {
 namespace {
@@ -13,7 +13,8 @@ Status ExpectKernel(const Gemm& op) {
         "got ",
         op.a.shape, " and ", op.b.shape);
   }
-  return ExpectCountFits("each side of the product", std::max({op.rows(), op.width(), op.depth()}));
+  return ExpectCountFits("each side of the product",
+                         std::max({op.rows(), op.width(), op.size_k()}));
 }
 
 }  // namespace
@@ -26,14 +27,14 @@ bool Takes(const GemmFold& fold, const Device& device) {
     return false;
   }
   // A norm that is too long for the vector kernel runs before it.
-  if (gemm::IsForVectorKernel(op)) return !fold.norm || op.depth() <= gemm::kMaxUsualDepth;
+  if (gemm::IsGemv(op)) return !fold.norm || op.size_k() <= gemm::kMaxMediumK;
   return device.wgmma && gemm::hopper::Takes(fold);
 }
 
 Status Run(const GemmFold& fold, const Context& context) {
-  if (!gemm::IsForVectorKernel(fold.gemm)) return gemm::hopper::Multiply(fold, context);
+  if (!gemm::IsGemv(fold.gemm)) return gemm::hopper::Multiply(fold, context);
   return DispatchHalf(fold.gemm.a.dtype, [&](auto type) {
-    return gemm::MultiplyVector<typename decltype(type)::type>(fold, context);
+    return gemm::RunGemv<typename decltype(type)::type>(fold, context);
   });
 }
 

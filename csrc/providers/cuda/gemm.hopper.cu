@@ -16,7 +16,7 @@ constexpr int kLeftBytes = 6144;
 
 int PaddedRows(int64_t rows) { return rows <= 8 ? 8 : rows <= 16 ? 16 : rows <= 32 ? 32 : 64; }
 
-struct Plan {
+struct GemmPlan {
   int tiles;
   Layout layout;
   LaunchShape shape;
@@ -24,40 +24,40 @@ struct Plan {
 
 // The blocks fill each multiprocessor's shared memory once, as nearly as they can. So each
 // multiprocessor gets the same work, and the next kernel's blocks start as these end.
-Plan MakePlan(const GemmFold& fold, const Device& device) {
+GemmPlan MakePlan(const GemmFold& fold, const Device& device) {
   const Gemm& op = fold.gemm;
   // Memory gives longer pieces of a row faster, which pays if that leaves enough blocks.
   const bool is_wide =
-      !fold.gate && !op.trans_b && op.width() >= 3 * kTileColumns * device.multiprocessors;
+      !fold.gate && !op.trans_b && op.width() >= 3 * kTileColumns * device.sm_count;
   const int rows = PaddedRows(op.rows()), tiles = fold.gate || is_wide ? 2 : 1;
   const int width = fold.gate ? op.width() / 2 : op.width();
   Layout layout;
   layout.block_columns = is_wide ? 2 * kTileColumns : kTileColumns;
   layout.tile_step = fold.gate ? width : kTileColumns;
   const int clusters = CeilDiv(width, layout.block_columns);
-  layout.panels = CeilDiv(op.depth(), kPanelDepth);
+  layout.panels = CeilDiv(op.size_k(), kPanelK);
   layout.panel_bytes = tiles * kTileBytes + (fold.norm ? 0 : rows * kPanelRowBytes);
 
-  const auto splits_for = [&](int neighbours) {
-    const int room = neighbours * device.multiprocessors;
+  const auto splits_for = [&](int blocks_per_sm) {
+    const int room = blocks_per_sm * device.sm_count;
     const int splits =
         std::max(std::clamp(room / clusters, 1, 2), room * kUsablePercent / 100 / clusters);
     return std::min({splits, kMaxSplits, layout.panels});
   };
   // Two blocks on a multiprocessor, or three if they fill it better and have room for a ring.
-  const int neighbours = rows <= 16 && 2 * splits_for(3) > 3 * splits_for(2) ? 3 : 2;
-  layout.splits = Divisor::Of(splits_for(neighbours));
+  const int blocks_per_sm = rows <= 16 && 2 * splits_for(3) > 3 * splits_for(2) ? 3 : 2;
+  layout.splits = Divisor::Of(splits_for(blocks_per_sm));
 
   const int bytes =
-      (device.shared_bytes_per_multiprocessor - kLeftBytes) / neighbours - kReservedSharedBytes;
+      (device.shared_bytes_per_sm - kLeftBytes) / blocks_per_sm - kReservedSharedBytes;
   const int norm_bytes =
       fold.norm ? NormBytes(op.rows(), CeilDiv(layout.panels, layout.splits.value)) : 0;
   const int ring_panels =
-      (bytes - norm_bytes - static_cast<int>(sizeof(Controls))) / layout.panel_bytes;
+      (bytes - norm_bytes - static_cast<int>(sizeof(SharedState))) / layout.panel_bytes;
   layout.stage_panels = ring_panels >= 4 ? 2 : 1;
   layout.stages = std::min(ring_panels / layout.stage_panels, kMaxStages);
   layout.norm_at = layout.stages * layout.stage_panels * layout.panel_bytes;
-  layout.controls_at = layout.norm_at + norm_bytes;
+  layout.state_at = layout.norm_at + norm_bytes;
 
   LaunchShape shape{int64_t{clusters} * layout.splits.value, dim3(kThreads), bytes};
   shape.cluster_blocks = layout.splits.value;
@@ -65,34 +65,34 @@ Plan MakePlan(const GemmFold& fold, const Device& device) {
 }
 
 template <class T>
-Status Describe(const GemmFold& fold, const Context& context, Params<T>& params) {
+Status Describe(const GemmFold& fold, const Context& context, GemmParams<T>& params) {
   const Gemm& op = fold.gemm;
   const int64_t layers = op.layer.present ? op.b.shape[0] : 1;
   constexpr int64_t kBytes = sizeof(T);
-  const BoxedTensor weights{op.b.data,
-                            {op.b.shape[-1], op.b.shape[-2], layers, 1},
-                            {0, op.b.stride(-2) * kBytes, op.b.stride(0) * kBytes},
-                            {kPanelDepth, kTileColumns, 1, 1},
-                            CU_TENSOR_MAP_L2_PROMOTION_L2_128B};
+  const TmaTensor weights{op.b.data,
+                          {op.b.shape[-1], op.b.shape[-2], layers, 1},
+                          {0, op.b.stride(-2) * kBytes, op.b.stride(0) * kBytes},
+                          {kPanelK, kTileColumns, 1, 1},
+                          CU_TENSOR_MAP_L2_PROMOTION_L2_128B};
   INFINIOPS_TRY(weights.Encode(params.weights, context));
   if (fold.norm) return {};
-  const BoxedTensor activations{op.a.data,
-                                {op.depth(), op.rows(), 1, 1},
-                                {0, op.a.rows<char>().strides[0]},
-                                {kPanelDepth, PaddedRows(op.rows()), 1, 1},
-                                CU_TENSOR_MAP_L2_PROMOTION_L2_128B};
+  const TmaTensor activations{op.a.data,
+                              {op.size_k(), op.rows(), 1, 1},
+                              {0, op.a.rows<char>().strides[0]},
+                              {kPanelK, PaddedRows(op.rows()), 1, 1},
+                              CU_TENSOR_MAP_L2_PROMOTION_L2_128B};
   return activations.Encode(params.activations, context);
 }
 
 template <class T, int kRows>
-Status LaunchRows(const Plan& plan, bool depth_last, const Params<T>& params,
+Status LaunchRows(const GemmPlan& plan, bool k_major, const GemmParams<T>& params,
                   const Context& context) {
   const auto launch = [&](auto tiles, auto layout) {
-    using Shape = BlockShape<kRows, decltype(tiles)::value, decltype(layout)::value>;
-    return Launch<ProductKernel<T, Shape>>(context, plan.shape, params);
+    using Shape = GemmShape<kRows, decltype(tiles)::value, decltype(layout)::value>;
+    return Launch<GemmKernel<T, Shape>>(context, plan.shape, params);
   };
   const auto with_tiles = [&](auto tiles) {
-    return depth_last ? launch(tiles, std::true_type{}) : launch(tiles, std::false_type{});
+    return k_major ? launch(tiles, std::true_type{}) : launch(tiles, std::false_type{});
   };
   return plan.tiles == 1 ? with_tiles(Constant<1>{}) : with_tiles(Constant<2>{});
 }
@@ -103,20 +103,20 @@ bool Takes(const GemmFold& fold) {
   const Gemm& op = fold.gemm;
   if (op.rows() > kGemmMaxRows) return false;
   if (fold.norm && (op.rows() > kMaxNormRows ||
-                    NormBytes(op.rows(), CeilDiv(op.depth(), kPanelDepth)) > kMaxNormBytes)) {
+                    NormBytes(op.rows(), CeilDiv(op.size_k(), kPanelK)) > kMaxNormBytes)) {
     return false;
   }
   // TMA's boxes start on a packet.
-  return !fold.gate || (op.trans_b || op.width() / 2 % kPacketDepth == 0);
+  return !fold.gate || (op.trans_b || op.width() / 2 % kPacketK == 0);
 }
 
 Status Multiply(const GemmFold& fold, const Context& context) {
   const Gemm& op = fold.gemm;
-  const Plan plan = MakePlan(fold, context.device);
+  const GemmPlan plan = MakePlan(fold, context.device);
   const Tensor& out = fold.gate ? fold.gate->out : op.out;
   return DispatchHalf(op.a.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
-    Params<T> params{
+    GemmParams<T> params{
         {},
         {},
         plan.layout,

@@ -124,7 +124,7 @@ Status AllowSharedBytes(const Device& device) {
   static std::atomic<uint64_t> devices_done{0};
   const uint64_t bit = device.ordinal < 64 ? uint64_t{1} << device.ordinal : 0;
   if (devices_done.load() & bit) return {};
-  const int bytes = device.shared_bytes_per_multiprocessor - kReservedSharedBytes;
+  const int bytes = device.shared_bytes_per_sm - kReservedSharedBytes;
   INFINIOPS_TRY(
       Check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
             "reserving shared memory"));
@@ -139,8 +139,8 @@ Status Launch(const Context& context, const LaunchShape& shape, const Params& pa
   }
   const bool dependent =
       std::exchange(context.has_launched, true) && context.device.dependent_launch;
-  if (context.rehearsal) {
-    context.rehearsal->push_back({shape.shared_bytes, dependent, ReadsEarly(params, 0)});
+  if (context.dry_run) {
+    context.dry_run->push_back({shape.shared_bytes, dependent, ReadsEarly(params, 0)});
     return {};
   }
   if (shape.shared_bytes > 0) INFINIOPS_TRY(AllowSharedBytes<kKernel>(context.device));

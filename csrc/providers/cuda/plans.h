@@ -21,9 +21,9 @@ struct ArgmaxCandidate {
 
 // How many blocks share one row: enough to fill a GPU, while each has 4,096 values to read.
 inline int ArgmaxSplits(int64_t rows, int64_t length) {
-  constexpr int64_t kBlocksWanted = 1024, kLeastValues = 4096;
+  constexpr int64_t kBlocksWanted = 1024, kMinValues = 4096;
   return std::max<int64_t>(
-      1, std::min(kBlocksWanted / std::max<int64_t>(rows, 1), length / kLeastValues));
+      1, std::min(kBlocksWanted / std::max<int64_t>(rows, 1), length / kMinValues));
 }
 
 inline int64_t ArgmaxWorkspaceBytes(int64_t rows, int64_t length) {
@@ -48,32 +48,33 @@ struct DecodePlan {
   // Two blocks on each of up to 256 multiprocessors. It bounds the workspace, whatever the table.
   static constexpr int kMaxBlocks = 512;
 
-  int rows = 0;       // Query rows of one KV head in one sequence: tokens times the group.
-  Divisor tile_rows;  // Rows of the fullest row tile.
-  Divisor row_tiles;  // Of one KV head.
-  Divisor lanes;      // Row tiles of all KV heads.
+  int rows = 0;         // Query rows of one KV head in one sequence: tokens times the group.
+  Divisor tile_rows;    // Rows of the fullest row tile.
+  Divisor row_tiles;    // Of one KV head.
+  Divisor query_tiles;  // Row tiles of all KV heads.
 
   DecodePlan(int64_t queries, int64_t heads, int64_t kv_heads)
       : rows(queries * GroupSize(heads, kv_heads)),
         tile_rows(Divisor::Of(std::min(rows, kTileRows))),
         row_tiles(Divisor::Of(CeilDiv(rows, kTileRows))),
-        lanes(Divisor::Of(kv_heads * row_tiles.value)) {}
+        query_tiles(Divisor::Of(kv_heads * row_tiles.value)) {}
 
   // As many as fill the GPU once, but at most `limit`, unless that is 0.
-  int Shares(int resident_blocks, int64_t limit = 0) const {
-    const int wave = std::max(1, std::min(resident_blocks, kMaxBlocks) / std::max(lanes.value, 1));
+  int Shards(int resident_blocks, int64_t limit = 0) const {
+    const int wave =
+        std::max(1, std::min(resident_blocks, kMaxBlocks) / std::max(query_tiles.value, 1));
     return limit == 0 ? wave : std::min<int64_t>(wave, limit);
   }
 
-  INFINIOPS_HOST_DEVICE int ShareRows() const { return lanes.value * tile_rows.value; }
+  INFINIOPS_HOST_DEVICE int ShardRows() const { return query_tiles.value * tile_rows.value; }
 
   // A share's first and last sequence may be partial.
-  int64_t PartialRows(int shares) const { return int64_t{2} * shares * ShareRows(); }
+  int64_t PartialRows(int shards) const { return int64_t{2} * shards * ShardRows(); }
 
   // Partial outputs, then their log-sum-exps.
   int64_t WorkspaceBytes(int64_t head_size) const {
-    const int shares = Shares(kMaxBlocks);
-    return shares == 1 ? 0 : 4 * PartialRows(shares) * (head_size + 1);
+    const int shards = Shards(kMaxBlocks);
+    return shards == 1 ? 0 : 4 * PartialRows(shards) * (head_size + 1);
   }
 };
 
@@ -84,7 +85,7 @@ struct TaskBounds {
   // Partial results of all heads: about four for each multiprocessor.
   static constexpr int kMaxPartials = 512;
   // Fewer keys take less time than a merge does.
-  static constexpr int kLeastKeysToSplit = 1024, kLeastPieceKeys = 256;
+  static constexpr int kMinKeysToSplit = 1024, kMinSplitKeys = 256;
 
   static constexpr int TileRows(int64_t head_size) { return head_size <= 64 ? 192 : 128; }
 
@@ -96,8 +97,8 @@ struct TaskBounds {
   // `rows` are those of the sequence that has most.
   TaskBounds(int64_t tiles, int64_t rows, int64_t keys, int64_t kv_heads, int64_t head_size)
       : tiles(tiles), kv_heads(kv_heads), head_size(head_size) {
-    if (keys < kLeastKeysToSplit || kv_heads <= 0) return;
-    partials = std::min(kMaxPartials / kv_heads, 2 * tiles * CeilDiv(keys, kLeastPieceKeys));
+    if (keys < kMinKeysToSplit || kv_heads <= 0) return;
+    partials = std::min(kMaxPartials / kv_heads, 2 * tiles * CeilDiv(keys, kMinSplitKeys));
     partial_rows = std::min<int64_t>(rows, TileRows(head_size));
   }
 
@@ -136,18 +137,18 @@ struct KvcachePlan {
   TaskBounds tasks;
   // With more rows than one decode block takes, each row tile would read the cache again.
   bool has_many_rows;
-  int64_t turned_query_bytes;  // They follow the tasks' part of the workspace.
+  int64_t rotated_query_bytes;  // They follow the tasks' part of the workspace.
 
   KvcachePlan(int64_t batch, int64_t queries, int64_t heads, int64_t kv_heads, int64_t head_size,
               int64_t capacity, bool rotary)
       : decode(queries, heads, kv_heads),
         tasks(TaskBounds::OfCached(batch, queries, capacity, heads, kv_heads, head_size)),
         has_many_rows(decode.rows > DecodePlan::kTileRows),
-        turned_query_bytes(rotary ? 2 * batch * queries * heads * head_size : 0) {}
+        rotated_query_bytes(rotary ? 2 * batch * queries * heads * head_size : 0) {}
 
   int64_t WorkspaceBytes() const {
     return std::max(decode.WorkspaceBytes(tasks.head_size),
-                    has_many_rows ? tasks.WorkspaceBytes() + turned_query_bytes : 0);
+                    has_many_rows ? tasks.WorkspaceBytes() + rotated_query_bytes : 0);
   }
 };
 

@@ -6,15 +6,15 @@ namespace {
 // The heads of `query`, followed by those of `key`.
 template <class T>
 struct Heads {
-  struct Part {
+  struct HeadArray {
     Rows<T> tokens;
     int64_t stride = 0;
     int count = 0;
   };
-  Part query, key;
+  HeadArray query, key;
 
   static Heads Of(const RotaryEmbedding& op, const Tensor& query, const Tensor& key) {
-    const auto part = [&](const Tensor& tensor) -> Part {
+    const auto part = [&](const Tensor& tensor) -> HeadArray {
       if (!tensor.present) return {};
       const Tensor heads = op.ByHead(tensor);
       return {heads.rows<T>(2), heads.stride(-2), static_cast<int>(heads.shape[-2])};
@@ -73,16 +73,16 @@ struct Rotate {
     LoadFloats(table[position] + pair, cosine);
     LoadFloats(table[position] + pairs + pair, sine);
     if (is_neox) {
-      Turn<true>(source, target, offset + pair, pairs, cosine, sine);
+      RotatePairs<true>(source, target, offset + pair, pairs, cosine, sine);
     } else {
-      Turn<false>(source, target, offset + 2 * pair, kWidth, cosine, sine);
+      RotatePairs<false>(source, target, offset + 2 * pair, kWidth, cosine, sine);
     }
   }
 
   template <bool kNeox>
-  __device__ __forceinline__ void Turn(const T* source, T* target, int first, int gap,
-                                       const float (&cosine)[kWidth],
-                                       const float (&sine)[kWidth]) const {
+  __device__ __forceinline__ void RotatePairs(const T* source, T* target, int first, int gap,
+                                              const float (&cosine)[kWidth],
+                                              const float (&sine)[kWidth]) const {
     Packet<T, kWidth> both[2] = {Packet<T, kWidth>::Load(source + first),
                                  Packet<T, kWidth>::Load(source + first + gap)};
 #pragma unroll

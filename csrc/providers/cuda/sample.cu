@@ -8,15 +8,15 @@ namespace {
 
 using namespace sampling;
 
-static_assert(sizeof(Summary) == kSampleSummaryBytes);
+static_assert(sizeof(ChunkSummary) == kSampleSummaryBytes);
 
 constexpr int kSummaryWarps = 8;
 
 template <class T>
-struct Params {
+struct SampleParams {
   Rows<const T> logits;
   SampleRows rows;
-  Summary* summaries;  // [rows, chunks]
+  ChunkSummary* summaries;  // [rows, chunks]
   int vocabulary, chunks;
   Divisor row_blocks;  // Of the first kernel.
   EarlyReads early;    // Of the key and the options.
@@ -24,7 +24,7 @@ struct Params {
 
 template <class T>
 __global__ void __launch_bounds__(kSummaryWarps* kWarpSize)
-    SummaryKernel(const __grid_constant__ Params<T> params) {
+    SummaryKernel(const __grid_constant__ SampleParams<T> params) {
   params.early.Begin();
   ptx::WaitForPreviousKernel();
   const int64_t row = params.row_blocks.Quotient(blockIdx.x);
@@ -32,8 +32,8 @@ __global__ void __launch_bounds__(kSummaryWarps* kWarpSize)
   const T* logits = params.logits[row];
   const float scale = SampleOptions::Scale(*params.rows.temperature[row]);
   for (int chunk = first; chunk < params.chunks; chunk += params.row_blocks.value * kSummaryWarps) {
-    const Chunk tokens(logits, params.vocabulary, chunk);
-    Summary summary{tokens.Best()};
+    const WarpLogits tokens(logits, params.vocabulary, chunk);
+    ChunkSummary summary{tokens.Best()};
     const float largest = fmaxf(ValueOf(summary.best), -FLT_MAX);  // All may be -inf.
     summary.mass = summary.raw_mass = tokens.Mass(largest, 1);
     if (scale != 1 && scale <= FLT_MAX) summary.mass = tokens.Mass(largest, scale);
@@ -42,14 +42,15 @@ __global__ void __launch_bounds__(kSummaryWarps* kWarpSize)
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) DrawKernel(const __grid_constant__ Params<T> params) {
+__global__ void __launch_bounds__(kThreads)
+    DrawKernel(const __grid_constant__ SampleParams<T> params) {
   params.early.Begin();
   const int64_t index = blockIdx.x;
   const SampleOptions options = params.rows.Options(index);
   ptx::WaitForPreviousKernel();
-  const Row<T> row(params.logits[index], params.summaries + index * params.chunks,
-                   params.vocabulary, SampleOptions::Scale(options.temperature));
-  const Drawn drawn = Draw(row, options);
+  const LogitsRow<T> row(params.logits[index], params.summaries + index * params.chunks,
+                         params.vocabulary, SampleOptions::Scale(options.temperature));
+  const SampledToken drawn = Draw(row, options);
   if (threadIdx.x == 0) params.rows.Store(index, drawn.token, drawn.logprob);
 }
 
@@ -64,13 +65,14 @@ Status Run(const Sample& op, const Context& context) {
       std::clamp<int64_t>(kBlocksWanted / rows, 1, CeilDiv(chunks, kSummaryWarps));
   return DispatchFloat(op.logits.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
-    const Params<T> params{op.logits.rows<const T>(),
-                           SampleRows::Of(op),
-                           context.workspace.as<Summary>(),
-                           vocabulary,
-                           chunks,
-                           Divisor::Of(row_blocks),
-                           EarlyReads::Of(context, op.key, op.temperature, op.top_k, op.top_p)};
+    const SampleParams<T> params{
+        op.logits.rows<const T>(),
+        SampleRows::Of(op),
+        context.workspace.as<ChunkSummary>(),
+        vocabulary,
+        chunks,
+        Divisor::Of(row_blocks),
+        EarlyReads::Of(context, op.key, op.temperature, op.top_k, op.top_p)};
     INFINIOPS_TRY(Launch<SummaryKernel<T>>(
         context, {rows * row_blocks, dim3(kSummaryWarps * kWarpSize)}, params));
     return Launch<DrawKernel<T>>(context, {rows, dim3(kThreads)}, params);

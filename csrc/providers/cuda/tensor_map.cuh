@@ -8,7 +8,7 @@
 namespace infiniops::cuda {
 
 // Axes are innermost first. What a box has outside the tensor arrives as zeros.
-struct BoxedTensor {
+struct TmaTensor {
   void* data;
   int64_t sizes[4];
   int64_t byte_strides[4];  // The first is not used.
@@ -16,7 +16,7 @@ struct BoxedTensor {
   CUtensorMapL2promotion promotion;
 
   Status Encode(CUtensorMap& map, const Context& context) const {
-    if (context.rehearsal) return {};
+    if (context.dry_run) return {};
     // Asking the runtime for it keeps the module from needing the driver's library in order to
     // load.
     static const auto encode = [] {

@@ -5,7 +5,7 @@
 namespace infiniops::flash_attn {
 namespace {
 
-struct Results {
+struct CopyBackParams {
   const int32_t* kinds;
   const uint4* library_out;
   uint4* out;
@@ -16,7 +16,7 @@ struct Results {
 };
 
 // A block for each token.
-__device__ void MarkAndCopy(const Results& results) {
+__device__ void MarkAndCopy(const CopyBackParams& results) {
   const int token = blockIdx.x, packets = results.heads * results.packets_per_head;
   const auto kind = static_cast<SequenceKind>(results.kinds[token]);
   const bool is_normal = kind == SequenceKind::kNormal, is_bad = kind == SequenceKind::kBad;
@@ -48,12 +48,13 @@ __device__ void MarkAndCopy(const Results& results) {
 Status CopyBack(const AttentionOperator& op, const Tensor& kinds, const void* out, const void* lse,
                 const Context& context) {
   const int packets_per_head = op.out.shape[-1] * SizeOf(op.out.dtype) / sizeof(uint4);
-  return Launch<MarkAndCopy>(context, kinds.shape[0],
-                             Results{kinds.as<const int32_t>(), static_cast<const uint4*>(out),
-                                     op.out.as<uint4>(), static_cast<const float*>(lse),
-                                     op.lse.as<float>(), static_cast<int>(op.out.shape[-2]),
-                                     packets_per_head, static_cast<int>(op.out.shape[-3]),
-                                     op.out.dtype == DType::kFloat16 ? 0x7C00u : 0x7F80u});
+  return Launch<MarkAndCopy>(
+      context, kinds.shape[0],
+      CopyBackParams{kinds.as<const int32_t>(), static_cast<const uint4*>(out), op.out.as<uint4>(),
+                     static_cast<const float*>(lse), op.lse.as<float>(),
+                     static_cast<int>(op.out.shape[-2]), packets_per_head,
+                     static_cast<int>(op.out.shape[-3]),
+                     op.out.dtype == DType::kFloat16 ? 0x7C00u : 0x7F80u});
 }
 
 }  // namespace infiniops::flash_attn

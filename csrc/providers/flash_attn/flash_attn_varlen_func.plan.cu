@@ -5,7 +5,7 @@ namespace {
 
 constexpr int kLibraryTileRows = 64;
 
-struct SafeIndices {
+struct SafeVarlenIndices {
   PackedSequences sequences;
   AttentionMask mask;
   LayerIndex layer;
@@ -20,7 +20,7 @@ __device__ int FindTail(const PackedSequences& all) {
   if (threadIdx.x == 0) tail = all.batch;
   __syncthreads();
   for (int index = threadIdx.x; index < all.batch; index += blockDim.x) {
-    if (!all.HasSoundBounds(index)) atomicMin(&tail, index);
+    if (!all.HasValidBounds(index)) atomicMin(&tail, index);
   }
   __syncthreads();
   return tail;
@@ -40,12 +40,12 @@ __device__ int SequenceOfRow(const PackedSequences& all, int tail, int row) {
 }
 
 // A block for each of the library's sequences, and one for the end of the last.
-__device__ void WriteSafeIndices(const SafeIndices& safe) {
+__device__ void WriteSafeIndices(const SafeVarlenIndices& safe) {
   const PackedSequences& all = safe.sequences;
   const int own = blockIdx.x, tail = FindTail(all), layer = safe.layer.Read();
   const bool is_end = own + 1 == gridDim.x;
   const int index = safe.by_row ? SequenceOfRow(all, tail, own) : min(own, tail);
-  const PackedSequences::Sequence sequence = all.Get(index, tail);
+  const PackedSequences::Bounds sequence = all.Get(index, tail);
   const bool is_normal = sequence.kind == SequenceKind::kNormal;
   bool runs = is_normal && layer != LayerIndex::kBad && sequence.queries > 0;
   if (!is_end) {
@@ -93,14 +93,14 @@ Status MakePlan(const FlashAttnVarlenFunc& op, const Context& context, Plan<Varl
   VarlenCall call{op, context.new_indices({batch})};
   INFINIOPS_TRY(MergeLayers(op.layer, call.k, call.v));
   call.max_seqlen_q = by_row ? 1 : std::max(sequences.max_queries, 2);
-  const int64_t span = std::max<int64_t>(sequences.max_keys, call.max_seqlen_q);
-  INFINIOPS_TRY(ExpectSpanFits(span));
+  const int64_t seqlen_k = std::max<int64_t>(sequences.max_keys, call.max_seqlen_q);
+  INFINIOPS_TRY(ExpectSeqlenFits(seqlen_k));
   // The caller's own bound, even a loose one, decides how the keys are split.
-  call.max_seqlen_k = std::clamp(op.max_seqlen_k, span, kMostSpan);
+  call.max_seqlen_k = std::clamp(op.max_seqlen_k, seqlen_k, kMaxSeqlenK);
   call.cu_seqlens_q = context.new_indices({batch + 1});
   call.cu_seqlens_k = context.new_indices({batch + 1});
   if (op.block_table.present) {
-    call.block_table = context.new_indices({batch, CeilDiv(span, op.k.shape[-3])});
+    call.block_table = context.new_indices({batch, CeilDiv(seqlen_k, op.k.shape[-3])});
     if (!by_row) INFINIOPS_TRY(MakeRoomForStrayLse(call));
   }
   if (by_row) call.out = {};
@@ -112,10 +112,10 @@ Status MakePlan(const FlashAttnVarlenFunc& op, const Context& context, Plan<Varl
   }
   return Launch<WriteSafeIndices>(
       context, batch + 1,
-      SafeIndices{sequences, op.mask(), LayerOf(op.layer, op.k), by_row,
-                  SafeTable::Of(op.block_table, op.k, call.block_table),
-                  call.cu_seqlens_q.as<int32_t>(), call.cu_seqlens_k.as<int32_t>(),
-                  call.key_counts.as<int32_t>(), plan.kinds.as<int32_t>()});
+      SafeVarlenIndices{sequences, op.mask(), LayerOf(op.layer, op.k), by_row,
+                        SafeTable::Of(op.block_table, op.k, call.block_table),
+                        call.cu_seqlens_q.as<int32_t>(), call.cu_seqlens_k.as<int32_t>(),
+                        call.key_counts.as<int32_t>(), plan.kinds.as<int32_t>()});
 }
 
 }  // namespace infiniops::flash_attn

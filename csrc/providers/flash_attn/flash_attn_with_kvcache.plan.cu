@@ -3,9 +3,9 @@
 namespace infiniops::flash_attn {
 namespace {
 
-constexpr int kMostBlocksInYOrZ = 65535;
+constexpr int kMaxBlocksInYOrZ = 65535;
 
-struct SafeIndices {
+struct SafeKvcacheIndices {
   CachedSequences sequences;
   LayerIndex layer;
   int cache_rows;
@@ -14,22 +14,22 @@ struct SafeIndices {
 };
 
 // A block for each sequence.
-__device__ void WriteSafeIndices(const SafeIndices& safe) {
+__device__ void WriteSafeIndices(const SafeKvcacheIndices& safe) {
   const CachedSequences& all = safe.sequences;
   const int index = blockIdx.x, layer = safe.layer.Read();
-  const CachedSequences::Sequence sequence = all.Get(index);
+  const CachedSequences::Lengths sequence = all.Get(index);
   const bool is_normal = sequence.kind == SequenceKind::kNormal;
-  const bool is_sound = is_normal && layer != LayerIndex::kBad;
+  const bool is_valid = is_normal && layer != LayerIndex::kBad;
   const SafeTable::BadPages bad = safe.table.CopyRow(
-      index, index, layer, sequence.first_key, sequence.cached_keys, is_sound ? sequence.keys : 0);
-  const bool is_spoilt = is_normal && (!is_sound || bad.used);
+      index, index, layer, sequence.first_key, sequence.cached_keys, is_valid ? sequence.keys : 0);
+  const bool is_poisoned = is_normal && (!is_valid || bad.used);
   SetKinds(safe.kinds, index * all.queries, all.queries,
-           is_spoilt ? SequenceKind::kBad : sequence.kind);
+           is_poisoned ? SequenceKind::kBad : sequence.kind);
   if (threadIdx.x > 0) return;
 
   // A bad page that is only read does not stop an append. The library has no write mask, but a
   // length that leaves no keys after the append makes it return before it touches the cache.
-  const bool runs = is_sound && !(all.new_keys > 0 ? bad.written : bad.used);
+  const bool runs = is_valid && !(all.new_keys > 0 ? bad.written : bad.used);
   safe.lengths[index] = runs ? sequence.length : -all.new_keys;
   if (safe.pads) safe.pads[index] = runs ? sequence.length - sequence.cached_keys : 0;
   if (safe.rows) {
@@ -40,16 +40,16 @@ __device__ void WriteSafeIndices(const SafeIndices& safe) {
 // The library gives each split a grid row, and counts their float32 results in 32 bits.
 int64_t SafeSplits(const FlashAttnWithKvcache& op) {
   const int64_t values = op.q.shape.DropLast().count() * RoundUp(op.q.shape[-1], 64);
-  const bool can_split = op.q.shape[0] * op.q.shape[2] <= kMostBlocksInYOrZ;
+  const bool can_split = op.q.shape[0] * op.q.shape[2] <= kMaxBlocksInYOrZ;
   return std::min(op.num_splits, can_split ? std::max<int64_t>(INT32_MAX / values, 1) : 1);
 }
 
 // The library stores no key that is left of every query's window. With the new keys as the
 // queries, each seeing itself, it stores them all.
-std::optional<FlashAttnWithKvcache> CallForStore(FlashAttnWithKvcache call, int64_t span) {
-  if (!call.k.present || !Limits(call.window_left, span)) return std::nullopt;
+std::optional<FlashAttnWithKvcache> CallForStore(FlashAttnWithKvcache call, int64_t seqlen_k) {
+  if (!call.k.present || !Limits(call.window_left, seqlen_k)) return std::nullopt;
   const int64_t new_keys = call.k.shape[1];
-  if (new_keys <= call.q.shape[1] + call.window_left || new_keys > span) return std::nullopt;
+  if (new_keys <= call.q.shape[1] + call.window_left || new_keys > seqlen_k) return std::nullopt;
   call.q = call.k;
   call.out = call.alibi_slopes = {};
   call.window_left = call.window_right = 0;
@@ -58,10 +58,10 @@ std::optional<FlashAttnWithKvcache> CallForStore(FlashAttnWithKvcache call, int6
 }
 
 // Under a window too wide to limit anything, the library would turn all queries by one position.
-void KeepQueriesAdvancing(FlashAttnWithKvcache& call, int64_t span) {
+void KeepQueriesAdvancing(FlashAttnWithKvcache& call, int64_t seqlen_k) {
   const bool advance = call.rotary_cos.present && call.q.shape[1] > 1 && call.query_position_step();
-  if (advance && !Limits(call.window_left, span) && !Limits(call.window_right, span)) {
-    call.window_right = span - 1;
+  if (advance && !Limits(call.window_left, seqlen_k) && !Limits(call.window_right, seqlen_k)) {
+    call.window_right = seqlen_k - 1;
   }
 }
 
@@ -97,32 +97,33 @@ Status MakePlan(const FlashAttnWithKvcache& op, const Context& context,
   INFINIOPS_TRY(MergeLayers(op.layer, call.k_cache, call.v_cache));
   const int64_t batch = sequences.batch, page_size = op.k_cache.shape[-3];
   GroupHeadsAsQueries(call);
-  int64_t span = std::max<int64_t>(sequences.capacity, call.q.shape[1]);
-  if (op.block_table.present) span = RoundUp(span, page_size);
-  INFINIOPS_TRY(ExpectSpanFits(span));
+  int64_t seqlen_k = std::max<int64_t>(sequences.capacity, call.q.shape[1]);
+  if (op.block_table.present) seqlen_k = RoundUp(seqlen_k, page_size);
+  INFINIOPS_TRY(ExpectSeqlenFits(seqlen_k));
   if (op.block_table.present) {
-    call.block_table = context.new_indices({batch, span / page_size});
+    call.block_table = context.new_indices({batch, seqlen_k / page_size});
   } else {
-    for (Tensor* cache : {&call.k_cache, &call.v_cache}) ClaimAtLeast(*cache, 1, span);
+    for (Tensor* cache : {&call.k_cache, &call.v_cache}) ClaimAtLeast(*cache, 1, seqlen_k);
     if (op.cache_batch_idx.present || op.layer.present) {
       call.cache_batch_idx = context.new_indices({batch});
     }
     if (op.cache_leftpad.present) call.cache_leftpad = context.new_indices({batch});
   }
   call.cache_seqlens = context.new_indices({batch});
-  for (Tensor* table : {&call.rotary_cos, &call.rotary_sin}) ClaimAtLeast(*table, 0, span);
+  for (Tensor* table : {&call.rotary_cos, &call.rotary_sin}) ClaimAtLeast(*table, 0, seqlen_k);
   if (sequences.new_keys == 0) call.k = call.v = {};
   call.num_splits = SafeSplits(op);
-  KeepQueriesAdvancing(call, span);
+  KeepQueriesAdvancing(call, seqlen_k);
 
-  plan = {context.new_indices({batch * sequences.queries}), CallForStore(call, span),
-          CallForLse(call, span), call};
+  plan = {context.new_indices({batch * sequences.queries}), CallForStore(call, seqlen_k),
+          CallForLse(call, seqlen_k), call};
   return Launch<WriteSafeIndices>(
       context, batch,
-      SafeIndices{sequences, LayerOf(op.layer, op.k_cache), static_cast<int>(op.k_cache.shape[-4]),
-                  SafeTable::Of(op.block_table, op.k_cache, call.block_table),
-                  call.cache_seqlens.as<int32_t>(), call.cache_batch_idx.as<int32_t>(),
-                  call.cache_leftpad.as<int32_t>(), plan.kinds.as<int32_t>()});
+      SafeKvcacheIndices{sequences, LayerOf(op.layer, op.k_cache),
+                         static_cast<int>(op.k_cache.shape[-4]),
+                         SafeTable::Of(op.block_table, op.k_cache, call.block_table),
+                         call.cache_seqlens.as<int32_t>(), call.cache_batch_idx.as<int32_t>(),
+                         call.cache_leftpad.as<int32_t>(), plan.kinds.as<int32_t>()});
 }
 
 }  // namespace infiniops::flash_attn

@@ -1,19 +1,21 @@
 // What the two operators' plans have in common.
 //
-// The library's `span` is the most keys that it expects: a cache's capacity, or `max_seqlen_k`. It
-// takes a window bound of `span` or more for no limit, and no limit on one side for `span`. Both
-// hold only if no sequence has more queries than that, so a plan never gives it a smaller span.
+// The library's `seqlen_k` is the most keys that it expects: a cache's capacity, or `max_seqlen_k`.
+// It takes a window bound of `seqlen_k` or more for no limit, and no limit on one side for
+// `seqlen_k`. Both hold only if no sequence has more queries than that, so a plan never gives it a
+// smaller span.
 #pragma once
 
 #include "providers/flash_attn/launch.cuh"
 
 namespace infiniops::flash_attn {
 
-constexpr int64_t kMostSpan = 1 << 29;  // The library adds it to positions, in 32 bits.
+constexpr int64_t kMaxSeqlenK = 1 << 29;  // The library adds it to positions, in 32 bits.
 
-inline Status ExpectSpanFits(int64_t span) {
-  if (span <= kMostSpan) return {};
-  return InvalidArgument("a sequence may have room for at most ", kMostSpan, " tokens, got ", span);
+inline Status ExpectSeqlenFits(int64_t seqlen_k) {
+  if (seqlen_k <= kMaxSeqlenK) return {};
+  return InvalidArgument("a sequence may have room for at most ", kMaxSeqlenK, " tokens, got ",
+                         seqlen_k);
 }
 
 // The library loads 16 bytes at a time. For another head size it would copy whole caches.
@@ -45,16 +47,18 @@ inline void ClaimAtLeast(Tensor& tensor, int axis, int64_t size) {
   if (tensor.present) tensor.shape.sizes[axis] = std::max(tensor.shape[axis], size);
 }
 
-inline bool Limits(int64_t window_bound, int64_t span) { return InRange(window_bound, span); }
+inline bool Limits(int64_t window_bound, int64_t seqlen_k) {
+  return InRange(window_bound, seqlen_k);
+}
 
 // The library's causal kernel adds `slope * key` for ALiBi, which shifts the LSE, and subtracting
 // the shift would leave few of float32's digits. A left bound that hides nothing picks a kernel
 // with the true bias. Its output is rounded otherwise than PyTorch's, so it only gives the LSE.
 template <class Call>
-std::optional<Call> CallForLse(Call call, int64_t span) {
-  const bool is_causal = call.window_right == 0 && !Limits(call.window_left, span);
+std::optional<Call> CallForLse(Call call, int64_t seqlen_k) {
+  const bool is_causal = call.window_right == 0 && !Limits(call.window_left, seqlen_k);
   if (!call.lse.present || !call.alibi_slopes.present || !is_causal) return std::nullopt;
-  call.window_left = span - 1;
+  call.window_left = seqlen_k - 1;
   return call;
 }
 

@@ -34,9 +34,9 @@ at::ScalarType ToTorch(DType dtype) {
 class IndexArena {
  public:
   Tensor Take(const Shape& shape) {
-    constexpr int64_t kLeastBlock = 16384;
+    constexpr int64_t kMinBlock = 16384;
     if (blocks_.empty() || shape.count() > left_) {
-      left_ = std::max(shape.count(), kLeastBlock);
+      left_ = std::max(shape.count(), kMinBlock);
       blocks_.push_back(c10::cuda::CUDACachingAllocator::get()->allocate(left_ * sizeof(int32_t)));
     }
     left_ -= shape.count();

@@ -19,21 +19,21 @@ struct KeyRange {
 };
 
 // A tile's sums over some keys, head after head. Each key is weighted by exp(score - largest).
-struct Partial {
-  std::vector<float> largest, total;
+struct PartialTile {
+  std::vector<float> row_max, row_sum;
   std::vector<Chunk> outs;
 
-  Partial() = default;
-  Partial(const Tile& tile, int chunks)
-      : largest(tile.heads * tile.rows, -kInfinity),
-        total(largest.size()),
-        outs(largest.size() * chunks) {}
+  PartialTile() = default;
+  PartialTile(const Tile& tile, int chunks)
+      : row_max(tile.heads * tile.rows, -kInfinity),
+        row_sum(row_max.size()),
+        outs(row_max.size() * chunks) {}
 
-  void Spoil() { std::fill(total.begin(), total.end(), kNan); }
+  void Poison() { std::fill(row_sum.begin(), row_sum.end(), kNan); }
 };
 
 // What scores are measured from. While no key is visible, 0 keeps their weights from being NaN.
-inline Floats Shift(Floats largest) { return Select(largest == -kInfinity, Floats{}, largest); }
+inline Floats Shift(Floats row_max) { return Select(row_max == -kInfinity, Floats{}, row_max); }
 
 class AttentionCall {
  public:
@@ -56,7 +56,7 @@ class AttentionCall {
         v_(SlotArray<const char>::Of(v, op.layer.present)),
         lse_(SlotArray<float>::Of(op.lse_by_token(), q.rank() == 4)) {}
 
-  bool IsSound(const AttentionSequence& sequence) const {
+  bool IsValid(const AttentionSequence& sequence) const {
     return sequence.kind == SequenceKind::kPadding ||
            (sequence.kind == SequenceKind::kNormal && layer_ != LayerIndex::kBad);
   }
@@ -108,23 +108,23 @@ class AttentionCall {
   }
 
   // Merges the later partials into the first, in order, and stores the results.
-  void Finish(const Tile& tile, Partial* partials, int count) const {
-    Partial& whole = partials[0];
+  void Finish(const Tile& tile, PartialTile* partials, int count) const {
+    PartialTile& whole = partials[0];
     for (int split = 1; split < count; ++split) Merge(whole, partials[split]);
     for (int index = 0; index < tile.heads * tile.rows; ++index) {
       const int kv_head = tile.first_head + index / tile.rows, row = index % tile.rows;
-      const float total = whole.total[index];
-      const float factor = total == 0 ? 0 : scoring.v_scale[kv_head] / total;
+      const float row_sum = whole.row_sum[index];
+      const float factor = row_sum == 0 ? 0 : scoring.v_scale[kv_head] / row_sum;
       const float* const sums = FloatsOf(whole.outs.data() + int64_t{index} * chunks);
       DispatchFloat(dtype_, [&](auto element) {
         auto* target = reinterpret_cast<decltype(element)*>(Place(out_, tile, kv_head, row));
         ForEachVector(head_size, [&](int64_t i, int lanes) {
-          Store(target + i, total == 0 ? Floats{} : Load(sums + i) * factor, lanes);
+          Store(target + i, row_sum == 0 ? Floats{} : Load(sums + i) * factor, lanes);
         });
       });
       if (!lse_.data) continue;
       *Place(lse_, tile, kv_head, row) =
-          total == 0 ? kInfinity : whole.largest[index] + std::log(total);
+          row_sum == 0 ? kInfinity : whole.row_max[index] + std::log(row_sum);
     }
   }
 
@@ -140,12 +140,12 @@ class AttentionCall {
                     HeadOf(tile, kv_head, row));
   }
 
-  void Merge(Partial& whole, const Partial& part) const {
-    for (size_t index = 0; index < whole.total.size(); ++index) {
-      const Floats before = {whole.largest[index], part.largest[index]};
-      whole.largest[index] = std::max(before[0], before[1]);
-      const Floats weights = Exp(before - Shift(Splat(whole.largest[index])));
-      whole.total[index] = whole.total[index] * weights[0] + part.total[index] * weights[1];
+  void Merge(PartialTile& whole, const PartialTile& part) const {
+    for (size_t index = 0; index < whole.row_sum.size(); ++index) {
+      const Floats before = {whole.row_max[index], part.row_max[index]};
+      whole.row_max[index] = std::max(before[0], before[1]);
+      const Floats weights = Exp(before - Shift(Splat(whole.row_max[index])));
+      whole.row_sum[index] = whole.row_sum[index] * weights[0] + part.row_sum[index] * weights[1];
       for (size_t i = index * chunks; i < (index + 1) * chunks; ++i) {
         for (int half = 0; half < 2; ++half) {
           Floats& sum = whole.outs[i].halves[half];

@@ -16,13 +16,13 @@ constexpr int kFewRows = 8;
 template <class T>
 class FewRows {
  public:
-  FewRows(const AttentionCall& call, const Tile& tile, Partial& sums)
+  FewRows(const AttentionCall& call, const Tile& tile, PartialTile& sums)
       : call_(call),
         tile_(tile),
         sums_(sums),
         queries_(sums.outs.size()),
-        scores_(sums.total.size()) {
-    for (size_t index = 0; index < sums.total.size(); ++index)
+        scores_(sums.row_sum.size()) {
+    for (size_t index = 0; index < sums.row_sum.size(); ++index)
       call.LoadQuery(tile, index / tile.rows, index % tile.rows, &queries_[index * call.chunks]);
     for (size_t i = 0; i < sums.outs.size(); ++i) queries_[i] = InChunkOrder<T>(queries_[i]);
   }
@@ -30,13 +30,13 @@ class FewRows {
   void Attend(KeyRange range) {
     for (int first = range.first, count; first < range.end; first += count) {
       count = CeilDiv(int64_t{range.end} - first, CeilDiv(int64_t{range.end} - first, kBlockKeys));
-      if (!FindBlock(first, count)) return sums_.Spoil();
+      if (!FindBlock(first, count)) return sums_.Poison();
       ForEachStep([&](int place, int head, int index, auto rows) {
         DotStreams<rows>(&queries_[index * call_.chunks], streams_ + place,
                          call_.HeadOffset<T>(/*value=*/false, head), call_.head_size,
                          scores_[index].of_keys + place, kBlockKeys);
       });
-      for (size_t index = 0; index < sums_.total.size(); ++index) Weigh(index);
+      for (size_t index = 0; index < sums_.row_sum.size(); ++index) UpdateSoftmax(index);
       ForEachStep([&](int place, int head, int index, auto rows) {
         int real = kStreams;  // Even with no weight, a spare infinity would make NaN.
         while (keys_[place + real - 1] == kNoKey) --real;
@@ -87,37 +87,37 @@ class FewRows {
   }
 
   // Turns a row's scores into weights, and rescales its sums to match.
-  void Weigh(int index) {
+  void UpdateSoftmax(int index) {
     float* const scores = scores_[index].of_keys;
     const int row = index % tile_.rows, padded = RoundUp(places_, kLanes);
     std::fill(scores + places_, scores + padded, 0.0f);
     const auto [first, end] = call_.Visible(tile_, row);
     const Ints position = Ints{} + call_.Position(tile_, row);
     const Floats slope = Splat(call_.Slope(tile_, index / tile_.rows, row));
-    const Floats before = Splat(sums_.largest[index]);
-    Floats largest = before, total = {};
+    const Floats before = Splat(sums_.row_max[index]);
+    Floats row_max = before, row_sum = {};
     for (int place = 0; place < padded; place += kLanes) {
       Ints keys;
       std::memcpy(&keys, keys_ + place, sizeof keys);
       const Floats adjusted =
           call_.Adjust(Load(scores + place), keys, position, Ints{} + first, Ints{} + end, slope);
       Store(scores + place, adjusted);
-      largest = Max(largest, adjusted);
+      row_max = Max(row_max, adjusted);
     }
-    sums_.largest[index] = Reduce(largest, Max);
-    const Floats shift = Shift(Splat(sums_.largest[index])), carried = Exp(before - shift);
+    sums_.row_max[index] = Reduce(row_max, Max);
+    const Floats shift = Shift(Splat(sums_.row_max[index])), carried = Exp(before - shift);
     for (int place = 0; place < padded; place += kLanes) {
       const Floats weights = Exp(Load(scores + place) - shift);
       Store(scores + place, weights);
-      total += weights;
+      row_sum += weights;
     }
-    sums_.total[index] = sums_.total[index] * carried[0] + Sum(total);
+    sums_.row_sum[index] = sums_.row_sum[index] * carried[0] + Sum(row_sum);
     for (int i = 0; i < call_.chunks; ++i) sums_.outs[index * call_.chunks + i] *= carried;
   }
 
   const AttentionCall& call_;
   const Tile& tile_;
-  Partial& sums_;
+  PartialTile& sums_;
   const Scratch<Chunk> queries_;
   const Scratch<Scores> scores_;
   // The block, in the order of reading.

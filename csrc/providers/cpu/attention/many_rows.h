@@ -14,7 +14,7 @@ constexpr int kManyRows = 192;
 
 class ManyRows {
  public:
-  ManyRows(const AttentionCall& call, const Tile& tile, Partial& sums)
+  ManyRows(const AttentionCall& call, const Tile& tile, PartialTile& sums)
       : call_(call),
         tile_(tile),
         sums_(sums),
@@ -29,7 +29,7 @@ class ManyRows {
   void Attend(KeyRange range) {
     for (int first = range.first, count; first < range.end; first += count) {
       count = std::min(kBlockKeys, range.end - first);
-      if (!WidenBlock(first, count)) return sums_.Spoil();
+      if (!WidenBlock(first, count)) return sums_.Poison();
       ForEachTile<kTileBands>(bands_.size(), [&](int band, auto bands) {
         AttendBlock<bands>(band, {first, first + count});
       });
@@ -43,18 +43,18 @@ class ManyRows {
   // As many rows as there are lanes. Past the edge, the last row again.
   struct Band {
     Ints positions, first_keys, end_keys;
-    Floats slopes, largest, total;
+    Floats slopes, row_max, row_sum;
   };
 
   // One size for any head makes the offsets constants. The spare chunk spreads them over the cache.
-  struct Widened {
+  struct WidenedRow {
     Chunk chunks[kMaxHeadSize / kChunkSize + 1];
   };
-  static constexpr int kKeyStride = sizeof(Widened) / sizeof(float);
+  static constexpr int kKeyStride = sizeof(WidenedRow) / sizeof(float);
 
   void LoadBand(int index) {
     Band& band = bands_[index];
-    band.largest = Splat(-kInfinity);
+    band.row_max = Splat(-kInfinity);
     for (int lane = 0; lane < kLanes; ++lane) {
       const int row = std::min(index * kLanes + lane, tile_.rows - 1);
       const auto [first, end] = call_.Visible(tile_, row);
@@ -75,8 +75,8 @@ class ManyRows {
                 kKeyStride / kLanes);
     }
     for (int lane = 0, row = index * kLanes; lane < kLanes && row < tile_.rows; ++lane, ++row) {
-      sums_.largest[row] = bands_[index].largest[lane];
-      sums_.total[row] = bands_[index].total[lane];
+      sums_.row_max[row] = bands_[index].row_max[lane];
+      sums_.row_sum[row] = bands_[index].row_sum[lane];
       std::copy_n(block_[lane].chunks, call_.chunks, &sums_.outs[row * call_.chunks]);
     }
   }
@@ -112,7 +112,7 @@ class ManyRows {
       ForEachSum(sums, [&](Floats sum, int s, int b) { scores[b * kBlockKeys + key + s] = sum; });
     }
     for (int b = 0; b < kBands; ++b)
-      carried[b] = Weigh(bands[b], block.first, count, scores + b * kBlockKeys);
+      carried[b] = UpdateSoftmax(bands[b], block.first, count, scores + b * kBlockKeys);
     for (int channel = 0; channel < call_.head_size; channel += kScalars) {
       Floats* const outs = &outs_[first_band * width_ + channel];
       Floats sums[kScalars][kBands];
@@ -136,7 +136,7 @@ class ManyRows {
   }
 
   // Turns scores into weights. Returns what the band's earlier sums must be multiplied by.
-  Floats Weigh(Band& band, int first_key, int count, Floats* scores) const {
+  Floats UpdateSoftmax(Band& band, int first_key, int count, Floats* scores) const {
     const bool sees_all =
         band.first_keys[kLanes - 1] <= first_key && first_key + count <= band.end_keys[0];
     if (!sees_all || call_.scoring.softcap != 0 || call_.scoring.slopes) {
@@ -146,28 +146,28 @@ class ManyRows {
       }
     }
     // Two chains, since each maximum waits for the one before.
-    Floats largest[2] = {band.largest, band.largest};
+    Floats row_max[2] = {band.row_max, band.row_max};
     for (int i = 0; 2 * i < count; ++i) {
-      largest[0] = Max(largest[0], scores[i]);
-      largest[1] = Max(largest[1], scores[count - 1 - i]);
+      row_max[0] = Max(row_max[0], scores[i]);
+      row_max[1] = Max(row_max[1], scores[count - 1 - i]);
     }
-    const Floats before = band.largest;
-    band.largest = Max(largest[0], largest[1]);
-    const Floats shift = Shift(band.largest), carried = Exp(before - shift);
-    Floats total = {};
-    for (int i = 0; i < count; ++i) total += scores[i] = Exp(scores[i] - shift);
-    band.total = band.total * carried + total;
+    const Floats before = band.row_max;
+    band.row_max = Max(row_max[0], row_max[1]);
+    const Floats shift = Shift(band.row_max), carried = Exp(before - shift);
+    Floats row_sum = {};
+    for (int i = 0; i < count; ++i) row_sum += scores[i] = Exp(scores[i] - shift);
+    band.row_sum = band.row_sum * carried + row_sum;
     return carried;
   }
 
   const AttentionCall& call_;
   const Tile& tile_;
-  Partial& sums_;
+  PartialTile& sums_;
   const int width_;
   std::vector<Band> bands_;
   const Scratch<Floats> queries_;  // By band, then channel.
   std::vector<Floats> outs_;
-  const Scratch<Widened> block_;  // Also where a band's rows are turned.
+  const Scratch<WidenedRow> block_;  // Also where a band's rows are turned.
 };
 
 }  // namespace infiniops::cpu

@@ -7,29 +7,29 @@
 #pragma once
 
 #include "providers/cpu/gemm/factors.h"
-#include "providers/cpu/gemm/product.h"
+#include "providers/cpu/gemm/problem.h"
 
 namespace infiniops::cpu {
 
 template <class T>
-class BlockedProduct {
+class BlockedGemm {
  public:
-  explicit BlockedProduct(const Product<T>& product)
-      : p_(product),
-        chunks_(CeilDiv(p_.depth, kChunkSize)),
+  explicit BlockedGemm(const GemmProblem<T>& problem)
+      : p_(problem),
+        chunks_(CeilDiv(p_.size_k, kChunkSize)),
         bands_(CeilDiv(p_.rows, kLanes)),
         blocks_(CeilDiv(p_.rows, kBlockRows)),
         block_bands_(CeilDiv(bands_, blocks_)),
         activations_(p_.matrices * bands_ * chunks_) {}
 
   Status Run(const Context& context) const {
-    INFINIOPS_TRY(ForEach(context, p_.matrices * bands_, kLanes * p_.depth,
+    INFINIOPS_TRY(ForEach(context, p_.matrices * bands_, kLanes * p_.size_k,
                           [&](int64_t band) { PackBand(band / bands_, band % bands_); }));
-    return ForEachStretch(context, p_.matrices * blocks_, p_.width, kStripColumns, kMaxColumns,
-                          p_.depth * block_bands_,
-                          [&](int64_t block, int64_t first_column, int columns) {
-                            MultiplyBlock(block / blocks_, block % blocks_, first_column, columns);
-                          });
+    return ForEachColumnRange(
+        context, p_.matrices * blocks_, p_.width, kStripColumns, kMaxColumns,
+        p_.size_k * block_bands_, [&](int64_t block, int64_t first_column, int columns) {
+          MultiplyBlock(block / blocks_, block % blocks_, first_column, columns);
+        });
   }
 
  private:
@@ -38,7 +38,7 @@ class BlockedProduct {
   static constexpr int kStripColumns = 48;  // Whole panels, and whole vectors.
   static constexpr int kBlockRows = 16 * kLanes, kMaxColumns = 8 * kStripColumns;
   // A slab is as much of the depth as lets a block's activations stay in the L2 cache.
-  static constexpr int kSlabElements = 384 * kBlockRows, kMaxSlabDepth = 2048;
+  static constexpr int kKBlockElements = 384 * kBlockRows, kMaxKBlock = 2048;
   static constexpr int kStreamBytesAhead = 256;  // A lone band has no time to wait a whole panel.
   static constexpr int kVectors = Factors<T>::kVectors;
 
@@ -52,7 +52,7 @@ class BlockedProduct {
   // Within one slab.
   struct Panel {
     const T* rows[kPanelColumns];
-    int64_t depth, bytes_ahead;
+    int64_t size_k, bytes_ahead;
     int bands, sums_stride;
     PanelChunk* unpacked;
   };
@@ -66,10 +66,10 @@ class BlockedProduct {
     const T* rows[kLanes];  // Past the edge, the last row again.
     for (int i = 0; i < kLanes; ++i) {
       rows[i] = p_.Activations(matrix, std::min(band * kLanes + i, p_.rows - 1),
-                               spare ? spare.get() + i * p_.depth : nullptr);
+                               spare ? spare.get() + i * p_.size_k : nullptr);
     }
     BandChunk* const packed = Band(matrix, band);
-    ForEachChunk(p_.depth, [&](int64_t index, int count) INFINIOPS_INLINE {
+    ForEachChunk(p_.size_k, [&](int64_t index, int count) INFINIOPS_INLINE {
       Floats factors[kLanes * kVectors];
       for (int i = 0; i < kLanes; ++i)
         Factors<T>::Unpack(rows[i] + index * kChunkSize, count, factors + i * kVectors);
@@ -82,22 +82,22 @@ class BlockedProduct {
     const int64_t first_band = bands_ * block / blocks_, stride = p_.weight_stride;
     const int bands = bands_ * (block + 1) / blocks_ - first_band;
     const int padded = RoundUp(columns, kStripColumns), part = padded / kPanelColumns;
-    const int64_t most = std::min<int64_t>(kSlabElements / (block_bands_ * kLanes), kMaxSlabDepth);
-    const int64_t slabs = CeilDiv(std::max<int64_t>(p_.depth, 1), most);
-    const int64_t slab = CeilDiv(chunks_, slabs) * kChunkSize;
-    const Scratch<PanelChunk> unpacked(slab / kChunkSize);
+    const int64_t most = std::min<int64_t>(kKBlockElements / (block_bands_ * kLanes), kMaxKBlock);
+    const int64_t k_blocks = CeilDiv(std::max<int64_t>(p_.size_k, 1), most);
+    const int64_t k_block = CeilDiv(chunks_, k_blocks) * kChunkSize;
+    const Scratch<PanelChunk> unpacked(k_block / kChunkSize);
     const Scratch<Floats> sums(bands * padded);
     std::fill_n(sums.get(), bands * padded, Floats{});
 
-    for (int64_t start = 0; start < p_.depth; start += slab) {
+    for (int64_t start = 0; start < p_.size_k; start += k_block) {
       const T* const weights = p_.Weights(matrix) + first_column * stride + start;
-      Panel panel{{}, std::min(slab, p_.depth - start), 0, bands, part, unpacked.get()};
+      Panel panel{{}, std::min(k_block, p_.size_k - start), 0, bands, part, unpacked.get()};
       for (int column = 0; column < part; ++column) {
         for (int c = 0; c < kPanelColumns; ++c)
           panel.rows[c] = weights + std::min(c * part + column, columns - 1) * stride;
-        const bool wraps = column + 1 == part && start + slab < p_.depth;
-        panel.bytes_ahead =
-            bands == 1 ? kStreamBytesAhead : (wraps ? slab - column * stride : stride) * sizeof(T);
+        const bool wraps = column + 1 == part && start + k_block < p_.size_k;
+        panel.bytes_ahead = bands == 1 ? kStreamBytesAhead
+                                       : (wraps ? k_block - column * stride : stride) * sizeof(T);
         for (int band = 0; band < bands; ++band) {
           const auto multiply = band == 0 ? MultiplyTile<true> : MultiplyTile<false>;
           multiply(Band(matrix, first_band + band) + start / kChunkSize, panel,
@@ -111,18 +111,18 @@ class BlockedProduct {
 
   // The bands take turns to prefetch the next panel, so that memory is read at an even pace.
   template <bool kUnpacks>
-  static void MultiplyTile(const BandChunk* activations, const Panel& panel, int turn,
+  static void MultiplyTile(const BandChunk* activations, const Panel& panel, int until_prefetch,
                            Floats* totals) {
     Floats sums[kPanelColumns][kSteps] = {};
-    ForEachChunk(panel.depth, [&](int64_t index, int count) INFINIOPS_INLINE {
+    ForEachChunk(panel.size_k, [&](int64_t index, int count) INFINIOPS_INLINE {
       PanelChunk& chunk = panel.unpacked[panel.bands == 1 ? 0 : index];
       if constexpr (kUnpacks) {
         INFINIOPS_UNROLL
         for (int c = 0; c < kPanelColumns; ++c)
           Factors<T>::Unpack(panel.rows[c] + index * kChunkSize, count, chunk.columns[c]);
       }
-      if (turn-- == 0) {
-        turn = panel.bands * kChunksPerLine<T> - 1;
+      if (until_prefetch-- == 0) {
+        until_prefetch = panel.bands * kChunksPerLine<T> - 1;
         for (const T* row : panel.rows)
           PrefetchChunk<T>(AddressOf(row + index * kChunkSize) + panel.bytes_ahead);
       }
@@ -151,7 +151,7 @@ class BlockedProduct {
     }
   }
 
-  const Product<T>& p_;
+  const GemmProblem<T>& p_;
   const int64_t chunks_, bands_, blocks_, block_bands_;
   const Scratch<BandChunk> activations_;
 };

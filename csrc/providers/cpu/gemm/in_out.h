@@ -1,51 +1,52 @@
 // Any rows times [in, out] weights: each row of results is a weighted sum of the weights' rows.
 #pragma once
 
-#include "providers/cpu/gemm/product.h"
+#include "providers/cpu/gemm/problem.h"
 
 namespace infiniops::cpu {
 
 template <class T>
-class InOutProduct {
+class InOutGemm {
  public:
-  explicit InOutProduct(const Product<T>& product)
-      : p_(product),
+  explicit InOutGemm(const GemmProblem<T>& problem)
+      : p_(problem),
         blocks_(CeilDiv(p_.rows, kBlockRows)),
-        activations_(p_.matrices * p_.rows * p_.depth) {}
+        activations_(p_.matrices * p_.rows * p_.size_k) {}
 
   Status Run(const Context& context) const {
-    INFINIOPS_TRY(ForEach(context, p_.matrices * p_.rows, p_.depth, [&](int64_t row) {
-      Convert(p_.Activations(row / p_.rows, row % p_.rows, p_.SpareRows(1).get()), p_.depth,
-              activations_.get() + row * p_.depth);
+    INFINIOPS_TRY(ForEach(context, p_.matrices * p_.rows, p_.size_k, [&](int64_t row) {
+      Convert(p_.Activations(row / p_.rows, row % p_.rows, p_.SpareRows(1).get()), p_.size_k,
+              activations_.get() + row * p_.size_k);
     }));
-    return ForEachStretch(context, p_.matrices * blocks_, p_.width, kLeastColumns, kMaxColumns,
-                          p_.depth * std::min(p_.rows, kBlockRows),
-                          [&](int64_t block, int64_t first_column, int columns) {
-                            Multiply(block / blocks_, block % blocks_ * kBlockRows, first_column,
-                                     columns);
-                          });
+    return ForEachColumnRange(context, p_.matrices * blocks_, p_.width, kMinColumns, kMaxColumns,
+                              p_.size_k * std::min(p_.rows, kBlockRows),
+                              [&](int64_t block, int64_t first_column, int columns) {
+                                Multiply(block / blocks_, block % blocks_ * kBlockRows,
+                                         first_column, columns);
+                              });
   }
 
  private:
   static constexpr int64_t kBlockRows = 96;
-  static constexpr int kMaxSteps = 32, kLeastColumns = 128, kMaxColumns = 1024;
+  static constexpr int kMaxSteps = 32, kMinColumns = 128, kMaxColumns = 1024;
 
   void Multiply(int64_t matrix, int64_t first_row, int64_t first_column, int columns) const {
     const int rows = std::min(kBlockRows, p_.rows - first_row);
     const int chunks = CeilDiv(columns, kChunkSize);
     // Few rows wait for memory, and many for their sums to be loaded and stored.
     const int steps = rows <= 16 ? kMaxSteps / 2 : kMaxSteps;
-    const float* const activations = activations_.get() + (matrix * p_.rows + first_row) * p_.depth;
+    const float* const activations =
+        activations_.get() + (matrix * p_.rows + first_row) * p_.size_k;
     std::vector<Chunk> sums(rows * chunks);
-    for (int64_t start = 0; start < p_.depth; start += steps) {
-      const int count = std::min<int64_t>(steps, p_.depth - start);
+    for (int64_t start = 0; start < p_.size_k; start += steps) {
+      const int count = std::min<int64_t>(steps, p_.size_k - start);
       Stream<T> streams[kMaxSteps];
       for (int s = 0; s < count; ++s) {
         const T* row = p_.Weights(matrix) + (start + s) * p_.weight_stride + first_column;
         streams[s] = {row, AddressOf(row) + steps * p_.weight_stride * sizeof(T)};
       }
       ForEachTile<kMaxWeightedRows>(rows, [&](int row, auto tile_rows) {
-        AddWeightedStreams<tile_rows>(activations + row * p_.depth + start, p_.depth, streams,
+        AddWeightedStreams<tile_rows>(activations + row * p_.size_k + start, p_.size_k, streams,
                                       count, 0, columns, &sums[row * chunks]);
       });
     }
@@ -55,7 +56,7 @@ class InOutProduct {
                       FloatsOf(&sums[row * chunks]));
   }
 
-  const Product<T>& p_;
+  const GemmProblem<T>& p_;
   const int64_t blocks_;
   const Scratch<float> activations_;
 };

@@ -4,26 +4,26 @@
 // A thread cuts its stretch of rows into parts, and takes one of each.
 #pragma once
 
-#include "providers/cpu/gemm/product.h"
+#include "providers/cpu/gemm/problem.h"
 
 namespace infiniops::cpu {
 
 template <class T>
-class StreamedProduct {
+class StreamedGemm {
  public:
   // With more, a band of the blocked kernel is faster, spare lanes and all.
   static constexpr int kMaxRows = std::max(4, kLanes * 5 / 8);
 
-  explicit StreamedProduct(const Product<T>& product)
-      : p_(product),
-        chunks_(CeilDiv(p_.depth, kChunkSize)),
+  explicit StreamedGemm(const GemmProblem<T>& problem)
+      : p_(problem),
+        chunks_(CeilDiv(p_.size_k, kChunkSize)),
         activations_(p_.matrices * p_.rows * chunks_) {}
 
   Status Run(const Context& context) const {
-    INFINIOPS_TRY(ForEach(context, p_.matrices, p_.rows * p_.depth,
+    INFINIOPS_TRY(ForEach(context, p_.matrices, p_.rows * p_.size_k,
                           [&](int64_t matrix) { WidenActivations(matrix); }));
-    return ForEachStretch(context, p_.matrices, p_.width, kLanes, kMaxColumns, p_.depth,
-                          [&](auto... stretch) { Multiply(stretch...); });
+    return ForEachColumnRange(context, p_.matrices, p_.width, kLanes, kMaxColumns, p_.size_k,
+                              [&](auto... range) { Multiply(range...); });
   }
 
  private:
@@ -34,7 +34,7 @@ class StreamedProduct {
     for (int64_t row = 0; row < p_.rows; ++row) {
       const T* source = p_.Activations(matrix, row, spare.get());
       Chunk* target = &activations_[(matrix * p_.rows + row) * chunks_];
-      ForEachChunk(p_.depth, [&](int64_t index, int count) {
+      ForEachChunk(p_.size_k, [&](int64_t index, int count) {
         target[index] = LoadChunk(source + index * kChunkSize, count);
       });
     }
@@ -53,7 +53,7 @@ class StreamedProduct {
       ForEachTile<kMaxDotRows>(p_.rows, [&](int row, auto rows) {
         float dots[rows][kStreams];
         DotStreams<rows>(activations_.get() + (matrix * p_.rows + row) * chunks_, streams, 0,
-                         p_.depth, dots[0], kStreams);
+                         p_.size_k, dots[0], kStreams);
         for (int r = 0; r < rows; ++r) {
           for (int s = 0; s < kStreams; ++s) results[row + r][s * part + column] = dots[r][s];
         }
@@ -63,7 +63,7 @@ class StreamedProduct {
       p_.StoreResults(matrix, row, first_column, columns, results[row]);
   }
 
-  const Product<T>& p_;
+  const GemmProblem<T>& p_;
   const int64_t chunks_;
   const Scratch<Chunk> activations_;
 };

@@ -73,7 +73,7 @@ template <class T>
 inline Chunk InPlainOrder(Chunk loaded) {
   if constexpr (!kEvensFirst<T>) return loaded;
   const auto [a, b] = loaded.halves;
-  return {{Shuffle<LanesInTurn<false>>(a, b), Shuffle<LanesInTurn<true>>(a, b)}};
+  return {{Shuffle<InterleaveLanes<false>>(a, b), Shuffle<InterleaveLanes<true>>(a, b)}};
 }
 
 // Calls `body(index, count)` for each whole chunk of `size` elements, then for the rest.

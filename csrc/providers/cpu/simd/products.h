@@ -20,22 +20,22 @@ struct Stream {
   }
 };
 
-// Calls back with `count`, from 1 to kMost, as a type.
-template <int kMost, class Callback>
+// Calls back with `count`, from 1 to kMax, as a type.
+template <int kMax, class Callback>
 INFINIOPS_INLINE inline void DispatchCount(int64_t count, Callback callback) {
-  if constexpr (kMost > 1) {
-    if (count < kMost) return DispatchCount<kMost - 1>(count, callback);
+  if constexpr (kMax > 1) {
+    if (count < kMax) return DispatchCount<kMax - 1>(count, callback);
   }
-  callback(std::integral_constant<int, kMost>());
+  callback(std::integral_constant<int, kMax>());
 }
 
 // Cuts `rows` into tiles of nearly one size. Calls `body(first, size)`, with the size as a type.
-template <int kMost, class Body>
+template <int kMax, class Body>
 INFINIOPS_INLINE inline void ForEachTile(int rows, Body body) {
   for (int first = 0; first < rows;) {
     const int left = rows - first;
-    const int size = left <= kMost ? left : std::min(kMost, (left + 1) / 2);
-    DispatchCount<kMost>(size, [&](auto typed_size) { body(first, typed_size); });
+    const int size = left <= kMax ? left : std::min(kMax, (left + 1) / 2);
+    DispatchCount<kMax>(size, [&](auto typed_size) { body(first, typed_size); });
     first += size;
   }
 }
@@ -55,13 +55,13 @@ constexpr int kMaxDotRows = 4;
 // dots[r * dots_stride + s] = dot(left row r, stream s from `offset` on).
 // The left rows are whole chunks.
 template <int kRows, class T>
-inline void DotStreams(const Chunk* left, const Stream<T>* streams, int64_t offset, int64_t depth,
+inline void DotStreams(const Chunk* left, const Stream<T>* streams, int64_t offset, int64_t size_k,
                        float* dots, int64_t dots_stride) {
   constexpr int kTogether = std::min(kStreams, kRegisters / 2 / (kRows == 3 ? 4 : kRows));
-  const int64_t chunks = CeilDiv(depth, kChunkSize);
+  const int64_t chunks = CeilDiv(size_k, kChunkSize);
   for (int first = 0; first < kStreams; first += kTogether) {
     Floats sums[kRows][kTogether] = {};
-    ForEachChunk(depth, [&](int64_t index, int count) INFINIOPS_INLINE {
+    ForEachChunk(size_k, [&](int64_t index, int count) INFINIOPS_INLINE {
       INFINIOPS_UNROLL
       for (int s = 0; s < kTogether; ++s) {
         const Chunk right = streams[first + s].Read(offset + index * kChunkSize, count);

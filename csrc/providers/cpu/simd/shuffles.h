@@ -24,7 +24,7 @@ INFINIOPS_INLINE inline Floats Shuffle(Floats a, Floats b) {
 
 // In blocks of `kSize` lanes: the even or the odd ones, from each vector in turn.
 template <int kSize, bool kOdd>
-constexpr int BlocksInTurn(int lane) {
+constexpr int InterleaveBlocks(int lane) {
   return (lane & ~kSize) + kOdd * kSize + (lane & kSize ? kLanes : 0);
 }
 
@@ -34,25 +34,25 @@ constexpr int EveryOther(int lane) {
 }
 
 template <bool kSecondHalf>
-constexpr int LanesInTurn(int lane) {
+constexpr int InterleaveLanes(int lane) {
   return (kSecondHalf * kLanes + lane) / 2 + lane % 2 * kLanes;
 }
 
 // Swaps the odd blocks of `a` with the even ones of `b`.
 template <int kSize>
 INFINIOPS_INLINE inline void Exchange(Floats& a, Floats& b) {
-  const Floats evens = Shuffle<BlocksInTurn<kSize, false>>(a, b);
-  b = Shuffle<BlocksInTurn<kSize, true>>(a, b);
+  const Floats evens = Shuffle<InterleaveBlocks<kSize, false>>(a, b);
+  b = Shuffle<InterleaveBlocks<kSize, true>>(a, b);
   a = evens;
 }
 
-template <int kSize, int kLeast>
+template <int kSize, int kMinSize>
 INFINIOPS_INLINE inline void ExchangeDownTo(Floats (&rows)[kLanes]) {
   INFINIOPS_UNROLL
   for (int i = 0; i < kLanes; ++i) {
     if (!(i & kSize)) Exchange<kSize>(rows[i], rows[i | kSize]);
   }
-  if constexpr (kSize > kLeast) ExchangeDownTo<kSize / 2, kLeast>(rows);
+  if constexpr (kSize > kMinSize) ExchangeDownTo<kSize / 2, kMinSize>(rows);
 }
 
 // Of a square of as many vectors as there are lanes. Squares of `kBlock` lanes move whole.
@@ -87,7 +87,7 @@ INFINIOPS_INLINE inline Floats Sums(const Floats* vectors) {
 
 template <int kSize = kLanes / 2, class Combine>
 INFINIOPS_INLINE inline float Reduce(Floats v, Combine combine) {
-  v = combine(v, Shuffle<BlocksInTurn<kSize, true>>(v, v));
+  v = combine(v, Shuffle<InterleaveBlocks<kSize, true>>(v, v));
   if constexpr (kSize > 1) return Reduce<kSize / 2>(v, combine);
   return v[0];
 }

@@ -6,7 +6,7 @@
 //
 // A block takes one share for one lane. Neighbouring blocks are the lanes of a share, so they read
 // the same pages at about the same time. A whole sequence goes straight to the output; the pieces
-// of any other go to the workspace, for MergeKernel.
+// of any other go to the workspace, for DecodeMergeKernel.
 #pragma once
 
 #include "providers/cuda/attention/decode_block.cuh"
@@ -17,7 +17,8 @@ template <class T, class Tile>
 __global__ void __maxnreg__(Tile::kRegisters)
     DecodeKernel(const __grid_constant__ DecodeParams<T, typename Tile::Cache> params) {
   params.early.Begin();
-  DecodeBlock<T, Tile>{params, LaneRows(params.plan, params.plan.lanes.Remainder(blockIdx.x))}
+  DecodeBlock<T, Tile>{params,
+                       QueryTile(params.plan, params.plan.query_tiles.Remainder(blockIdx.x))}
       .Run();
 }
 
@@ -44,26 +45,26 @@ Status LaunchDecode(const FlashAttnWithKvcache& op, const AttentionFold* fold,
   // One wave.
   const Device& device = context.device;
   const int resident =
-      device.multiprocessors * std::max(1, device.shared_bytes_per_multiprocessor /
-                                               (Tile::kSharedBytes + kReservedSharedBytes));
+      device.sm_count *
+      std::max(1, device.shared_bytes_per_sm / (Tile::kSharedBytes + kReservedSharedBytes));
   const CachedSequences sequences = op.sequences();
-  const int wave = plan.Shares(resident, sequences.batch * op.num_splits);
-  const int64_t most_tiles = std::max(CeilDiv(sequences.capacity, Tile::kKeys), 1);
-  const bool always_whole =
-      sequences.batch <= wave && most_tiles <= Tile::Share::kLeastTiles + Tile::Share::kPieceTiles;
+  const int wave = plan.Shards(resident, sequences.batch * op.num_splits);
+  const int64_t max_tiles = std::max(CeilDiv(sequences.capacity, Tile::kKeys), 1);
+  const bool always_whole = sequences.batch <= wave &&
+                            max_tiles <= Tile::Shard::kMinTiles + Tile::Shard::kSplitOverheadTiles;
   const bool may_split =
-      op.num_splits != 1 && !always_whole && most_tiles * sequences.batch < INT_MAX / 2;
-  const int shares = may_split ? wave : sequences.batch;
-  constexpr int64_t kSharesToSpare = 8;
+      op.num_splits != 1 && !always_whole && max_tiles * sequences.batch < INT_MAX / 2;
+  const int shards = may_split ? wave : sequences.batch;
+  constexpr int64_t kShardsToSpare = 8;
   const EarlyReads early = EarlyReadsOf(op, fold, context);
   const bool starts_early = early.allowed && context.has_launched && device.dependent_launch;
-  const Sharing sharing{sequences, Divisor::Of(shares), CeilDiv(sequences.batch, shares), may_split,
-                        starts_early && shares >= kSharesToSpare * sequences.batch};
-  const bool merges = may_split && shares > 1;
+  const KeySharding sharding{sequences, Divisor::Of(shards), CeilDiv(sequences.batch, shards),
+                             may_split, starts_early && shards >= kShardsToSpare * sequences.batch};
+  const bool merges = may_split && shards > 1;
   const auto workspace =
-      merges ? DecodeWorkspace::Of(context.workspace, plan, shares, head_size) : DecodeWorkspace{};
-  const auto outputs = Outputs<T>::Of(op, kv_heads);
-  const DecodeParams<T, Cache> params{sharing,
+      merges ? DecodeWorkspace::Of(context.workspace, plan, shards, head_size) : DecodeWorkspace{};
+  const auto outputs = AttentionOutputs<T>::Of(op, kv_heads);
+  const DecodeParams<T, Cache> params{sharding,
                                       plan,
                                       LayerOf(op.layer, op.k_cache),
                                       head_size,
@@ -75,17 +76,17 @@ Status LaunchDecode(const FlashAttnWithKvcache& op, const AttentionFold* fold,
                                       fold ? FoldedHeads<T>::Of(*fold) : FoldedHeads<T>{},
                                       early,
                                       EarlyReads::Of(context, op.q).allowed};
-  const LaunchShape decode{int64_t{shares} * plan.lanes.value, dim3(Tile::kThreads),
+  const LaunchShape decode{int64_t{shards} * plan.query_tiles.value, dim3(Tile::kThreads),
                            Tile::kSharedBytes};
   INFINIOPS_TRY((Launch<DecodeKernel<T, Tile>>(context, decode, params)));
   if (!merges) return {};
 
-  LaunchShape merge{CeilDiv(plan.ShareRows() * head_size / 4, kMergeThreads), dim3(kMergeThreads)};
-  merge.blocks_y = shares - 1;
-  merge.wants_l1 = sharing.splits_freely;  // As the one-row gemm that is likely to follow.
-  return Launch<MergeKernel<T, Tile::kKeys>>(
+  LaunchShape merge{CeilDiv(plan.ShardRows() * head_size / 4, kMergeThreads), dim3(kMergeThreads)};
+  merge.blocks_y = shards - 1;
+  merge.wants_l1 = sharding.splits_freely;  // As the one-row gemm that is likely to follow.
+  return Launch<DecodeMergeKernel<T, Tile::kKeys>>(
       context, merge,
-      MergeParams<T>{sharing, plan, outputs, workspace, Divisor::Of(head_size / 4)});
+      DecodeMergeParams<T>{sharding, plan, outputs, workspace, Divisor::Of(head_size / 4)});
 }
 
 // `fold` is null, or has `op`.

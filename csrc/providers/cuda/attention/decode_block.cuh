@@ -5,7 +5,7 @@
 // first read and after the last, so both stretches are kept short.
 #pragma once
 
-#include "providers/cuda/attention/decode_feeder.cuh"
+#include "providers/cuda/attention/decode_loader.cuh"
 #include "providers/cuda/attention/warp_attention.cuh"
 
 namespace infiniops::cuda::attention {
@@ -20,40 +20,40 @@ struct DecodeBlock {
   using WarpResult = typename Tile::WarpResult;
 
   const DecodeParams<T, Cache>& params;
-  const LaneRows rows;
+  const QueryTile rows;
 
   __device__ __forceinline__ void Run() const {
     const int warp = WarpIndex(), layer = params.layer.Read();
-    typename Tile::Share share(params.sharing, params.plan.lanes.Quotient(blockIdx.x));
+    typename Tile::Shard shard(params.sharding, params.plan.query_tiles.Quotient(blockIdx.x));
     const Shared ring =
         Shared{ptx::SharedAddress(ptx::DynamicShared())}.Skip(warp * Tile::kRingRows);
-    DecodeFeeder<T, Tile> feeder(params, share, rows, layer);
+    DecodeLoader<T, Tile> loader(params, shard, rows, layer);
     unsigned poisoned_stages = 0;  // A bit for each, the next to be read lowest.
 #pragma unroll 1
     for (int stage = 0; stage < Tile::kStages; ++stage) {
-      poisoned_stages |= feeder.Fill(ring.Skip(2 * Tile::kWarpKeys * stage)) << stage;
+      poisoned_stages |= loader.Fill(ring.Skip(2 * Tile::kWarpKeys * stage)) << stage;
     }
 
-    for (int stage = 0; share.left > 0;) {
-      const DecodePiece piece = share.Take(params.sharing.sequences, layer);
-      const SharedQueries queries = LoadQueries(piece);
-      feeder.NoteWait();
-      const int keys = piece.sequence.keys, tokens = params.sharing.sequences.queries;
+    for (int stage = 0; shard.left > 0;) {
+      const DecodeSplit split = shard.Take(params.sharding.sequences, layer);
+      const SharedQueries queries = LoadQueries(split);
+      loader.NoteWait();
+      const int keys = split.sequence.keys, tokens = params.sharding.sequences.queries;
       const HeadScoring</*options=*/true> scoring(params.scoring, rows.kv_head, keys);
       const auto query_of = [&](int, int half) {
         const int row = rows.first + min(Softmax::Row(0, half), rows.count - 1);
         return QueryScoring{AttentionMask::Position(params.q.Token(row), tokens, keys),
-                            params.scoring.Slope(piece.index, params.q.Head(rows.kv_head, row))};
+                            params.scoring.Slope(split.index, params.q.Head(rows.kv_head, row))};
       };
       // Every row sees all the keys of a part that starts between these.
       const int first_plain = scoring.FirstKey(keys - 1),
                 last_plain = scoring.EndKey(keys - tokens) - Tile::kWarpKeys;
 
       Attention attention;
-      bool poisoned = piece.sequence.kind == SequenceKind::kBad;
-      int key = piece.first_key + warp * Tile::kWarpKeys;
+      bool poisoned = split.sequence.kind == SequenceKind::kBad;
+      int key = split.first_key + warp * Tile::kWarpKeys;
 #pragma unroll 1
-      for (int left = piece.tiles; left > 0; --left, key += Tile::kKeys) {
+      for (int left = split.tiles; left > 0; --left, key += Tile::kKeys) {
         const Shared part = ring.Skip(2 * Tile::kWarpKeys * stage);
         ptx::WaitForCopies<Tile::kStages - 1>();
         __syncwarp();
@@ -64,13 +64,13 @@ struct DecodeBlock {
         }
         __syncwarp();
         poisoned |= poisoned_stages & 1;
-        poisoned_stages = poisoned_stages >> 1 | feeder.Fill(part) << (Tile::kStages - 1);
+        poisoned_stages = poisoned_stages >> 1 | loader.Fill(part) << (Tile::kStages - 1);
         stage = stage + 1 == Tile::kStages ? 0 : stage + 1;
       }
       __syncthreads();  // Every warp is done with the queries.
-      Publish(attention, __any_sync(kFullWarp, poisoned), ResultOf(warp));
+      StoreWarpResult(attention, __any_sync(kFullWarp, poisoned), ResultOf(warp));
       __syncthreads();
-      Collect(piece);
+      MergeWarps(split);
       __syncthreads();
     }
   }
@@ -80,29 +80,29 @@ struct DecodeBlock {
     return reinterpret_cast<WarpResult*>(ptx::DynamicShared() + Tile::kRingsBytes)[warp];
   }
 
-  __device__ __forceinline__ SharedQueries LoadQueries(const DecodePiece& piece) const {
+  __device__ __forceinline__ SharedQueries LoadQueries(const DecodeSplit& split) const {
     using Values = Packet<T, kPacketChannels>;
     constexpr int kPackets = Tile::kDim / kPacketChannels;
     const SharedQueries shared{ptx::SharedAddress(&ResultOf(0))};
     const int packet = threadIdx.x % kPackets;
     const bool is_read =
-        packet * kPacketChannels < params.head_size && piece.sequence.kind == SequenceKind::kNormal;
+        packet * kPacketChannels < params.head_size && split.sequence.kind == SequenceKind::kNormal;
     // The warp that has the new token gets the last rows, so that the two load side by side.
-    const int busy_warp = (piece.sequence.cached_keys - piece.sequence.first_key) / Tile::kWarpKeys;
+    const int busy_warp = (split.sequence.cached_keys - split.sequence.first_key) / Tile::kWarpKeys;
     const unsigned thread = (threadIdx.x - (busy_warp + 1) * kWarpSize) % Tile::kThreads;
 #pragma unroll 1
     for (int row = thread / kPackets; row < DecodePlan::kTileRows;
          row += Tile::kThreads / kPackets) {
       Values values = {};
-      const T* const head = params.q.At(piece.index, rows.kv_head, rows.first + row);
+      const T* const head = params.q.At(split.index, rows.kv_head, rows.first + row);
       const int token = params.q.Token(rows.first + row);
       const bool has_packet = is_read && row < rows.count;
       if (!params.folded.positions) {
         ptx::WaitForPreviousKernel();
         if (has_packet)
-          values = params.caches.rotary.TurnedQuery(head, packet, piece.sequence.length, token);
+          values = params.caches.rotary.RotatedQuery(head, packet, split.sequence.length, token);
       } else if (__any_sync(kFullWarp, has_packet)) {
-        const auto factors = params.folded.Load(kQueryHead, piece.index, token, packet, has_packet);
+        const auto factors = params.folded.Load(kQueryHead, split.index, token, packet, has_packet);
         ptx::WaitForPreviousKernel();
         if (has_packet) values = Values::Load(head, packet);
         values = params.folded.template Apply<kPackets>(kQueryHead, factors, values);
@@ -122,15 +122,15 @@ struct DecodeBlock {
     return shared;
   }
 
-  __device__ __forceinline__ void Publish(const Attention& attention, bool poisoned,
-                                          WarpResult& result) const {
+  __device__ __forceinline__ void StoreWarpResult(const Attention& attention, bool poisoned,
+                                                  WarpResult& result) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = Softmax::Row(0, half);
-      const float total = attention.softmax.RowTotal(0, half, poisoned);
+      const float row_sum = attention.softmax.RowSum(0, half, poisoned);
       if (row >= rows.count) continue;
       if (threadIdx.x % 4 == 0) {
-        result.largest_and_total[row] = {attention.softmax.largest[0][half], total};
+        result.max_and_sum[row] = {attention.softmax.row_max[0][half], row_sum};
       }
 #pragma unroll
       for (int block = 0; block < Tile::kDim / 8; ++block) {
@@ -141,27 +141,27 @@ struct DecodeBlock {
   }
 
   // Joins the warps' results, four channels a thread.
-  __device__ __forceinline__ void Collect(const DecodePiece& piece) const {
+  __device__ __forceinline__ void MergeWarps(const DecodeSplit& split) const {
     constexpr int kColumns = Tile::kDim / 4;
     const int channel = threadIdx.x % kColumns * 4;
     const int end_row = channel < params.head_size ? rows.count : 0;
     const float v_scale = kIsFloat8<Cache> ? params.scoring.v_scale[rows.kv_head] : 1;
 #pragma unroll 1
     for (int row = threadIdx.x / kColumns; row < end_row; row += Tile::kThreads / kColumns) {
-      Partial parts[Tile::kWarps];
+      PartialResult parts[Tile::kWarps];
 #pragma unroll
       for (int warp = 0; warp < Tile::kWarps; ++warp) {
         const WarpResult& result = ResultOf(warp);
-        const float2 sums = result.largest_and_total[row];
+        const float2 sums = result.max_and_sum[row];
         parts[warp] = {*reinterpret_cast<const float4*>(&result.out[row][channel]), sums.x, sums.y};
       }
-      const Partial joined = Join(parts, v_scale);
-      if (piece.is_whole) {
-        joined.Store(params.outputs.At(piece.index, rows.kv_head, rows.first + row, channel));
+      const PartialResult merged = MergePartials(parts, v_scale);
+      if (split.is_whole) {
+        merged.Store(params.outputs.At(split.index, rows.kv_head, rows.first + row, channel));
       } else {
-        const PartialPlace place = params.workspace.At(blockIdx.x, piece.is_first, row, channel);
-        *reinterpret_cast<float4*>(place.out) = joined.out;
-        if (channel == 0) *place.lse = joined.lse;
+        const PartialPlace place = params.workspace.At(blockIdx.x, split.is_first, row, channel);
+        *reinterpret_cast<float4*>(place.out) = merged.out;
+        if (channel == 0) *place.lse = merged.lse;
       }
     }
   }

@@ -28,7 +28,7 @@ struct RotaryTables {
   }
 
   // One packet of `head`, turned. Partners are read one by one, since they may lie anywhere.
-  __device__ __forceinline__ Values Turned(const T* head, int packet, int position) const {
+  __device__ __forceinline__ Values Rotated(const T* head, int packet, int position) const {
     Values values = Values::Load(head, packet);
     if (packet * kPacketChannels >= 2 * pairs) return values;
     const T *cosine = cosines + position * cosine_stride, *sine = sines + position * sine_stride;
@@ -44,19 +44,19 @@ struct RotaryTables {
         const int pair = interleaved ? channel / 2 : channel - is_second * pairs;
         const int gap = interleaved ? 1 : pairs;
         const float partner = static_cast<float>(head[is_second ? channel - gap : channel + gap]);
-        const float turned = given[i] * static_cast<float>(cosine[pair]) +
-                             (is_second ? partner : -partner) * static_cast<float>(sine[pair]);
+        const float rotated = given[i] * static_cast<float>(cosine[pair]) +
+                              (is_second ? partner : -partner) * static_cast<float>(sine[pair]);
         // The halves trade places in each round.
         values.values[i] = given.values[kHalf + i];
-        values.values[kHalf + i] = own == channel ? static_cast<T>(turned) : given.values[i];
+        values.values[kHalf + i] = own == channel ? static_cast<T>(rotated) : given.values[i];
       }
     }
     return values;
   }
 
-  __device__ __forceinline__ Values TurnedQuery(const T* head, int packet, int length,
-                                                int token) const {
-    return Turned(head, packet, length + token * query_step);
+  __device__ __forceinline__ Values RotatedQuery(const T* head, int packet, int length,
+                                                 int token) const {
+    return Rotated(head, packet, length + token * query_step);
   }
 };
 
@@ -72,26 +72,26 @@ struct DecodeCaches {
             SlotArray<T>::Of(op.v, true), RotaryTables<T>::Of(op)};
   }
 
-  struct Stored {
+  struct StoredToken {
     Packet<Cache, kPacketChannels> k, v;
   };
 
   // One packet of a sequence's new token, as the caches hold it. `length` is before the append.
-  __device__ __forceinline__ Stored NewToken(int sequence, int length, int token, int head,
-                                             int packet, const Scoring& scoring) const {
+  __device__ __forceinline__ StoredToken NewToken(int sequence, int length, int token, int head,
+                                                  int packet, const Scoring& scoring) const {
     const auto value = Packet<T, kPacketChannels>::Load(new_v.At(sequence, token, head), packet);
-    const auto key = rotary.Turned(new_k.At(sequence, token, head), packet, length + token);
+    const auto key = rotary.Rotated(new_k.At(sequence, token, head), packet, length + token);
     return AsInCaches(key, value, head, scoring);
   }
 
-  static __device__ __forceinline__ Stored AsInCaches(const Packet<T, kPacketChannels>& key,
-                                                      const Packet<T, kPacketChannels>& value,
-                                                      int head, const Scoring& scoring) {
+  static __device__ __forceinline__ StoredToken AsInCaches(const Packet<T, kPacketChannels>& key,
+                                                           const Packet<T, kPacketChannels>& value,
+                                                           int head, const Scoring& scoring) {
     return {AsStored<Cache>(key, scoring.k_scale[head]),
             AsStored<Cache>(value, scoring.v_scale[head])};
   }
 
-  __device__ __forceinline__ void Store(const Stored& stored, int layer, int slot, int head,
+  __device__ __forceinline__ void Store(const StoredToken& stored, int layer, int slot, int head,
                                         int packet) const {
     stored.k.Store(k.At(layer, slot, head), packet);
     stored.v.Store(v.At(layer, slot, head), packet);

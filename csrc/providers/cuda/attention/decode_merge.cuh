@@ -1,7 +1,7 @@
 // Joins the pieces of the sequences that several decode blocks shared.
 #pragma once
 
-#include "providers/cuda/attention/decode_share.cuh"
+#include "providers/cuda/attention/decode_shard.cuh"
 #include "providers/cuda/attention/partial.cuh"
 #include "providers/cuda/plans.h"
 
@@ -13,37 +13,37 @@ struct DecodeWorkspace {
   float* lses;     // [shares, lanes, 2, tile_rows]
   int tile_rows, head_size;
 
-  static DecodeWorkspace Of(const Tensor& bytes, const DecodePlan& plan, int shares,
+  static DecodeWorkspace Of(const Tensor& bytes, const DecodePlan& plan, int shards,
                             int head_size) {
     float* const outputs = bytes.as<float>();
-    return {outputs, outputs + plan.PartialRows(shares) * head_size, plan.tile_rows.value,
+    return {outputs, outputs + plan.PartialRows(shards) * head_size, plan.tile_rows.value,
             head_size};
   }
 
   // A block may hold the first piece of one sequence, and a later piece of another.
-  __device__ __forceinline__ PartialPlace At(int block, bool first_piece, int row,
+  __device__ __forceinline__ PartialPlace At(int block, bool first_split, int row,
                                              int channel) const {
-    const unsigned index = (2 * block + first_piece) * tile_rows + row;
+    const unsigned index = (2 * block + first_split) * tile_rows + row;
     return {outputs + (index * head_size + channel), lses + index};
   }
 };
 
 // The query rows of a lane.
-struct LaneRows {
+struct QueryTile {
   int kv_head, first, count;
 
-  __device__ __forceinline__ LaneRows(const DecodePlan& plan, int lane) {
-    kv_head = plan.row_tiles.Quotient(lane);
-    first = plan.row_tiles.Remainder(lane) * DecodePlan::kTileRows;
+  __device__ __forceinline__ QueryTile(const DecodePlan& plan, int index) {
+    kv_head = plan.row_tiles.Quotient(index);
+    first = plan.row_tiles.Remainder(index) * DecodePlan::kTileRows;
     count = min(plan.rows - first, DecodePlan::kTileRows);
   }
 };
 
 template <class T>
-struct MergeParams {
-  Sharing sharing;
+struct DecodeMergeParams {
+  KeySharding sharding;
   DecodePlan plan;
-  Outputs<T> outputs;
+  AttentionOutputs<T> outputs;
   DecodeWorkspace workspace;
   Divisor row_columns;  // A column is four channels.
 };
@@ -55,41 +55,42 @@ constexpr int kMergeThreads = 128;
 // while the decode kernel still runs.
 template <class T, int kTileKeys>
 __global__ void __launch_bounds__(kMergeThreads)
-    MergeKernel(const __grid_constant__ MergeParams<T> params) {
-  using Share = DecodeShare<kTileKeys>;
-  constexpr int kMostLanes = 8;
+    DecodeMergeKernel(const __grid_constant__ DecodeMergeParams<T> params) {
+  using Shard = DecodeShard<kTileKeys>;
+  constexpr int kMaxLanes = 8;
   ptx::AllowNextKernel();  // The decode kernel has seen to what this one reads before its wait.
   const DecodePlan& plan = params.plan;
-  const Share share(params.sharing, blockIdx.y + 1);
-  int border = 0, pieces = 0, lanes = 0;
-  if (share.left > 0 && share.first_tile > 0) {
+  const Shard shard(params.sharding, blockIdx.y + 1);
+  int border = 0, splits = 0, lanes = 0;
+  if (shard.left > 0 && shard.first_tile > 0) {
     const int tiles_after =
-        Share::TilesOf(params.sharing.sequences.Get(share.sequence)) - share.first_tile;
-    border = (share.first_tile - 1) / share.size;  // Among this sequence's.
-    pieces = border + 1 + CeilDiv(tiles_after, share.size);
-    lanes = min(1 << (31 - __clz(pieces - 1)), kMostLanes);
+        Shard::TilesOf(params.sharding.sequences.Get(shard.sequence)) - shard.first_tile;
+    border = (shard.first_tile - 1) / shard.size;  // Among this sequence's.
+    splits = border + 1 + CeilDiv(tiles_after, shard.size);
+    lanes = min(1 << (31 - __clz(splits - 1)), kMaxLanes);
   }
-  const int columns = plan.ShareRows() * params.row_columns.value;
+  const int columns = plan.ShardRows() * params.row_columns.value;
   // Dealt out a warp at a time, since many busy warps on one multiprocessor would queue.
-  const int warp = (WarpIndex() * gridDim.x + blockIdx.x) * (pieces - 1) + border;
-  if (warp * kWarpSize >= columns * lanes || pieces == 0) {
+  const int warp = (WarpIndex() * gridDim.x + blockIdx.x) * (splits - 1) + border;
+  if (warp * kWarpSize >= columns * lanes || splits == 0) {
     if (blockIdx.x == 0 && blockIdx.y == 0) ptx::WaitForPreviousKernel();
     return;
   }
 
   const int wanted = (warp * kWarpSize + threadIdx.x % kWarpSize) / lanes;
-  const int column = min(wanted, columns - 1), share_row = params.row_columns.Quotient(column);
+  const int column = min(wanted, columns - 1), shard_row = params.row_columns.Quotient(column);
   const int channel = 4 * params.row_columns.Remainder(column);
-  const int decode_lane = plan.tile_rows.Quotient(share_row);
-  const int row = plan.tile_rows.Remainder(share_row), first_share = blockIdx.y - border;
-  const LaneRows rows(plan, decode_lane);
+  const int query_tile = plan.tile_rows.Quotient(shard_row);
+  const int row = plan.tile_rows.Remainder(shard_row), first_shard = blockIdx.y - border;
+  const QueryTile rows(plan, query_tile);
   const bool stores = wanted < columns && row < rows.count && threadIdx.x % lanes == 0;
-  const auto target = params.outputs.At(share.sequence, rows.kv_head, rows.first + row, channel);
-  const Partial joined = JoinPieces</*in flight=*/5, kMostLanes>(pieces, lanes, [&](int piece) {
-    const int block = (first_share + piece) * plan.lanes.value + decode_lane;
-    return params.workspace.At(block, piece == 0, row, channel);
-  });
-  if (stores) joined.Store(target);
+  const auto target = params.outputs.At(shard.sequence, rows.kv_head, rows.first + row, channel);
+  const PartialResult merged =
+      MergeSplits</*in flight=*/5, kMaxLanes>(splits, lanes, [&](int split) {
+        const int block = (first_shard + split) * plan.query_tiles.value + query_tile;
+        return params.workspace.At(block, split == 0, row, channel);
+      });
+  if (stores) merged.Store(target);
 }
 
 }  // namespace infiniops::cuda::attention

@@ -15,36 +15,36 @@ struct DecodeTile {
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kWarpKeys = kDim == 64 ? 32 : 32 / sizeof(Cache), kKeys = kWarps * kWarpKeys;
   static constexpr int kStages = 64 * 1024 / (2 * kKeys * Shared::kRowBytes);
-  // On Hopper, they leave room for MergeKernel to start beside two blocks.
+  // On Hopper, they leave room for DecodeMergeKernel to start beside two blocks.
   static constexpr int kRegisters = kCompilingWgmma && kWarps == 4 ? 200 : 255;
-  using Share = DecodeShare<kKeys>;
+  using Shard = DecodeShard<kKeys>;
 
   // What a warp has at the end of a piece. The padding spreads the rows over the banks.
   struct WarpResult {
     float out[DecodePlan::kTileRows][kDim + 4];
-    float2 largest_and_total[DecodePlan::kTileRows];
+    float2 max_and_sum[DecodePlan::kTileRows];
   };
 
   static constexpr int kRingRows = kStages * 2 * kWarpKeys;  // K, then V, in each stage.
   // After the warps' rings come their results, and in the same place, before those, the queries.
   static constexpr int kRingsBytes = kWarps * kRingRows * Shared::kRowBytes;
   // Last, a scrap for each prefetch of queries that can be under way.
-  static constexpr int kPrefetchedSectors = 128, kScrapBytes = 4 * kPrefetchedSectors;
-  static constexpr int kScraps = kStages + 1, kScrapsAt = kRingsBytes + kWarps * sizeof(WarpResult);
-  static constexpr int kSharedBytes = kScrapsAt + kScraps * kScrapBytes;
+  static constexpr int kPrefetchedSectors = 128, kSinkBytes = 4 * kPrefetchedSectors;
+  static constexpr int kSinks = kStages + 1, kSinksAt = kRingsBytes + kWarps * sizeof(WarpResult);
+  static constexpr int kSharedBytes = kSinksAt + kSinks * kSinkBytes;
   static_assert(kSharedBytes <= kPortableSharedBytes);
 };
 
 template <class T, class Cache>
 struct DecodeParams {
-  Sharing sharing;
+  KeySharding sharding;
   DecodePlan plan;
   LayerIndex layer;
   int head_size;
   DecodeCaches<T, Cache> caches;
   QueryRows<T> q;
   Scoring scoring;
-  Outputs<T> outputs;
+  AttentionOutputs<T> outputs;
   DecodeWorkspace workspace;
   FoldedHeads<T> folded;
   EarlyReads early;  // Of all but the queries and the new tokens.

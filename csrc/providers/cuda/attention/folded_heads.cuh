@@ -28,7 +28,7 @@ template <class T>
 struct FoldedHeads {
   using Values = Packet<T, kPacketChannels>;
 
-  struct Norm {
+  struct HeadNorm {
     bool present;
     float epsilon;
     const T* weight;  // May be null.
@@ -41,12 +41,12 @@ struct FoldedHeads {
   int table_stride, pairs, head_size;
   bool is_neox;
   float sine_sign;
-  Norm norms[2];  // By HeadKind.
+  HeadNorm norms[2];  // By HeadKind.
 
   static FoldedHeads Of(const AttentionFold& fold) {
     const RotaryEmbedding& rotary = fold.rotary;
     const auto norm = [](const std::optional<RmsNorm>& op) {
-      return op ? Norm{true, op->epsilon, op->weight.as<const T>()} : Norm{};
+      return op ? HeadNorm{true, op->epsilon, op->weight.as<const T>()} : HeadNorm{};
     };
     return {rotary.positions.as<const int32_t>(),
             static_cast<int>(rotary.positions.rows<const int32_t>(0).strides[0]),
@@ -62,21 +62,21 @@ struct FoldedHeads {
   }
 
   // What a lane needs for its packet of a head. It may be loaded before the wait.
-  struct Factors {
+  struct HeadFactors {
     Packet<float, 4> cosines[2], sines[2];
     Values weight;
-    bool is_read, is_placed;
+    bool is_read, has_position;
   };
 
-  __device__ __forceinline__ Factors Load(HeadKind kind, int sequence, int token, int packet,
-                                          bool is_read) const {
+  __device__ __forceinline__ HeadFactors Load(HeadKind kind, int sequence, int token, int packet,
+                                              bool is_read) const {
     const int half_packets = pairs / kPacketChannels;
     const int position =
         is_read ? positions[int64_t{sequence * tokens + token} * position_stride] : 0;
-    Factors factors = {};
-    factors.is_read = is_read, factors.is_placed = InRange(position, table_rows);
+    HeadFactors factors = {};
+    factors.is_read = is_read, factors.has_position = InRange(position, table_rows);
     if (is_read && norms[kind].weight) factors.weight = Values::Load(norms[kind].weight, packet);
-    if (is_read && factors.is_placed && packet < 2 * half_packets) {
+    if (is_read && factors.has_position && packet < 2 * half_packets) {
       const int pair =
           is_neox ? (packet - (packet >= half_packets) * half_packets) * 8 : packet * 4;
       const float* const angles = table + int64_t{position} * table_stride + pair;
@@ -92,12 +92,12 @@ struct FoldedHeads {
   // Normalises and turns a packet. The whole warp calls it, with `kPackets` lanes a head. Packets
   // that are not read must be zeros, and stay so.
   template <int kPackets>
-  __device__ __forceinline__ Values Apply(HeadKind kind, const Factors& factors,
+  __device__ __forceinline__ Values Apply(HeadKind kind, const HeadFactors& factors,
                                           Values values) const {
-    const Norm& norm = norms[kind];
-    const auto& [cosines, sines, weight, is_read, is_placed] = factors;
+    const HeadNorm& norm = norms[kind];
+    const auto& [cosines, sines, weight, is_read, has_position] = factors;
     const int packet = threadIdx.x % kPackets, half_packets = pairs / kPacketChannels;
-    const bool is_second = packet >= half_packets, turns = is_read && packet < 2 * half_packets;
+    const bool is_second = packet >= half_packets, rotates = is_read && packet < 2 * half_packets;
     if (norm.present) {
       float squares = 0;
 #pragma unroll
@@ -123,10 +123,10 @@ struct FoldedHeads {
       const float cosine = is_neox ? cosines[i / 4][i % 4] : cosines[0][i / 2];
       const float sine = sine_sign * (is_neox ? sines[i / 4][i % 4] : sines[0][i / 2]);
       const float partner = is_neox ? across[i] : own[i ^ 1];
-      if (turns)
+      if (rotates)
         values.Set(i,
                    own[i] * cosine + ((is_neox ? is_second : i % 2) ? partner : -partner) * sine);
-      if (is_read && !is_placed) values.Set(i, NAN);
+      if (is_read && !has_position) values.Set(i, NAN);
     }
     return values;
   }

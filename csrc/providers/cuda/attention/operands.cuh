@@ -44,11 +44,11 @@ struct OutputPlace {
 };
 
 template <class T>
-struct Outputs {
+struct AttentionOutputs {
   QueryRows<T> out;
   QueryRows<float> lse;  // Its data is null if it was not asked for.
 
-  static Outputs Of(const AttentionOperator& op, int64_t kv_heads) {
+  static AttentionOutputs Of(const AttentionOperator& op, int64_t kv_heads) {
     return {QueryRows<T>::Of(op.out, kv_heads), QueryRows<float>::Of(op.lse_by_token(), kv_heads)};
   }
 

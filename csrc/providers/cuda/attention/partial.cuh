@@ -8,7 +8,7 @@
 namespace infiniops::cuda::attention {
 
 // Four channels of one query row's output. Normalised, `lse` is its base-2 log-sum-exp.
-struct Partial {
+struct PartialResult {
   float4 out;
   float lse;
   float total = 1;  // Of the weights in `out`, which are relative to 2^lse.
@@ -24,7 +24,7 @@ struct Partial {
 struct PartialPlace {
   float *out, *lse;
 
-  __device__ __forceinline__ Partial Load() const {
+  __device__ __forceinline__ PartialResult Load() const {
     return {*reinterpret_cast<const float4*>(out), *lse};
   }
 };
@@ -36,17 +36,17 @@ struct PartialSum {
 
   // `widen` may raise the largest lse, to one that several lanes agree on.
   template <int kCount, class Widen>
-  __device__ __forceinline__ void Add(const Partial (&parts)[kCount], Widen widen) {
+  __device__ __forceinline__ void Add(const PartialResult (&parts)[kCount], Widen widen) {
     float next = largest;
 #pragma unroll
-    for (const Partial& part : parts) next = fmaxf(next, part.lse);
+    for (const PartialResult& part : parts) next = fmaxf(next, part.lse);
     next = widen(next);
     const float factor = ptx::Exp2(largest - Shift(next));
     largest = next;
 #pragma unroll
     for (float& sum : sums) sum *= factor;
 #pragma unroll
-    for (const Partial& part : parts) {
+    for (const PartialResult& part : parts) {
       const float weight = ptx::Exp2(part.lse - Shift(largest));
       const float terms[] = {part.out.x, part.out.y, part.out.z, part.out.w, part.total};
 #pragma unroll
@@ -54,7 +54,7 @@ struct PartialSum {
     }
   }
 
-  __device__ __forceinline__ Partial Normalised(float scale = 1) const {
+  __device__ __forceinline__ PartialResult Normalised(float scale = 1) const {
     const float total = sums[4], factor = total == 0 ? 0.0f : __fdividef(scale, total);
     return {{sums[0] * factor, sums[1] * factor, sums[2] * factor, sums[3] * factor},
             largest + __log2f(total)};
@@ -62,20 +62,21 @@ struct PartialSum {
 };
 
 template <int kCount>
-__device__ __forceinline__ Partial Join(const Partial (&parts)[kCount], float scale) {
+__device__ __forceinline__ PartialResult MergePartials(const PartialResult (&parts)[kCount],
+                                                       float scale) {
   PartialSum sum;
   sum.Add(parts, [](float largest) { return largest; });
   return sum.Normalised(scale);
 }
 
-// Joins what the kernel before left at `place_of(0)` to `place_of(pieces - 1)`, and waits for that
+// Joins what the kernel before left at `place_of(0)` to `place_of(splits - 1)`, and waits for that
 // kernel only once it has the addresses. Each aligned group of `lanes`, a power of two, divides the
 // pieces, and all its lanes get the whole.
-template <int kInFlight, int kMostLanes, class PlaceOf>
-__device__ __forceinline__ Partial JoinPieces(int pieces, int lanes, PlaceOf place_of) {
+template <int kInFlight, int kMaxLanes, class PlaceOf>
+__device__ __forceinline__ PartialResult MergeSplits(int splits, int lanes, PlaceOf place_of) {
   const auto across_lanes = [&](float value, auto combine) {
 #pragma unroll
-    for (int gap = 1; gap < kMostLanes; gap *= 2) {
+    for (int gap = 1; gap < kMaxLanes; gap *= 2) {
       const float other = __shfl_xor_sync(kFullWarp, value, gap);
       value = gap < lanes ? combine(value, other) : value;
     }
@@ -90,12 +91,12 @@ __device__ __forceinline__ Partial JoinPieces(int pieces, int lanes, PlaceOf pla
   find_places();
   PartialSum sum;
 #pragma unroll 1
-  for (int left = pieces;; first += kInFlight * lanes, find_places()) {
+  for (int left = splits;; first += kInFlight * lanes, find_places()) {
     ptx::WaitForPreviousKernel();
-    Partial parts[kInFlight];
+    PartialResult parts[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      parts[i] = first + i * lanes < pieces ? places[i].Load() : Partial{{}, -INFINITY};
+      parts[i] = first + i * lanes < splits ? places[i].Load() : PartialResult{{}, -INFINITY};
     }
     sum.Add(parts, [&](float own) {
       return across_lanes(own, [](float a, float b) { return fmaxf(a, b); });

@@ -20,7 +20,7 @@ template <class T, class CacheType, int kDimValue, bool kOptionsValue>
 struct PrefillTile {
   using Cache = CacheType;
   static constexpr bool kOptions = kOptionsValue;
-  static constexpr int kDim = kDimValue, kWarps = 4, kBlocksPerMultiprocessor = 2;
+  static constexpr int kDim = kDimValue, kWarps = 4, kBlocksPerSm = 2;
   static constexpr int kRowTiles = kDim <= 128 ? 2 : 1,
                        kKeys = kDim <= (kOptions ? 64 : 128) ? 64 : 32;
   static constexpr int kThreads = kWarps * kWarpSize;
@@ -35,7 +35,7 @@ struct PrefillTile {
 
 template <class T, class Cache>
 struct PrefillParams {
-  Outputs<T> outputs;
+  AttentionOutputs<T> outputs;
   QueryRows<T> q;
   SlotArray<Cache> k, v;
   PackedSequences sequences;
@@ -54,15 +54,15 @@ INFINIOPS_HOST_DEVICE int64_t FirstTile(int sequence, int first_query, int group
 
 // Every warp does the same search, so that none waits for another.
 template <class Tile>
-__device__ __forceinline__ PackedSequences::Sequence FindSequence(const PackedSequences& sequences,
-                                                                  int group, int& tile) {
+__device__ __forceinline__ PackedSequences::Bounds FindSequence(const PackedSequences& sequences,
+                                                                int group, int& tile) {
   const int lane = threadIdx.x % kWarpSize;
   int tail = sequences.batch, sequence = 0;
   for (int start = 0; start < tail; start += kWarpSize) {
     const int candidate = start + lane;
-    const bool sound = candidate < sequences.batch && sequences.HasSoundBounds(candidate);
-    const unsigned unsound = __ballot_sync(kFullWarp, !sound);
-    if (unsound) tail = start + __ffs(unsound) - 1;
+    const bool valid = candidate < sequences.batch && sequences.HasValidBounds(candidate);
+    const unsigned invalid = __ballot_sync(kFullWarp, !valid);
+    if (invalid) tail = start + __ffs(invalid) - 1;
     const bool passed =
         candidate < tail &&
         FirstTile<Tile>(candidate + 1, sequences.FirstQuery(candidate + 1), group) <= tile;
@@ -76,8 +76,8 @@ __device__ __forceinline__ PackedSequences::Sequence FindSequence(const PackedSe
 template <class T, class Tile, class Attention>
 __device__ __forceinline__ void StoreRows(const Attention& attention,
                                           typename Tile::SharedQueries staging,
-                                          const Outputs<T>& outputs, int head_size, int kv_head,
-                                          int first_row, int rows) {
+                                          const AttentionOutputs<T>& outputs, int head_size,
+                                          int kv_head, int first_row, int rows) {
   constexpr int kChunkChannels = Tile::SharedQueries::kChunkChannels;
   const int lane = threadIdx.x % kWarpSize;
   __syncwarp();
@@ -108,7 +108,7 @@ __device__ __forceinline__ void StoreRows(const Attention& attention,
 }
 
 template <class T, class Tile>
-__global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
     PrefillKernel(const __grid_constant__ PrefillParams<T, typename Tile::Cache> params) {
 #ifndef __CUDA_ARCH_FEAT_SM90_ALL  // There, hopper/ takes every call.
   using Cache = typename Tile::Cache;
@@ -119,10 +119,10 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerMultiprocessor
   const int warp = WarpIndex();
 
   // Last tile first: under a causal mask it is the longest, and short ones then fill the gaps.
-  const int turn = blockIdx.x / params.section_heads;
+  const int order = blockIdx.x / params.section_heads;
   const int kv_head =
-      turn / params.tiles * params.section_heads + blockIdx.x % params.section_heads;
-  int tile = params.tiles - 1 - turn % params.tiles;
+      order / params.tiles * params.section_heads + blockIdx.x % params.section_heads;
+  int tile = params.tiles - 1 - order % params.tiles;
   const auto sequence = FindSequence<Tile>(params.sequences, params.q.group.value, tile);
   const int rows = sequence.queries * params.q.group.value;
   if (int64_t{tile} * Tile::kRows >= rows) return;
@@ -218,7 +218,7 @@ Status LaunchPrefill(const FlashAttnVarlenFunc& op, const Context& context) {
       FirstTile<Tile>(sequences.batch + 1, sequences.total_queries, q.group.value);
   const int64_t bytes_per_head = int64_t{sequences.max_keys} * head_size * 2 * sizeof(Cache);
   const PrefillParams<T, Cache> params{
-      Outputs<T>::Of(op, kv_heads),
+      AttentionOutputs<T>::Of(op, kv_heads),
       q,
       SlotArray<Cache>::Of(op.k, op.layer.present),
       SlotArray<Cache>::Of(op.v, op.layer.present),

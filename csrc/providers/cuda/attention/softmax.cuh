@@ -8,20 +8,20 @@
 namespace infiniops::cuda::attention {
 
 // What to subtract from scores before Exp2. With no visible key, -inf - -inf would be NaN.
-__device__ __forceinline__ float Shift(float largest) {
-  return largest == -INFINITY ? 0.0f : largest;
+__device__ __forceinline__ float Shift(float row_max) {
+  return row_max == -INFINITY ? 0.0f : row_max;
 }
 
 // `kRowTiles` tiles of 16 query rows. A lane holds two rows of each, `half` 0 and 1, and the four
 // lanes of a quad share those rows' columns.
 template <int kRowTiles>
 struct OnlineSoftmax {
-  float largest[kRowTiles][2];
-  float total[kRowTiles][2] = {};  // This lane's part.
+  float row_max[kRowTiles][2];
+  float row_sum[kRowTiles][2] = {};  // This lane's part.
 
   __device__ __forceinline__ OnlineSoftmax() {
 #pragma unroll
-    for (int tile = 0; tile < kRowTiles; ++tile) largest[tile][0] = largest[tile][1] = -INFINITY;
+    for (int tile = 0; tile < kRowTiles; ++tile) row_max[tile][0] = row_max[tile][1] = -INFINITY;
   }
 
   static __device__ __forceinline__ int Row(int tile, int half) {
@@ -31,8 +31,8 @@ struct OnlineSoftmax {
   // Turns `scores * scale` into weights. Where that moves the reference, the whole warp calls
   // `rescale(tile, half, factor)` for what it summed before.
   template <int kBlocks, class Rescale>
-  __device__ __forceinline__ void Weigh(float (&scores)[kRowTiles][kBlocks][4], float scale,
-                                        Rescale rescale) {
+  __device__ __forceinline__ void UpdateSoftmax(float (&scores)[kRowTiles][kBlocks][4], float scale,
+                                                Rescale rescale) {
     // The reference may lag this far behind a row's maximum, so that few tiles rescale the output.
     // Weights then reach 16, which rounds as finely as 1 does.
     constexpr float kSlack = 4;
@@ -46,16 +46,16 @@ struct OnlineSoftmax {
         odd = fmaxf(odd, scores[tile][block][2 * half + 1]);
       }
       tops[tile][half] = fmaxf(even, odd) * scale;
-      grew |= tops[tile][half] > largest[tile][half] + kSlack;
+      grew |= tops[tile][half] > row_max[tile][half] + kSlack;
     });
     if (__any_sync(kFullWarp, grew)) {
       ForEachRow([&](int tile, int half) {
-        float top = fmaxf(largest[tile][half], tops[tile][half]);
+        float top = fmaxf(row_max[tile][half], tops[tile][half]);
         top = fmaxf(top, __shfl_xor_sync(kFullWarp, top, 1));
         top = fmaxf(top, __shfl_xor_sync(kFullWarp, top, 2));
-        const float factor = ptx::Exp2(largest[tile][half] - Shift(top));
-        largest[tile][half] = top;
-        total[tile][half] *= factor;
+        const float factor = ptx::Exp2(row_max[tile][half] - Shift(top));
+        row_max[tile][half] = top;
+        row_sum[tile][half] *= factor;
         rescale(tile, half, factor);
       });
     }
@@ -65,28 +65,28 @@ struct OnlineSoftmax {
 #pragma unroll
         for (int i = 2 * half; i < 2 * half + 2; ++i) {
           float& score = scores[tile][block][i];
-          score = ptx::Exp2(fmaf(score, scale, -Shift(largest[tile][half])));
-          total[tile][half] += score;
+          score = ptx::Exp2(fmaf(score, scale, -Shift(row_max[tile][half])));
+          row_sum[tile][half] += score;
         }
       });
     }
   }
 
-  __device__ __forceinline__ float RowTotal(int tile, int half, bool poisoned) const {
-    float sum = total[tile][half];
+  __device__ __forceinline__ float RowSum(int tile, int half, bool poisoned) const {
+    float sum = row_sum[tile][half];
     sum += __shfl_xor_sync(kFullWarp, sum, 1);
     sum += __shfl_xor_sync(kFullWarp, sum, 2);
     return poisoned ? NAN : sum;
   }
 
-  struct Ending {
+  struct RowResult {
     float lse;     // In base 2, and -inf if the row saw no key.
     float factor;  // For the row's weighted sum of values.
   };
 
-  __device__ __forceinline__ Ending End(int tile, int half, bool poisoned, float v_scale) const {
-    const float sum = RowTotal(tile, half, poisoned);
-    return {largest[tile][half] + __log2f(sum), sum == 0 ? 0.0f : __fdividef(v_scale, sum)};
+  __device__ __forceinline__ RowResult End(int tile, int half, bool poisoned, float v_scale) const {
+    const float sum = RowSum(tile, half, poisoned);
+    return {row_max[tile][half] + __log2f(sum), sum == 0 ? 0.0f : __fdividef(v_scale, sum)};
   }
 
   template <class Callback>

@@ -30,8 +30,9 @@ struct WarpAttention {
     // The common path scales inside the exponent's multiply-add.
     float scale = scoring.scale;
     if (masked || !scoring.OnlyScales()) scale = scoring.Apply(scores, first_key, query_of);
-    softmax.Weigh(scores, scale,
-                  [&](int tile, int half, float factor) { ScaleRow(out[tile], half, factor); });
+    softmax.UpdateSoftmax(scores, scale, [&](int tile, int half, float factor) {
+      ScaleRow(out[tile], half, factor);
+    });
     MultiplyValues(scores, values);
   }
 
@@ -69,8 +70,8 @@ struct WarpAttention {
         const ptx::Fragment k = keys.template LoadB<T>(block, step);
 #pragma unroll
         for (int tile = 0; tile < kRowTiles; ++tile) {
-          ptx::MultiplyAdd<T>(scores[tile][2 * block], q[tile], k.part[0], k.part[1]);
-          ptx::MultiplyAdd<T>(scores[tile][2 * block + 1], q[tile], k.part[2], k.part[3]);
+          ptx::Mma<T>(scores[tile][2 * block], q[tile], k.part[0], k.part[1]);
+          ptx::Mma<T>(scores[tile][2 * block + 1], q[tile], k.part[2], k.part[3]);
         }
       }
     }
@@ -87,8 +88,8 @@ struct WarpAttention {
         const ptx::Fragment v = values.template LoadBTransposed<T>(step, block);
 #pragma unroll
         for (int tile = 0; tile < kRowTiles; ++tile) {
-          ptx::MultiplyAdd<T>(out[tile][2 * block], p[tile], v.part[0], v.part[1]);
-          ptx::MultiplyAdd<T>(out[tile][2 * block + 1], p[tile], v.part[2], v.part[3]);
+          ptx::Mma<T>(out[tile][2 * block], p[tile], v.part[0], v.part[1]);
+          ptx::Mma<T>(out[tile][2 * block + 1], p[tile], v.part[2], v.part[3]);
         }
       }
     }

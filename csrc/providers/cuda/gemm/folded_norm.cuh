@@ -5,7 +5,7 @@
 
 namespace infiniops::cuda::gemm {
 
-constexpr int kPacketDepth = 8;
+constexpr int kPacketK = 8;
 
 // Evenly spaced rows. `Rows` would put a long division in the kernel at each use, and a kernel this
 // short spends much of its time fetching its instructions.
@@ -49,7 +49,7 @@ struct FoldedNorm {
             Matrix<uint4>::Of(op->residual_out),
             op->weight.as<const uint4>(),
             static_cast<int>(op->input.shape.DropLast().count()),
-            static_cast<int>(op->input.shape[-1] / kPacketDepth),
+            static_cast<int>(op->input.shape[-1] / kPacketK),
             op->epsilon};
   }
 
@@ -73,7 +73,7 @@ struct FoldedNorm {
   }
 
   __device__ __forceinline__ float Scale(float row_squares) const {
-    return rsqrtf(__fdividef(row_squares, packets * kPacketDepth) + epsilon);
+    return rsqrtf(__fdividef(row_squares, packets * kPacketK) + epsilon);
   }
 
   // The factors where there is no weight.

@@ -22,7 +22,7 @@ struct StreamingParams {
   const uint4* weights;
   int64_t weight_layer_stride, weight_row_stride;
   LayerIndex layer;
-  int rows, width, depth_packets;
+  int rows, width, k_packets;
   EarlyReads early;  // Of the weights.
 
   static StreamingParams Of(const Gemm& op, const Context& context) {
@@ -35,7 +35,7 @@ struct StreamingParams {
             LayerOf(op.layer, op.b),
             static_cast<int>(op.rows()),
             static_cast<int>(op.width()),
-            static_cast<int>(op.depth() / kWidth),
+            static_cast<int>(op.size_k() / kWidth),
             EarlyReads::Of(context, op.b, op.layer)};
   }
 };
@@ -76,17 +76,17 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
   }
 
   float sums[kPairs][Tile::kColumnQuads][4] = {};
-  const int depth = layer == LayerIndex::kBad ? 0 : params.depth_packets;
-  constexpr int kTurn = 8 * Tile::kLoads;
+  const int size_k = layer == LayerIndex::kBad ? 0 : params.k_packets;
+  constexpr int kWarpPackets = 8 * Tile::kLoads;
 #pragma unroll 1
-  for (int start = warp * kTurn; start < depth; start += Tile::kWarps * kTurn) {
+  for (int start = warp * kWarpPackets; start < size_k; start += Tile::kWarps * kWarpPackets) {
     uint4 w[Tile::kLoads][Tile::kColumnQuads] = {}, x[Tile::kLoads][2 * kPairs] = {};
 #pragma unroll
     for (int load = 0; load < Tile::kLoads; ++load) {
       const int packet = start + 8 * load + lane_packet;
 #pragma unroll
       for (int quad = 0; quad < Tile::kColumnQuads; ++quad) {
-        w[load][quad] = ptx::LoadStreaming(weights[quad] + packet, packet < depth);
+        w[load][quad] = ptx::LoadStreaming(weights[quad] + packet, packet < size_k);
       }
     }
     ptx::WaitForPreviousKernel();
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
       const int packet = start + 8 * load + lane_packet;
 #pragma unroll
       for (int quad = 0; quad < Tile::kRowQuads; ++quad) {
-        if (packet < depth) x[load][quad] = activations[quad][packet];
+        if (packet < size_k) x[load][quad] = activations[quad][packet];
       }
     }
 #pragma unroll
@@ -106,10 +106,8 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
 #pragma unroll
         for (int quad = 0; quad < Tile::kColumnQuads; ++quad) {
           const uint4 weight = w[load][quad];
-          ptx::MultiplyAdd<T>(sums[pair][quad], {{top.x, bottom.x, top.y, bottom.y}}, weight.x,
-                              weight.y);
-          ptx::MultiplyAdd<T>(sums[pair][quad], {{top.z, bottom.z, top.w, bottom.w}}, weight.z,
-                              weight.w);
+          ptx::Mma<T>(sums[pair][quad], {{top.x, bottom.x, top.y, bottom.y}}, weight.x, weight.y);
+          ptx::Mma<T>(sums[pair][quad], {{top.z, bottom.z, top.w, bottom.w}}, weight.z, weight.w);
         }
       }
     }

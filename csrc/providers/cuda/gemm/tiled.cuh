@@ -6,7 +6,7 @@
 #pragma once
 
 #include "providers/cuda/gemm/epilogue.cuh"
-#include "providers/cuda/gemm/ragged_tile.cuh"
+#include "providers/cuda/gemm/unaligned_tile.cuh"
 
 namespace infiniops::cuda::gemm {
 
@@ -17,24 +17,23 @@ struct TiledParams {
   const T* weights;
   int64_t weight_layer_stride, weight_row_stride;
   LayerIndex layer;
-  int rows, width, depth, row_blocks;
+  int rows, width, size_k, row_blocks;
 };
 
-enum WeightLayout { kWidthByDepth, kDepthByWidth, kDepthByRaggedWidth };
+enum WeightLayout { kNByK, kKByN, kKByUnalignedN };
 
 template <class T, int kRowTilesValue, int kLayout, int kColumnsValue = 32>
 struct TiledTile {
   static constexpr int kRowTiles = kRowTilesValue, kRows = 16 * kRowTiles;
-  static constexpr bool kDepthLast = kLayout == kWidthByDepth,
-                        kRagged = kLayout == kDepthByRaggedWidth;
-  static constexpr int kColumns = kColumnsValue, kDepth = kColumns == 32 ? 128 : 64;
+  static constexpr bool kKMajor = kLayout == kNByK, kUnaligned = kLayout == kKByUnalignedN;
+  static constexpr int kColumns = kColumnsValue, kTileK = kColumns == 32 ? 128 : 64;
   static constexpr int kWarps = 4, kThreads = kWarps * kWarpSize;
-  static constexpr int kWeightRows = kDepthLast ? kColumns : kDepth;
-  using Activations = SharedTile<T, kDepth>;
-  using Weights = SharedTile<T, kDepthLast ? kDepth : kColumns>;
-  using Ragged = RaggedTile<T, kDepth, kColumns>;
+  static constexpr int kWeightRows = kKMajor ? kColumns : kTileK;
+  using Activations = SharedTile<T, kTileK>;
+  using Weights = SharedTile<T, kKMajor ? kTileK : kColumns>;
+  using Unaligned = UnalignedTile<T, kTileK, kColumns>;
   static constexpr int kStageBytes =
-      kRows * kDepth * sizeof(T) + (kRagged ? Ragged::kBytes : kColumns * kDepth * sizeof(T));
+      kRows * kTileK * sizeof(T) + (kUnaligned ? Unaligned::kBytes : kColumns * kTileK * sizeof(T));
   // Three of the widest blocks share a multiprocessor.
   static constexpr int kStages = (kColumns == 128 ? 72 : 96) * 1024 / kStageBytes;
   using WarpSums = float[kWarps][kRows][kColumns + 8];  // The padding spreads rows over the banks.
@@ -52,7 +51,7 @@ __global__ void __launch_bounds__(Tile::kThreads)
   // Neighbouring blocks have the same weights, which then come from memory once.
   const int first_row = blockIdx.x % params.row_blocks * Tile::kRows;
   const int first_column = blockIdx.x / params.row_blocks * Tile::kColumns;
-  const int layer = params.layer.Read(), depth = layer == LayerIndex::kBad ? 0 : params.depth;
+  const int layer = params.layer.Read(), size_k = layer == LayerIndex::kBad ? 0 : params.size_k;
   const T* const weights = params.weights + layer * params.weight_layer_stride;
 
   constexpr int kWarpRows = Tile::kRows / Tile::kWarps,
@@ -70,27 +69,28 @@ __global__ void __launch_bounds__(Tile::kThreads)
   const auto weights_of = [&](int stage) {
     return Weights{activations_of(stage).Skip(Tile::kRows).base};
   };
-  const auto ragged_of = [&](int stage) {
-    return typename Tile::Ragged{weights_of(stage).base, weights + first_column,
-                                 params.weight_row_stride};
+  const auto unaligned_of = [&](int stage) {
+    return typename Tile::Unaligned{weights_of(stage).base, weights + first_column,
+                                    params.weight_row_stride};
   };
   const auto fill = [&](int stage, int start) {
-    if (start < depth) {
+    if (start < size_k) {
 #pragma unroll
       for (int i = 0; i < kWarpRows / Activations::kFillRows; ++i) {
         activations_of(stage).Fill(warp * kWarpRows + i * Activations::kFillRows,
                                    lane_sources[i] + start, lane_row(i) < params.rows,
-                                   depth - start);
+                                   size_k - start);
       }
-      if constexpr (Tile::kRagged) {
-        ragged_of(stage).template Fill<Tile::kThreads>(start, depth, params.width - first_column);
+      if constexpr (Tile::kUnaligned) {
+        unaligned_of(stage).template Fill<Tile::kThreads>(start, size_k,
+                                                          params.width - first_column);
       }
-      const int row_start = Tile::kDepthLast ? first_column : start,
-                row_end = Tile::kDepthLast ? params.width : depth;
-      const int channel = Tile::kDepthLast ? start : first_column,
-                channel_end = Tile::kDepthLast ? depth : params.width;
+      const int row_start = Tile::kKMajor ? first_column : start,
+                row_end = Tile::kKMajor ? params.width : size_k;
+      const int channel = Tile::kKMajor ? start : first_column,
+                channel_end = Tile::kKMajor ? size_k : params.width;
 #pragma unroll
-      for (int row = 0; !Tile::kRagged && row < kWarpWeightRows; row += Weights::kFillRows) {
+      for (int row = 0; !Tile::kUnaligned && row < kWarpWeightRows; row += Weights::kFillRows) {
         const int own = row_start + warp * kWarpWeightRows + row + Weights::FilledRow();
         weights_of(stage)
             .Skip(warp * kWarpWeightRows)
@@ -102,13 +102,13 @@ __global__ void __launch_bounds__(Tile::kThreads)
   };
 
 #pragma unroll 1
-  for (int stage = 0; stage < Tile::kStages - 1; ++stage) fill(stage, stage * Tile::kDepth);
+  for (int stage = 0; stage < Tile::kStages - 1; ++stage) fill(stage, stage * Tile::kTileK);
   float sums[Tile::kRowTiles][Tile::kColumns / 8][4] = {};
-  for (int start = 0, stage = 0; start < depth; start += Tile::kDepth) {
+  for (int start = 0, stage = 0; start < size_k; start += Tile::kTileK) {
     ptx::WaitForCopies<Tile::kStages - 2>();
     __syncthreads();
-    fill((stage == 0 ? Tile::kStages : stage) - 1, start + (Tile::kStages - 1) * Tile::kDepth);
-    constexpr int kWarpSteps = Tile::kDepth / 16 / Tile::kWarps;
+    fill((stage == 0 ? Tile::kStages : stage) - 1, start + (Tile::kStages - 1) * Tile::kTileK);
+    constexpr int kWarpSteps = Tile::kTileK / 16 / Tile::kWarps;
 #pragma unroll
     for (int i = 0; i < kWarpSteps; ++i) {
       const int step = warp * kWarpSteps + i;
@@ -118,14 +118,14 @@ __global__ void __launch_bounds__(Tile::kThreads)
         a[tile] = activations_of(stage).template LoadA<T>(tile, step);
 #pragma unroll
       for (int block = 0; block < Tile::kColumns / 16; ++block) {
-        const ptx::Fragment b = Tile::kRagged ? ragged_of(stage).LoadB(step, block)
-                                : Tile::kDepthLast
+        const ptx::Fragment b = Tile::kUnaligned ? unaligned_of(stage).LoadB(step, block)
+                                : Tile::kKMajor
                                     ? weights_of(stage).template LoadB<T>(block, step)
                                     : weights_of(stage).template LoadBTransposed<T>(step, block);
 #pragma unroll
         for (int tile = 0; tile < Tile::kRowTiles; ++tile) {
-          ptx::MultiplyAdd<T>(sums[tile][2 * block], a[tile], b.part[0], b.part[1]);
-          ptx::MultiplyAdd<T>(sums[tile][2 * block + 1], a[tile], b.part[2], b.part[3]);
+          ptx::Mma<T>(sums[tile][2 * block], a[tile], b.part[0], b.part[1]);
+          ptx::Mma<T>(sums[tile][2 * block + 1], a[tile], b.part[2], b.part[3]);
         }
       }
     }
@@ -167,21 +167,21 @@ Status LaunchTiled(const Gemm& op, const Context& context) {
                                 LayerOf(op.layer, op.b),
                                 rows,
                                 width,
-                                static_cast<int>(op.depth()),
+                                static_cast<int>(op.size_k()),
                                 row_blocks};
     const int64_t blocks = int64_t{row_blocks} * CeilDiv(width, Tile::kColumns);
     return Launch<TiledKernel<T, Tile>>(context, {blocks, dim3(Tile::kThreads), Tile::kSharedBytes},
                                         params);
   };
-  if (op.trans_b) return launch(TiledTile<T, kRowTiles, kWidthByDepth>{});
-  if (FitWholePackets(op.b)) return launch(TiledTile<T, kRowTiles, kDepthByWidth>{});
+  if (op.trans_b) return launch(TiledTile<T, kRowTiles, kNByK>{});
+  if (FitWholePackets(op.b)) return launch(TiledTile<T, kRowTiles, kKByN>{});
   // Memory gives long pieces of a row much faster, so blocks are as wide as leaves enough of them.
-  const int64_t share = op.width() / context.device.multiprocessors;
+  const int64_t columns_per_sm = op.width() / context.device.sm_count;
   if constexpr (kRowTiles <= 2) {
-    if (share >= 2 * 128) return launch(TiledTile<T, kRowTiles, kDepthByRaggedWidth, 128>{});
+    if (columns_per_sm >= 2 * 128) return launch(TiledTile<T, kRowTiles, kKByUnalignedN, 128>{});
   }
-  if (share >= 64) return launch(TiledTile<T, kRowTiles, kDepthByRaggedWidth, 64>{});
-  return launch(TiledTile<T, kRowTiles, kDepthByRaggedWidth>{});
+  if (columns_per_sm >= 64) return launch(TiledTile<T, kRowTiles, kKByUnalignedN, 64>{});
+  return launch(TiledTile<T, kRowTiles, kKByUnalignedN>{});
 }
 
 }  // namespace infiniops::cuda::gemm

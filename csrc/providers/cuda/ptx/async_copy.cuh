@@ -54,8 +54,8 @@ __device__ __forceinline__ void CopySomeAsync(uint32_t target, const void* sourc
 
 // Brings the 32 bytes round `source` into the L1, by copying four of them to where nobody looks.
 // The instruction `prefetch` measured slower.
-__device__ __forceinline__ void PrefetchToL1(const void* source, uint32_t scrap) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(scrap), "l"(source));
+__device__ __forceinline__ void PrefetchToL1(const void* source, uint32_t sink) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(sink), "l"(source));
 }
 
 // It reads no value, so it may come before the wait for a kernel that writes there.

@@ -66,8 +66,7 @@ __device__ __forceinline__ void StoreMatrices(uint32_t row_address, const Fragme
 // sum[16x8] += a[16x16] * b[8x16]^T. `b0` and `b1` are the left and right half of b.
 // sum[0] and sum[1] are in the lane's row, sum[2] and sum[3] eight rows below.
 template <class T>
-__device__ __forceinline__ void MultiplyAdd(float (&sum)[4], const Fragment& a, uint32_t b0,
-                                            uint32_t b1) {
+__device__ __forceinline__ void Mma(float (&sum)[4], const Fragment& a, uint32_t b0, uint32_t b1) {
 #define INFINIOPS_MMA(type)                                                  \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \

@@ -10,24 +10,22 @@
 namespace infiniops::cuda::ptx {
 
 // An operand in shared memory, as the two halves of its descriptor.
-struct SharedOperand {
+struct WgmmaOperand {
   uint32_t low, high;
 
   // Panels of 128-byte rows under the 128-byte swizzle. `address` is a multiple of 1,024.
   // `panel_bytes` counts only where a product spans panels.
-  static __device__ __forceinline__ SharedOperand At(uint32_t address, int panel_bytes) {
+  static __device__ __forceinline__ WgmmaOperand At(uint32_t address, int panel_bytes) {
     constexpr uint32_t kEightRows = 1024 / 16, kSwizzle128 = 1u << 30;
     return {Low(address, panel_bytes), kSwizzle128 | kEightRows};
   }
 
   // Eight rows, whose packets of 16 bytes lie side by side, and `gap_bytes` from their next ones.
-  static __device__ __forceinline__ SharedOperand Unswizzled(uint32_t address, int gap_bytes) {
+  static __device__ __forceinline__ WgmmaOperand Unswizzled(uint32_t address, int gap_bytes) {
     return {Low(address, gap_bytes), static_cast<uint32_t>(gap_bytes / 16)};
   }
 
-  __device__ __forceinline__ SharedOperand Skip(int bytes) const {
-    return {low + bytes / 16, high};
-  }
+  __device__ __forceinline__ WgmmaOperand Skip(int bytes) const { return {low + bytes / 16, high}; }
 
   __device__ __forceinline__ uint64_t Descriptor() const { return uint64_t{high} << 32 | low; }
 
@@ -66,8 +64,8 @@ struct SharedOperand {
 // Starts sums[64 x kColumns] = a[64 x 16] * b, plus `sums` if it `adds`. The rows of `b` in shared
 // memory are its columns, or its 16 rows if it is `kTransposed`.
 template <class T, int kColumns, bool kTransposed>
-__device__ __forceinline__ void StartProduct(float (*sums)[4], const Fragment& a, SharedOperand b,
-                                             bool adds) {
+__device__ __forceinline__ void Wgmma(float (*sums)[4], const Fragment& a, WgmmaOperand b,
+                                      bool adds) {
 #define INFINIOPS_INPUTS                                                               \
   "r"(a.part[0]), "r"(a.part[1]), "r"(a.part[2]), "r"(a.part[3]), "l"(b.Descriptor()), \
       "r"(int{adds}), "n"(int{kTransposed})
@@ -86,8 +84,7 @@ __device__ __forceinline__ void StartProduct(float (*sums)[4], const Fragment& a
 
 // The rows of `a` in shared memory are its rows, or its 16 columns if `kTransposedA`.
 template <class T, int kColumns, bool kTransposed, bool kTransposedA = false>
-__device__ __forceinline__ void StartProduct(float (*sums)[4], SharedOperand a, SharedOperand b,
-                                             bool adds) {
+__device__ __forceinline__ void Wgmma(float (*sums)[4], WgmmaOperand a, WgmmaOperand b, bool adds) {
 #define INFINIOPS_INPUTS                                                            \
   "l"(a.Descriptor()), "l"(b.Descriptor()), "r"(int{adds}), "n"(int{kTransposedA}), \
       "n"(int{kTransposed})
@@ -121,30 +118,30 @@ __device__ __forceinline__ void StartProduct(float (*sums)[4], SharedOperand a, 
 #undef INFINIOPS_SUMS_4
 
 // Comes between other instructions on a product's registers and the product.
-__device__ __forceinline__ void BeginProducts() {
+__device__ __forceinline__ void WgmmaFence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
 // Closes the products since the last commit into a group.
-__device__ __forceinline__ void CommitProducts() {
+__device__ __forceinline__ void WgmmaCommit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 // Waits for all but the newest `kPending` groups.
 template <int kPending>
-__device__ __forceinline__ void WaitForProducts() {
+__device__ __forceinline__ void WgmmaWait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
 // Keeps the compiler from moving work on these registers across a wait or a fence.
 template <int kBlocks>
-__device__ __forceinline__ void Pin(float (&sums)[kBlocks][4]) {
+__device__ __forceinline__ void FenceOperand(float (&sums)[kBlocks][4]) {
 #pragma unroll
   for (int i = 0; i < 4 * kBlocks; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
 
 template <int kCount>
-__device__ __forceinline__ void Pin(Fragment (&fragments)[kCount]) {
+__device__ __forceinline__ void FenceOperand(Fragment (&fragments)[kCount]) {
 #pragma unroll
   for (int i = 0; i < 4 * kCount; ++i) {
     asm volatile("" : "+r"(fragments[i / 4].part[i % 4])::"memory");

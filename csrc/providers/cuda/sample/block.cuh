@@ -12,10 +12,10 @@ static_assert(kWarps == kWarpSize, "A lane stands for each warp.");
 
 __device__ __forceinline__ int Lane() { return threadIdx.x % kWarpSize; }
 
-__device__ __forceinline__ Standing WarpHighest(Standing standing) {
-  const uint32_t high = standing >> 32, low = standing;
+__device__ __forceinline__ SortKey WarpHighest(SortKey sort_key) {
+  const uint32_t high = sort_key >> 32, low = sort_key;
   const uint32_t top = __reduce_max_sync(kFullWarp, high);
-  return Standing{top} << 32 | __reduce_max_sync(kFullWarp, high == top ? low : 0);
+  return SortKey{top} << 32 | __reduce_max_sync(kFullWarp, high == top ? low : 0);
 }
 
 // Gives lane i of every warp the value of warp i's last lane.
@@ -28,8 +28,8 @@ __device__ __forceinline__ Value Exchange(Value value) {
   return values[Lane()];
 }
 
-__device__ __forceinline__ Standing BlockHighest(Standing standing) {
-  return WarpHighest(Exchange(WarpHighest(standing)));
+__device__ __forceinline__ SortKey BlockHighest(SortKey sort_key) {
+  return WarpHighest(Exchange(WarpHighest(sort_key)));
 }
 
 __device__ __forceinline__ float BlockSum(float value) { return WarpSum(Exchange(WarpSum(value))); }
@@ -41,10 +41,11 @@ __device__ __forceinline__ int BlockPrefixSum(int value) {
 }
 
 // A floor that keeps exactly `k` standings, where at least that many are from `low` to `high` and
-// none is higher. `visit(floor, offer)` offers each one from `floor` up once, and may offer others.
-// Each pass counts them in a bin a thread, and narrows the range to the bin that has the k-th.
+// none is higher. `visit(cutoff, offer)` offers each one from `cutoff` up once, and may offer
+// others. Each pass counts them in a bin a thread, and narrows the range to the bin that has the
+// k-th.
 template <class Visit>
-__device__ __forceinline__ Standing SelectFloor(int k, Standing low, Standing high, Visit visit) {
+__device__ __forceinline__ SortKey SelectCutoff(int k, SortKey low, SortKey high, Visit visit) {
   constexpr int kBinBits = 10;
   static_assert(1 << kBinBits == kThreads);
   __shared__ int counts[kThreads];
@@ -54,20 +55,20 @@ __device__ __forceinline__ Standing SelectFloor(int k, Standing low, Standing hi
   __shared__ Bin found;
   const int bin = kThreads - 1 - threadIdx.x;
   while (low < high) {
-    const Standing span = high - low;
-    const int shift = max(64 - kBinBits - __clzll(span), 0);
+    const SortKey range = high - low;
+    const int shift = max(64 - kBinBits - __clzll(range), 0);
     counts[bin] = 0;
     __syncthreads();
-    visit(low, [&](Standing standing) {
-      if (standing - low <= span) atomicAdd(&counts[(standing - low) >> shift], 1);
+    visit(low, [&](SortKey sort_key) {
+      if (sort_key - low <= range) atomicAdd(&counts[(sort_key - low) >> shift], 1);
     });
     __syncthreads();
     const int count = counts[bin], above = BlockPrefixSum(count) - count;
     if (above < k && k <= above + count) found = {bin, count, k - above};
     __syncthreads();
-    low += static_cast<Standing>(found.index) << shift;
+    low += static_cast<SortKey>(found.index) << shift;
     if (found.count == found.wanted) break;
-    high = min(high, low + (Standing{1} << shift) - 1);
+    high = min(high, low + (SortKey{1} << shift) - 1);
     k = found.wanted;
   }
   return low;

@@ -14,20 +14,20 @@ __device__ __forceinline__ float Weight(float logit, float largest, float scale)
 }
 
 // The masses are relative to the chunk's own largest logit.
-struct alignas(16) Summary {
-  Standing best;
+struct alignas(16) ChunkSummary {
+  SortKey best;
   float raw_mass, mass;
 };
 
 // A lane has the same tokens however the row is aligned, and -inf past the end of the row.
-struct Chunk {
+struct WarpLogits {
   static constexpr int kLaneTokens = kChunk / kWarpSize;
 
   float logits[kLaneTokens];
   uint32_t start;
 
   template <class T>
-  __device__ __forceinline__ Chunk(const T* row, int vocabulary, int chunk)
+  __device__ __forceinline__ WarpLogits(const T* row, int vocabulary, int chunk)
       : start(chunk * kChunk + Lane() * kLaneTokens) {
     constexpr int kWidth = kPacketBytes / sizeof(T);
     if (reinterpret_cast<uintptr_t>(row) % kPacketBytes == 0 && start + kLaneTokens <= vocabulary) {
@@ -45,11 +45,11 @@ struct Chunk {
     }
   }
 
-  __device__ __forceinline__ Standing standing(int i) const {
-    return StandingOf(logits[i], start + i);
+  __device__ __forceinline__ SortKey sort_key(int i) const {
+    return SortKeyOf(logits[i], start + i);
   }
 
-  __device__ __forceinline__ Standing Best() const {
+  __device__ __forceinline__ SortKey Best() const {
     float top = logits[0];
     int first = 0;
 #pragma unroll
@@ -57,13 +57,13 @@ struct Chunk {
       // A NaN beats every number, and nothing beats a NaN.
       if (!(logits[i] <= top) && top == top) top = logits[i], first = i;
     }
-    return WarpHighest(StandingOf(top, start + first));
+    return WarpHighest(SortKeyOf(top, start + first));
   }
 
   // Compares floats, which is cheaper than making standings. Rows with a NaN never get here.
-  __device__ __forceinline__ void DropBelow(Standing floor) {
-    const uint32_t last_tie = IndexOf(floor);
-    const float tie = ValueOf(floor), above = ValueOf(StandingOfRank(RankOf(floor) + 1, 0));
+  __device__ __forceinline__ void DropBelow(SortKey cutoff) {
+    const uint32_t last_tie = IndexOf(cutoff);
+    const float tie = ValueOf(cutoff), above = ValueOf(SortKeyOfRank(RankOf(cutoff) + 1, 0));
     const float least = start <= last_tie ? tie : above;
 #pragma unroll
     for (float& logit : logits) logit = logit >= least ? logit : -INFINITY;

@@ -11,7 +11,7 @@ struct Call {
   const Tensor &q, &k, &v;
   TaskBounds bounds;
   EarlyReads early;                                   // Of `layer`, and of what the source reads.
-  int max_pieces = FlashAttnWithKvcache::kMaxSplits;  // Of one tile.
+  int max_splits = FlashAttnWithKvcache::kMaxSplits;  // Of one tile.
 };
 
 // `Source` is PackedSource or CachedSource.

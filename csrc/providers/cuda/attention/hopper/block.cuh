@@ -3,7 +3,7 @@
 
 #include "providers/cuda/attention/hopper/task.cuh"
 #include "providers/cuda/attention/operands.cuh"
-#include "providers/cuda/ptx/tensor_copy.cuh"
+#include "providers/cuda/ptx/tma.cuh"
 
 namespace infiniops::cuda::attention::hopper {
 
@@ -13,7 +13,7 @@ constexpr int kPanelSteps = kPanelChannels / 16;  // A product sums over 16 at a
 constexpr int kWarpgroupSize = 4 * kWarpSize, kLoaders = 3;
 
 template <int kDimValue>
-struct BlockShape {
+struct AttentionShape {
   static constexpr int kDim = kDimValue, kPanels = kDim / kPanelChannels;
   static constexpr int kRows = TaskBounds::TileRows(kDim), kKeys = kDim <= 128 ? 128 : 64;
   static constexpr int kConsumers = kRows / 64, kConsumerWarps = 4 * kConsumers;
@@ -26,7 +26,7 @@ struct BlockShape {
 };
 
 // How K and V get to shared memory. Steps that TMA cannot take are gathered in any case.
-enum class Transport { kTileBoxes, kRunBoxes, kGather, kGatherE4M3, kGatherE5M2 };
+enum class LoadMethod { kTmaPerStep, kTmaPerSegment, kGather, kGatherE4M3, kGatherE5M2 };
 
 struct KeysOrValues {
   CUtensorMap map;  // [layers, slots, heads, head_size]
@@ -34,20 +34,20 @@ struct KeysOrValues {
 };
 
 template <class T>
-struct Params {
+struct AttentionParams {
   KeysOrValues kv[2];
-  Outputs<T> outputs;
+  AttentionOutputs<T> outputs;
   QueryRows<T> q;
   BlockTable table;
   LayerIndex layer;
   Scoring scoring;  // In base 2.
   Workspace workspace;
   int head_size;
-  Transport transport;
+  LoadMethod load_method;
 };
 
 // A task for one KV head.
-struct Turn : Task {
+struct WorkItem : Task {
   int kv_head, layer;
 };
 
@@ -59,27 +59,27 @@ struct Ring {
 
   uint32_t buffers, barriers;
 
-  __device__ __forceinline__ void Init(int fillers, int emptiers) const {
+  __device__ __forceinline__ void Init(int producers, int consumers) const {
     for (int stage = 0; stage < kStages; ++stage) {
-      Filled(stage).Init(fillers);
-      Emptied(stage).Init(emptiers);
+      Full(stage).Init(producers);
+      Empty(stage).Init(consumers);
     }
   }
 
   __device__ __forceinline__ uint32_t Buffer(unsigned use) const {
     return buffers + use % kStages * kStageBytes;
   }
-  __device__ __forceinline__ ptx::Barrier Filled(unsigned use) const {
+  __device__ __forceinline__ ptx::Barrier Full(unsigned use) const {
     return {barriers + use % kStages * ptx::Barrier::kBytes};
   }
-  __device__ __forceinline__ ptx::Barrier Emptied(unsigned use) const {
-    return {Filled(use).address + kStages * ptx::Barrier::kBytes};
+  __device__ __forceinline__ ptx::Barrier Empty(unsigned use) const {
+    return {Full(use).address + kStages * ptx::Barrier::kBytes};
   }
-  __device__ __forceinline__ void WaitUntilFilled(unsigned use) const {
-    Filled(use).Wait(use / kStages);
+  __device__ __forceinline__ void WaitUntilFull(unsigned use) const {
+    Full(use).Wait(use / kStages);
   }
   __device__ __forceinline__ void WaitUntilEmpty(unsigned use) const {
-    Emptied(use).Wait(use / kStages - 1);
+    Empty(use).Wait(use / kStages - 1);
   }
 };
 
@@ -101,16 +101,16 @@ struct SharedMemory {
   using KeyRing = Ring<Shape::kKeyStages, Shape::kPanels * Shape::kKeys * kPanelRowBytes>;
 
   // The scheduler is at most kQueryStages + 2 turns ahead of the one that a consumer is storing.
-  static constexpr int kTurns = 8;
+  static constexpr int kItems = 8;
   static constexpr int kWarpStagingBytes = 16 * std::min(Shape::kPanels, 2) * kPanelRowBytes;
   static constexpr int kKeysAt = QueryRing::kBytes, kValuesAt = kKeysAt + KeyRing::kBytes;
   static constexpr int kStagingAt = kValuesAt + KeyRing::kBytes;
-  static constexpr int kTurnsAt = kStagingAt + Shape::kConsumerWarps * kWarpStagingBytes;
-  static constexpr int kBarriersAt = kTurnsAt + kTurns * sizeof(Turn);
+  static constexpr int kItemsAt = kStagingAt + Shape::kConsumerWarps * kWarpStagingBytes;
+  static constexpr int kBarriersAt = kItemsAt + kItems * sizeof(WorkItem);
   static constexpr int kKeyBarriersAt = kBarriersAt + QueryRing::kBarrierBytes;
   static constexpr int kValueBarriersAt = kKeyBarriersAt + KeyRing::kBarrierBytes;
-  static constexpr int kTurnBarriersAt = kValueBarriersAt + KeyRing::kBarrierBytes;
-  static constexpr int kBytes = kTurnBarriersAt + 2 * ptx::Barrier::kBytes;
+  static constexpr int kItemBarriersAt = kValueBarriersAt + KeyRing::kBarrierBytes;
+  static constexpr int kBytes = kItemBarriersAt + 2 * ptx::Barrier::kBytes;
 
   static __device__ __forceinline__ char* Base() { return ptx::SwizzledShared(); }
   static __device__ __forceinline__ uint32_t Address(int offset) {
@@ -129,17 +129,17 @@ struct SharedMemory {
   static __device__ __forceinline__ uint32_t Staging(int consumer_warp) {
     return Address(kStagingAt + consumer_warp * kWarpStagingBytes);
   }
-  static __device__ __forceinline__ Turn& TurnAt(unsigned index) {
-    return reinterpret_cast<Turn*>(Base() + kTurnsAt)[index % kTurns];
+  static __device__ __forceinline__ WorkItem& ItemAt(unsigned index) {
+    return reinterpret_cast<WorkItem*>(Base() + kItemsAt)[index % kItems];
   }
   // The loaders get their turns through these. Consumers get theirs with the queries.
-  static __device__ __forceinline__ Ring<1, 0> Turns() { return {0, Address(kTurnBarriersAt)}; }
+  static __device__ __forceinline__ Ring<1, 0> Items() { return {0, Address(kItemBarriersAt)}; }
 
   static __device__ __forceinline__ void InitBarriers() {
     Queries().Init(1, Shape::kConsumerWarps);
     Keys().Init(kLoaders, Shape::kConsumerWarps);
     Values().Init(kLoaders, Shape::kConsumerWarps);
-    Turns().Init(kWarpSize, kLoaders);
+    Items().Init(kWarpSize, kLoaders);
     ptx::FenceAsyncProxy();
   }
 };

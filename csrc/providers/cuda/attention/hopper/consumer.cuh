@@ -15,12 +15,12 @@ namespace infiniops::cuda::attention::hopper {
 template <class T, class Shape>
 class Consumer {
  public:
-  __device__ __forceinline__ Consumer(const Params<T>& params, int warp)
+  __device__ __forceinline__ Consumer(const AttentionParams<T>& params, int warp)
       : params_(params), warp_(warp), output_(params, warp) {}
 
   __device__ __forceinline__ void Run() {
-    if (Index() == Shape::kConsumers - 1) LetNextGo();
-    for (bool has_turn = BeginTurn(); has_turn;) {
+    if (Index() == Shape::kConsumers - 1) SignalPingPong();
+    for (bool has_item = BeginItem(); has_item;) {
       if (is_short_) {
         FirstRound<kShortKeys>();
       } else {
@@ -29,12 +29,12 @@ class Consumer {
       ClearOutput();
       while (key_ >= first_key_) LaterRound();
       StartValues();
-      has_turn = BeginTurn();
+      has_item = BeginItem();
       AwaitValues();
-      output_.Take(Shared::TurnAt(turns_ - 2), softmax_, out_);
+      output_.Take(Shared::ItemAt(items_ - 2), softmax_, out_);
     }
-    output_.Flush(Shared::TurnAt(turns_ - 2));
-    if (Index() == 0) WaitToGo();  // Leaves the barrier as it was found.
+    output_.Flush(Shared::ItemAt(items_ - 2));
+    if (Index() == 0) WaitForPingPong();  // Leaves the barrier as it was found.
   }
 
  private:
@@ -49,25 +49,25 @@ class Consumer {
 
   __device__ __forceinline__ int Index() const { return warp_ / 4; }
 
-  __device__ __forceinline__ void WaitToGo() const {
+  __device__ __forceinline__ void WaitForPingPong() const {
     ptx::WaitAtNamedBarrier(1 + Index(), 2 * kWarpgroupSize);
   }
-  __device__ __forceinline__ void LetNextGo() const {
+  __device__ __forceinline__ void SignalPingPong() const {
     ptx::ArriveAtNamedBarrier(Index() + 1 == Shape::kConsumers ? 1 : 2 + Index(),
                               2 * kWarpgroupSize);
   }
 
-  __device__ __forceinline__ int Position(const Turn& turn, int warp_row) const {
-    return turn.position +
-           params_.q.Token(turn.first_row + min(16 * warp_ + warp_row, turn.rows - 1));
+  __device__ __forceinline__ int Position(const WorkItem& item, int warp_row) const {
+    return item.position +
+           params_.q.Token(item.first_row + min(16 * warp_ + warp_row, item.rows - 1));
   }
 
   // False if there is no more work.
-  __device__ __forceinline__ bool BeginTurn() {
-    const unsigned index = turns_++;
-    Shared::Queries().WaitUntilFilled(index);
-    const Turn& turn = Shared::TurnAt(index);
-    const int steps = Uniform(turn.steps);
+  __device__ __forceinline__ bool BeginItem() {
+    const unsigned index = items_++;
+    Shared::Queries().WaitUntilFull(index);
+    const WorkItem& item = Shared::ItemAt(index);
+    const int steps = Uniform(item.steps);
     if (steps == 0) return false;
     if constexpr (Shape::kQueriesInRegisters) {
       const Panel rows = Unhoisted(Panel{Shared::Queries().Buffer(index)}.Skip(16 * warp_));
@@ -76,18 +76,18 @@ class Consumer {
         queries_[step] =
             rows.Skip(step / kPanelSteps * Shape::kRows).template LoadA<T>(0, step % kPanelSteps);
       }
-      ArriveAsWarp(Shared::Queries().Emptied(index));
+      ArriveAsWarp(Shared::Queries().Empty(index));
     } else {
       ptx::FenceAsyncProxy();
     }
-    const HeadScoring<true> scoring(params_.scoring, turn.kv_head, turn.keys);
+    const HeadScoring<true> scoring(params_.scoring, item.kv_head, item.keys);
     scale_ = scoring.scale;
-    first_key_ = Uniform(turn.first_key);
+    first_key_ = Uniform(item.first_key);
     key_ = first_key_ + (steps - 1) * kKeys;
     first_plain_key_ =
-        Uniform(scoring.OnlyScales() ? scoring.FirstKey(Position(turn, 15)) : INT_MAX);
-    last_plain_key_ = Uniform(scoring.EndKey(Position(turn, 0)) - kKeys);
-    const int end_key = scoring.EndKey(Position(turn, 63 - 16 * (warp_ % 4)));
+        Uniform(scoring.OnlyScales() ? scoring.FirstKey(Position(item, 15)) : INT_MAX);
+    last_plain_key_ = Uniform(scoring.EndKey(Position(item, 0)) - kKeys);
+    const int end_key = scoring.EndKey(Position(item, 63 - 16 * (warp_ % 4)));
     is_short_ = kShortKeys < kKeys && Uniform(end_key) - key_ <= kShortKeys;
     return true;
   }
@@ -96,10 +96,10 @@ class Consumer {
   __device__ __forceinline__ void FirstRound() {
     Scores<kCount> scores;
     StartScores<kCount>(scores);
-    LetNextGo();
-    output_.Flush(Shared::TurnAt(turns_ - 2));
+    SignalPingPong();
+    output_.Flush(Shared::ItemAt(items_ - 2));
     softmax_ = {};
-    AwaitScoresAndWeigh</*pending=*/0>(scores);
+    AwaitScoresAndSoftmax</*pending=*/0>(scores);
     KeepWeights(scores);
   }
 
@@ -107,10 +107,10 @@ class Consumer {
     Scores<kKeys> scores;
     StartScores<kKeys>(scores);
     StartValues();
-    LetNextGo();
-    AwaitScoresAndWeigh</*pending=*/1>(scores);
+    SignalPingPong();
+    AwaitScoresAndSoftmax</*pending=*/1>(scores);
     // This wait is long over. Its loop keeps ptxas from moving the next one above the exponentials.
-    Shared::Values().WaitUntilFilled(use_ - 1);
+    Shared::Values().WaitUntilFull(use_ - 1);
     AwaitValues();
     Rescale();
     KeepWeights(scores);
@@ -120,95 +120,94 @@ class Consumer {
   __device__ __forceinline__ void StartScores(Scores<kCount>& scores) {
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) scores[0][i / 4][i % 4] = 0;
-    const auto keys = ptx::SharedOperand::At(Shared::Keys().Buffer(use_), 0);
-    const auto queries = ptx::SharedOperand::At(
-        Shared::Queries().Buffer(turns_ - 1) + Index() * 64 * kPanelRowBytes, 0);
-    Shared::Keys().WaitUntilFilled(use_);
-    WaitToGo();
-    ptx::BeginProducts();
+    const auto keys = ptx::WgmmaOperand::At(Shared::Keys().Buffer(use_), 0);
+    const auto queries = ptx::WgmmaOperand::At(
+        Shared::Queries().Buffer(items_ - 1) + Index() * 64 * kPanelRowBytes, 0);
+    Shared::Keys().WaitUntilFull(use_);
+    WaitForPingPong();
+    ptx::WgmmaFence();
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
       const auto offset = [&](int rows) {
         return step / kPanelSteps * rows * kPanelRowBytes + step % kPanelSteps * 16 * sizeof(T);
       };
       if constexpr (Shape::kQueriesInRegisters) {
-        ptx::StartProduct<T, kCount, false>(scores[0], queries_[step], keys.Skip(offset(kKeys)),
-                                            step > 0);
+        ptx::Wgmma<T, kCount, false>(scores[0], queries_[step], keys.Skip(offset(kKeys)), step > 0);
       } else {
-        ptx::StartProduct<T, kCount, false>(scores[0], queries.Skip(offset(Shape::kRows)),
-                                            keys.Skip(offset(kKeys)), step > 0);
+        ptx::Wgmma<T, kCount, false>(scores[0], queries.Skip(offset(Shape::kRows)),
+                                     keys.Skip(offset(kKeys)), step > 0);
       }
     }
-    ptx::CommitProducts();
+    ptx::WgmmaCommit();
   }
 
   __device__ __forceinline__ void StartValues() {
     constexpr int kColumns = kDim < 128 ? kDim : 128, kPanelBytes = kKeys * kPanelRowBytes;
-    const auto values = ptx::SharedOperand::At(Shared::Values().Buffer(use_ - 1), kPanelBytes);
-    Shared::Values().WaitUntilFilled(use_ - 1);
-    ptx::BeginProducts();
+    const auto values = ptx::WgmmaOperand::At(Shared::Values().Buffer(use_ - 1), kPanelBytes);
+    Shared::Values().WaitUntilFull(use_ - 1);
+    ptx::WgmmaFence();
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
 #pragma unroll
       for (int column = 0; column < kDim; column += kColumns) {
-        ptx::StartProduct<T, kColumns, true>(
+        ptx::Wgmma<T, kColumns, true>(
             out_ + column / 8, weights_[step],
             values.Skip(column / kPanelChannels * kPanelBytes + step * 16 * kPanelRowBytes),
             /*adds=*/true);
       }
     }
-    ptx::CommitProducts();
+    ptx::WgmmaCommit();
   }
 
   template <int kPending, int kBlocks>
-  __device__ __forceinline__ void AwaitScoresAndWeigh(float (&scores)[1][kBlocks][4]) {
-    ptx::WaitForProducts<kPending>();
-    ptx::Pin(scores[0]);
+  __device__ __forceinline__ void AwaitScoresAndSoftmax(float (&scores)[1][kBlocks][4]) {
+    ptx::WgmmaWait<kPending>();
+    ptx::FenceOperand(scores[0]);
     if (ptx::ElectOne()) {
-      Shared::Keys().Emptied(use_).Arrive();
+      Shared::Keys().Empty(use_).Arrive();
       if (!Shape::kQueriesInRegisters && key_ == first_key_) {
-        Shared::Queries().Emptied(turns_ - 1).Arrive();
+        Shared::Queries().Empty(items_ - 1).Arrive();
       }
     }
     // The common path scales inside the exponent's multiply-add.
     float scale = scale_;
     if (__builtin_expect(key_ < first_plain_key_ || key_ > last_plain_key_, 0)) {
-      const Turn& turn = Shared::TurnAt(turns_ - 1);
+      const WorkItem& item = Shared::ItemAt(items_ - 1);
       scale =
-          HeadScoring<true>(params_.scoring, turn.kv_head, turn.keys)
+          HeadScoring<true>(params_.scoring, item.kv_head, item.keys)
               .Apply(scores, key_, [&](int, int half) {
                 const int row = Softmax::Row(0, half);
-                const int head = params_.q.Head(turn.kv_head, turn.first_row + 16 * warp_ + row);
-                return QueryScoring{Position(turn, row),
-                                    turn.keys > 0 ? params_.scoring.Slope(turn.sequence, head) : 0};
+                const int head = params_.q.Head(item.kv_head, item.first_row + 16 * warp_ + row);
+                return QueryScoring{Position(item, row),
+                                    item.keys > 0 ? params_.scoring.Slope(item.sequence, head) : 0};
               });
     }
     grew_ = false;
-    softmax_.Weigh(scores, scale, [&](int, int half, float factor) {
+    softmax_.UpdateSoftmax(scores, scale, [&](int, int half, float factor) {
       factors_[half] = factor;
       grew_ = true;
     });
-    ptx::Pin(scores[0]);
+    ptx::FenceOperand(scores[0]);
   }
 
   __device__ __forceinline__ void AwaitValues() {
-    ptx::WaitForProducts<0>();
-    ptx::Pin(out_);
-    ptx::Pin(weights_);
-    if (ptx::ElectOne()) Shared::Values().Emptied(use_ - 1).Arrive();
+    ptx::WgmmaWait<0>();
+    ptx::FenceOperand(out_);
+    ptx::FenceOperand(weights_);
+    if (ptx::ElectOne()) Shared::Values().Empty(use_ - 1).Arrive();
   }
 
   __device__ __forceinline__ void ClearOutput() {
 #pragma unroll
     for (int i = 0; i < kDim / 2; ++i) out_[i / 4][i % 4] = 0;
-    ptx::Pin(out_);
+    ptx::FenceOperand(out_);
   }
 
   __device__ __forceinline__ void Rescale() {
     if (!grew_) return;
     ScaleRow(out_, 0, factors_[0]);
     ScaleRow(out_, 1, factors_[1]);
-    ptx::Pin(out_);
+    ptx::FenceOperand(out_);
   }
 
   // Rounds the weights for the next round's product, and moves on a step.
@@ -218,15 +217,15 @@ class Consumer {
     for (int step = 0; step < kKeys / 16; ++step) {
       weights_[step] = step < kBlocks / 2 ? AsOperand<T>(scores[0], step) : ptx::Fragment{};
     }
-    ptx::Pin(weights_);
+    ptx::FenceOperand(weights_);
     ++use_;
     key_ -= kKeys;
   }
 
-  const Params<T>& params_;
+  const AttentionParams<T>& params_;
   const int warp_;  // Among the consumers'.
   WarpOutput<T, Shape> output_;
-  unsigned turns_ = 0;  // Begun so far.
+  unsigned items_ = 0;  // Begun so far.
   unsigned use_ = 0;    // Of K's ring, in this round. V's is one behind.
 
   // Of the newest turn. A step that starts between the plain keys needs only `scale_`.

@@ -18,12 +18,12 @@ namespace infiniops::cuda::attention::hopper {
 // The first warpgroup only feeds the others, and hands them most of its registers.
 template <class T, class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
-    AttentionKernel(const __grid_constant__ Params<T> params) {
+    AttentionKernel(const __grid_constant__ AttentionParams<T> params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   ptx::AllowNextKernel();  // The planner has seen to what the scheduler reads before its wait.
   const int warp = WarpIndex();
   if (threadIdx.x == 0) SharedMemory<Shape>::InitBarriers();
-  if (warp == 1 && threadIdx.x % kWarpSize < 2 && params.transport < Transport::kGather) {
+  if (warp == 1 && threadIdx.x % kWarpSize < 2 && params.load_method < LoadMethod::kGather) {
     ptx::PrefetchTensorMap(params.kv[threadIdx.x % 2].map);
   }
   __syncthreads();

@@ -15,29 +15,29 @@ template <class T, class Shape>
 class Loader {
  public:
   // `warp` counts among the loaders.
-  __device__ __forceinline__ Loader(const Params<T>& params, int warp)
+  __device__ __forceinline__ Loader(const AttentionParams<T>& params, int warp)
       : params_(params), warp_(warp) {}
 
   __device__ __forceinline__ void Run() {
     for (unsigned index = 0;; ++index) {
-      Shared::Turns().WaitUntilFilled(index);
-      Turn& turn = Shared::TurnAt(index);
-      const int steps = Uniform(turn.steps);
+      Shared::Items().WaitUntilFull(index);
+      WorkItem& item = Shared::ItemAt(index);
+      const int steps = Uniform(item.steps);
       if (steps == 0) return;
-      kv_head_ = Uniform(turn.kv_head), layer_ = Uniform(turn.layer);
+      kv_head_ = Uniform(item.kv_head), layer_ = Uniform(item.layer);
       // Last step first: it is the one to be masked, and under ALiBi it has the largest scores.
-      key_ = Uniform(turn.first_key) + (steps - 1) * Shape::kKeys;
-      unsigned page = LanePage(turn, key_);
+      key_ = Uniform(item.first_key) + (steps - 1) * Shape::kKeys;
+      unsigned page = LanePage(item, key_);
 #pragma unroll 1
       for (int left = steps; left > 0; --left, ++use_, key_ -= Shape::kKeys) {
-        if (left == min(steps, kStepsOfNotice)) ArriveAsWarp(Shared::Turns().Emptied(index));
-        const int slot = Slots(turn).Slot(key_ + LaneRunKey(), page);
-        if (left > 1) page = LanePage(turn, key_ - Shape::kKeys);
-        if (params_.transport >= Transport::kGather ||
-            !__all_sync(kFullWarp, slot >= 0 && IsReadable(turn, key_, Shape::kKeys))) {
-          Gather(turn);
-        } else if (params_.transport == Transport::kRunBoxes) {
-          CopyRuns(slot);
+        if (left == min(steps, kStepsOfNotice)) ArriveAsWarp(Shared::Items().Empty(index));
+        const int slot = Slots(item).Slot(key_ + LaneSegmentKey(), page);
+        if (left > 1) page = LanePage(item, key_ - Shape::kKeys);
+        if (params_.load_method >= LoadMethod::kGather ||
+            !__all_sync(kFullWarp, slot >= 0 && IsReadable(item, key_, Shape::kKeys))) {
+          Gather(item);
+        } else if (params_.load_method == LoadMethod::kTmaPerSegment) {
+          CopySegments(slot);
         } else {
           CopyWhole(Uniform(slot));
         }
@@ -48,9 +48,10 @@ class Loader {
  private:
   using Shared = SharedMemory<Shape>;
   using Panel = SharedTile<T, kPanelChannels>;
-  static constexpr int kRuns = Shape::kKeys / kRunKeys, kOwnRuns = CeilDiv(kRuns, kLoaders);
+  static constexpr int kSegments = Shape::kKeys / kSegmentKeys,
+                       kOwnSegments = CeilDiv(kSegments, kLoaders);
   static constexpr int kPanelBytes = Shape::kKeys * kPanelRowBytes;
-  static constexpr int kRunBytes = kRunKeys * kPanelRowBytes;
+  static constexpr int kSegmentBytes = kSegmentKeys * kPanelRowBytes;
   // Taking the next turn, and loading its queries, lasts about this many steps.
   static constexpr int kStepsOfNotice = 2;
 
@@ -62,34 +63,36 @@ class Loader {
 
   // Calls back with the count among this warp's runs, and the run.
   template <class Callback>
-  __device__ __forceinline__ void ForEachRun(Callback callback) const {
+  __device__ __forceinline__ void ForEachSegment(Callback callback) const {
 #pragma unroll
-    for (int own = 0; own < kOwnRuns; ++own) {
-      const int run = warp_ + own * kLoaders;
-      if (own + 1 < kOwnRuns || run < kRuns) callback(own, run);
+    for (int own = 0; own < kOwnSegments; ++own) {
+      const int segment = warp_ + own * kLoaders;
+      if (own + 1 < kOwnSegments || segment < kSegments) callback(own, segment);
     }
   }
 
-  __device__ __forceinline__ SequenceSlots Slots(const Turn& turn) const {
-    return params_.table.Row(turn.sequence, turn.first_slot);
+  __device__ __forceinline__ SequenceSlots Slots(const WorkItem& item) const {
+    return params_.table.Row(item.sequence, item.first_slot);
   }
 
-  static __device__ __forceinline__ bool IsReadable(const Turn& turn, int key, int count) {
-    return key >= turn.first_readable && key <= turn.keys - count;
+  static __device__ __forceinline__ bool IsReadable(const WorkItem& item, int key, int count) {
+    return key >= item.first_readable && key <= item.keys - count;
   }
 
   // Lane r looks up run r, a step ahead. For a gather, that at least brings the table into the L1.
-  static __device__ __forceinline__ int LaneRunKey() { return threadIdx.x % kRuns * kRunKeys; }
+  static __device__ __forceinline__ int LaneSegmentKey() {
+    return threadIdx.x % kSegments * kSegmentKeys;
+  }
 
-  __device__ __forceinline__ unsigned LanePage(const Turn& turn, int key) const {
-    return Slots(turn).Page(key + LaneRunKey(), IsReadable(turn, key + LaneRunKey(), 1));
+  __device__ __forceinline__ unsigned LanePage(const WorkItem& item, int key) const {
+    return Slots(item).Page(key + LaneSegmentKey(), IsReadable(item, key + LaneSegmentKey(), 1));
   }
 
   __device__ __forceinline__ void CopyPanels(int side, uint32_t target, int slot,
                                              ptx::Barrier landed) const {
 #pragma unroll
     for (int panel = 0; panel < Shape::kPanels; ++panel) {
-      ptx::CopyBox(target + panel * kPanelBytes, params_.kv[side].map,
+      ptx::TmaLoad(target + panel * kPanelBytes, params_.kv[side].map,
                    {panel * kPanelChannels, kv_head_, slot, layer_}, landed);
     }
   }
@@ -98,44 +101,44 @@ class Loader {
     ForEachSide([&](auto ring, int side) {
       ring.WaitUntilEmpty(use_);
       if (!ptx::ElectOne()) return;
-      ring.Filled(use_).ArriveExpecting(warp_ == 0 ? Shape::kPanels * kPanelBytes : 0);
-      if (warp_ == 0) CopyPanels(side, ring.Buffer(use_), slot, ring.Filled(use_));
+      ring.Full(use_).ArriveExpecting(warp_ == 0 ? Shape::kPanels * kPanelBytes : 0);
+      if (warp_ == 0) CopyPanels(side, ring.Buffer(use_), slot, ring.Full(use_));
     });
   }
 
-  __device__ __forceinline__ void CopyRuns(int lane_slot) const {
-    int slots[kOwnRuns];
+  __device__ __forceinline__ void CopySegments(int lane_slot) const {
+    int slots[kOwnSegments];
 #pragma unroll
-    for (int own = 0; own < kOwnRuns; ++own) {
+    for (int own = 0; own < kOwnSegments; ++own) {
       slots[own] = __shfl_sync(kFullWarp, lane_slot, warp_ + own * kLoaders);
     }
-    const int bytes = CeilDiv(kRuns - warp_, kLoaders) * Shape::kPanels * kRunBytes;
+    const int bytes = CeilDiv(kSegments - warp_, kLoaders) * Shape::kPanels * kSegmentBytes;
     ForEachSide([&](auto ring, int side) {
       ring.WaitUntilEmpty(use_);
       if (!ptx::ElectOne()) return;
-      ring.Filled(use_).ArriveExpecting(bytes);
-      ForEachRun([&](int own, int run) {
-        CopyPanels(side, ring.Buffer(use_) + run * kRunBytes, slots[own], ring.Filled(use_));
+      ring.Full(use_).ArriveExpecting(bytes);
+      ForEachSegment([&](int own, int segment) {
+        CopyPanels(side, ring.Buffer(use_) + segment * kSegmentBytes, slots[own], ring.Full(use_));
       });
     });
   }
 
-  __device__ __forceinline__ void Gather(Turn& turn) const {
-    int lane_slots[kOwnRuns];
+  __device__ __forceinline__ void Gather(WorkItem& item) const {
+    int lane_slots[kOwnSegments];
     bool poisoned = false;
-    ForEachRun([&](int own, int run) {
-      const int key = key_ + run * kRunKeys + threadIdx.x % kRunKeys;
-      const bool is_readable = IsReadable(turn, key, 1);
-      const int slot = Slots(turn).Slot(key, Slots(turn).Page(key, is_readable));
+    ForEachSegment([&](int own, int segment) {
+      const int key = key_ + segment * kSegmentKeys + threadIdx.x % kSegmentKeys;
+      const bool is_readable = IsReadable(item, key, 1);
+      const int slot = Slots(item).Slot(key, Slots(item).Page(key, is_readable));
       lane_slots[own] = is_readable ? slot : SequenceSlots::kBad;
       poisoned |= is_readable && slot == SequenceSlots::kBad;
     });
-    if (poisoned) atomicOr(&turn.poisoned, 1);
+    if (poisoned) atomicOr(&item.poisoned, 1);
 
     ForEachSide([&](auto ring, int side) {
       const HeadSlots<char> head(params_.kv[side].bytes, layer_, kv_head_);
       ring.WaitUntilEmpty(use_);
-      if (params_.transport > Transport::kGather) {
+      if (params_.load_method > LoadMethod::kGather) {
         StartGathering</*float8=*/true>(head, lane_slots, ring.Buffer(use_));
       } else {
         StartGathering</*float8=*/false>(head, lane_slots, ring.Buffer(use_));
@@ -144,33 +147,34 @@ class Loader {
     });
     ForEachSide([&](auto ring, int side) {
       side == 0 ? ptx::WaitForCopies<1>() : ptx::WaitForCopies<0>();
-      if (params_.transport == Transport::kGatherE4M3) Widen<__nv_fp8_e4m3>(ring.Buffer(use_));
-      if (params_.transport == Transport::kGatherE5M2) Widen<__nv_fp8_e5m2>(ring.Buffer(use_));
+      if (params_.load_method == LoadMethod::kGatherE4M3) Widen<__nv_fp8_e4m3>(ring.Buffer(use_));
+      if (params_.load_method == LoadMethod::kGatherE5M2) Widen<__nv_fp8_e5m2>(ring.Buffer(use_));
       ptx::FenceAsyncProxy();
-      ArriveAsWarp(ring.Filled(use_));
+      ArriveAsWarp(ring.Full(use_));
     });
   }
 
   // This lane's chunk in the first panel, for the rows that are filled together from `row` on.
-  static __device__ __forceinline__ uint32_t LaneChunk(uint32_t run, int row) {
-    return Panel{run}.Address(Panel::FilledRow(), threadIdx.x % Panel::kRowChunks, row, 0);
+  static __device__ __forceinline__ uint32_t LaneChunk(uint32_t segment, int row) {
+    return Panel{segment}.Address(Panel::FilledRow(), threadIdx.x % Panel::kRowChunks, row, 0);
   }
 
   // An fp8 chunk lands in the first half of its place.
   template <bool kFloat8>
   __device__ __forceinline__ void StartGathering(const HeadSlots<char>& head,
-                                                 const int (&lane_slots)[kOwnRuns],
+                                                 const int (&lane_slots)[kOwnSegments],
                                                  uint32_t buffer) const {
     constexpr int kElementBytes = kFloat8 ? 1 : sizeof(T);
     const int lane_channel = threadIdx.x % Panel::kRowChunks * Panel::kChunkChannels;
-    ForEachRun([&](int own, int run) {
+    ForEachSegment([&](int own, int segment) {
 #pragma unroll
-      for (int row = 0; row < kRunKeys; row += Panel::kFillRows) {
+      for (int row = 0; row < kSegmentKeys; row += Panel::kFillRows) {
         const int slot = Panel::OfFilledRow(lane_slots[own], row);
 #pragma unroll
         for (int panel = 0; panel < Shape::kPanels; ++panel) {
           const int channel = panel * kPanelChannels + lane_channel;
-          const uint32_t target = LaneChunk(buffer + run * kRunBytes, row) + panel * kPanelBytes;
+          const uint32_t target =
+              LaneChunk(buffer + segment * kSegmentBytes, row) + panel * kPanelBytes;
           const char* const source = head[slot] + channel * kElementBytes;
           const bool wanted = slot >= 0 && channel < params_.head_size;
           kFloat8 ? ptx::CopyHalfAsync(target, source, wanted)
@@ -183,13 +187,13 @@ class Loader {
   // Each lane widens the chunks that it copied, in place.
   template <class Cache>
   __device__ __forceinline__ void Widen(uint32_t buffer) const {
-    constexpr int kChunks = kRunKeys / Panel::kFillRows;
+    constexpr int kChunks = kSegmentKeys / Panel::kFillRows;
 #pragma unroll 1
-    for (int run = warp_; run < kRuns; run += kLoaders) {
+    for (int segment = warp_; segment < kSegments; segment += kLoaders) {
 #pragma unroll 1
       for (int panel = 0; panel < Shape::kPanels; ++panel) {
         const auto address = [&](int chunk) {
-          return LaneChunk(buffer + run * kRunBytes + panel * kPanelBytes,
+          return LaneChunk(buffer + segment * kSegmentBytes + panel * kPanelBytes,
                            chunk * Panel::kFillRows);
         };
         uint2 bytes[kChunks];
@@ -205,7 +209,7 @@ class Loader {
     }
   }
 
-  const Params<T>& params_;
+  const AttentionParams<T>& params_;
   const int warp_;
   unsigned use_ = 0;  // Of both rings.
   int kv_head_, layer_, key_;

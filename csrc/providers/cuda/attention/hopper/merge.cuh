@@ -8,7 +8,7 @@ namespace infiniops::cuda::attention::hopper {
 
 template <class T>
 struct MergeParams {
-  Outputs<T> outputs;
+  AttentionOutputs<T> outputs;
   Workspace workspace;
   int head_size;
 };
@@ -29,8 +29,8 @@ __global__ void __launch_bounds__(kMergeWarps* kWarpSize)
     if (row >= task.rows) continue;
     for (int channel = threadIdx.x % kWarpSize * 4; channel < params.head_size;
          channel += 4 * kWarpSize) {
-      JoinPieces</*in flight=*/8, /*most lanes=*/1>(task.pieces, 1, [&](int piece) {
-        const int source = workspace.PartialRow(task.partial + piece, kv_head, row);
+      MergeSplits</*in flight=*/8, /*most lanes=*/1>(task.splits, 1, [&](int split) {
+        const int source = workspace.PartialRow(task.partial + split, kv_head, row);
         return PartialPlace{workspace.outputs + source * params.head_size + channel,
                             workspace.lses + source};
       }).Store(params.outputs.At(task.sequence, kv_head, task.first_row + row, channel));

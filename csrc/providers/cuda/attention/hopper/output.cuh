@@ -14,30 +14,30 @@ class WarpOutput {
   using Sums = float[Shape::kDim / 8][4];
 
   // `warp` counts among the consumers'.
-  __device__ __forceinline__ WarpOutput(const Params<T>& params, int warp)
+  __device__ __forceinline__ WarpOutput(const AttentionParams<T>& params, int warp)
       : params_(params), warp_(warp) {}
 
-  __device__ __forceinline__ void Take(const Turn& turn, const OnlineSoftmax<1>& softmax,
+  __device__ __forceinline__ void Take(const WorkItem& item, const OnlineSoftmax<1>& softmax,
                                        Sums& out) {
-    if (Uniform(Rows(turn)) <= 0) return;
-    const float v_scale = params_.scoring.v_scale[turn.kv_head];
+    if (Uniform(Rows(item)) <= 0) return;
+    const float v_scale = params_.scoring.v_scale[item.kv_head];
     float lses[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto ending = softmax.End(0, half, turn.poisoned, v_scale);
+      const auto ending = softmax.End(0, half, item.poisoned, v_scale);
       lses[half] = ending.lse;
       ScaleRow(out, half, ending.factor);
     }
-    if (Uniform(turn.pieces) > 1) return StorePartial(turn, out, lses);
+    if (Uniform(item.splits) > 1) return StorePartial(item, out, lses);
 
     const int lane = threadIdx.x % kWarpSize, row = OnlineSoftmax<1>::Row(0, lane % 2);
-    if (params_.outputs.lse.data && lane % 4 < 2 && row < Rows(turn)) {
-      params_.outputs.StoreLse(turn.sequence, turn.kv_head, FirstRow(turn) + row,
+    if (params_.outputs.lse.data && lane % 4 < 2 && row < Rows(item)) {
+      params_.outputs.StoreLse(item.sequence, item.kv_head, FirstRow(item) + row,
                                lane % 2 ? lses[1] : lses[0]);
     }
 #pragma unroll
     for (int first = 0; first < Shape::kPanels; first += kStagedPanels) {
-      if (first > 0) StoreStaged(turn, first - kStagedPanels);
+      if (first > 0) StoreStaged(item, first - kStagedPanels);
       const Panel staging = Unhoisted(Panel{Shared::Staging(warp_)});
 #pragma unroll
       for (int step = 0; step < kStagedPanels * kPanelSteps; ++step) {
@@ -50,8 +50,8 @@ class WarpOutput {
   }
 
   // Stores what `Take` left in shared memory, if anything.
-  __device__ __forceinline__ void Flush(const Turn& turn) {
-    if (is_staged_) StoreStaged(turn, Shape::kPanels - kStagedPanels);
+  __device__ __forceinline__ void Flush(const WorkItem& item) {
+    if (is_staged_) StoreStaged(item, Shape::kPanels - kStagedPanels);
     is_staged_ = false;
   }
 
@@ -60,19 +60,19 @@ class WarpOutput {
   using Panel = SharedTile<T, kPanelChannels>;
   static constexpr int kStagedPanels = Shared::kWarpStagingBytes / (16 * kPanelRowBytes);
 
-  __device__ __forceinline__ int Rows(const Turn& turn) const { return turn.rows - 16 * warp_; }
-  __device__ __forceinline__ int FirstRow(const Turn& turn) const {
-    return turn.first_row + 16 * warp_;
+  __device__ __forceinline__ int Rows(const WorkItem& item) const { return item.rows - 16 * warp_; }
+  __device__ __forceinline__ int FirstRow(const WorkItem& item) const {
+    return item.first_row + 16 * warp_;
   }
 
-  __device__ __forceinline__ void StorePartial(const Turn& turn, const Sums& out,
+  __device__ __forceinline__ void StorePartial(const WorkItem& item, const Sums& out,
                                                const float (&lses)[2]) const {
     const Workspace& workspace = params_.workspace;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = OnlineSoftmax<1>::Row(0, half);
-      const int target = workspace.PartialRow(turn.partial, turn.kv_head, 16 * warp_ + row);
-      const int channels = row < Rows(turn) ? params_.head_size : 0;
+      const int target = workspace.PartialRow(item.partial, item.kv_head, 16 * warp_ + row);
+      const int channels = row < Rows(item) ? params_.head_size : 0;
       if (threadIdx.x % 4 == 0 && channels > 0) workspace.lses[target] = lses[half];
       float* const pairs = workspace.outputs + target * params_.head_size + threadIdx.x % 4 * 2;
 #pragma unroll
@@ -83,12 +83,12 @@ class WarpOutput {
     }
   }
 
-  __device__ __forceinline__ void StoreStaged(const Turn& turn, int first_panel) const {
+  __device__ __forceinline__ void StoreStaged(const WorkItem& item, int first_panel) const {
     const int chunk = threadIdx.x % Panel::kRowChunks;
     const int lane_channel = first_panel * kPanelChannels + chunk * Panel::kChunkChannels;
     const Panel staging = Unhoisted(Panel{Shared::Staging(warp_)});
-    const int rows = Rows(turn), first_row = FirstRow(turn) + Panel::FilledRow();
-    const int sequence = turn.sequence, kv_head = turn.kv_head;
+    const int rows = Rows(item), first_row = FirstRow(item) + Panel::FilledRow();
+    const int sequence = item.sequence, kv_head = item.kv_head;
     __syncwarp();
 #pragma unroll
     for (int row = 0; row < 16; row += Panel::kFillRows) {
@@ -105,7 +105,7 @@ class WarpOutput {
     __syncwarp();
   }
 
-  const Params<T>& params_;
+  const AttentionParams<T>& params_;
   const int warp_;
   bool is_staged_ = false;
 };

@@ -13,7 +13,7 @@ struct PlannerParams {
   AttentionMask mask;
   Divisor group, step_keys;
   int tile_rows, tiles;
-  int partials, max_pieces;  // Of all tiles, and of one.
+  int partials, max_splits;  // Of all tiles, and of one.
   int blocks;                // Of the kernel that takes the tasks.
   float cached_steps;        // How many steps' K and V the L2 holds.
   EarlyReads early;
@@ -24,13 +24,13 @@ constexpr int kSections = 16, kLengthClasses = 32, kPlannerThreads = kSections *
 constexpr int kPlannerWarps = kPlannerThreads / kWarpSize;
 
 // Sums over the tiles of one KV head.
-struct Census {
+struct TileStats {
   float steps = 0;
   float fourth_powers = 0;   // Over the longest's, it counts the tiles that are about that long.
   float distinct_steps = 0;  // Of each sequence's last tile: what there is to read.
   int longest = 0;
 
-  __device__ __forceinline__ Census OfWarp() const {
+  __device__ __forceinline__ TileStats OfWarp() const {
     return {WarpSum(steps), WarpSum(fourth_powers), WarpSum(distinct_steps),
             __reduce_max_sync(kFullWarp, longest)};
   }
@@ -39,17 +39,17 @@ struct Census {
 __device__ __forceinline__ float FourthPower(float x) { return x * x * (x * x); }
 
 // What follows from a census. Every warp works it out alike.
-struct Strategy {
-  int piece_steps;  // The most that a task has.
+struct SplitStrategy {
+  int split_steps;  // The most that a task has.
   int section_heads, sections;
 
-  __device__ __forceinline__ Strategy(const PlannerParams& params, const Census& census) {
+  __device__ __forceinline__ SplitStrategy(const PlannerParams& params, const TileStats& stats) {
     const int kv_heads = params.workspace.kv_heads;
-    const float fair = __fdividef(census.steps * kv_heads, params.blocks);
-    piece_steps = params.partials ? ChoosePieceSteps(params, census, fair) : census.longest;
+    const float fair = __fdividef(stats.steps * kv_heads, params.blocks);
+    split_steps = params.partials ? ChooseSplitSteps(params, stats, fair) : stats.longest;
     // Each section starts again with its longest tasks, so it needs enough others to hide them.
-    const float wanted = fminf(__fdividef(census.distinct_steps * kv_heads, params.cached_steps),
-                               __fdividef(fair, 2.0f * piece_steps));
+    const float wanted = fminf(__fdividef(stats.distinct_steps * kv_heads, params.cached_steps),
+                               __fdividef(fair, 2.0f * split_steps));
     section_heads = kv_heads;
     if (wanted > 1) {
       section_heads = max(1, static_cast<int>(__fdividef(kv_heads, wanted)));
@@ -60,27 +60,27 @@ struct Strategy {
 
  private:
   // Estimates the time, in steps, for each number of pieces of the longest tile.
-  static __device__ __forceinline__ int ChoosePieceSteps(const PlannerParams& params,
-                                                         const Census& census, float fair) {
-    constexpr int kStepsToStart = 2, kStepsToMerge = 2, kPiecesBits = 8;
+  static __device__ __forceinline__ int ChooseSplitSteps(const PlannerParams& params,
+                                                         const TileStats& stats, float fair) {
+    constexpr int kStepsToStart = 2, kStepsToMerge = 2, kSplitsBits = 8;
     // Cut to n steps, a longer tile has under twice its steps over n pieces, so all have a place
     // in the workspace. The factor's excess covers the rounding of the census.
-    const float least = fmaxf(2.01f * __fdividef(census.steps, params.partials),
-                              params.step_keys.Quotient(TaskBounds::kLeastPieceKeys));
-    if ((census.longest + 1) / 2 < least) return census.longest;
-    const float long_tiles = rintf(__fdividef(census.fourth_powers, FourthPower(census.longest)));
+    const float least = fmaxf(2.01f * __fdividef(stats.steps, params.partials),
+                              params.step_keys.Quotient(TaskBounds::kMinSplitKeys));
+    if ((stats.longest + 1) / 2 < least) return stats.longest;
+    const float long_tiles = rintf(__fdividef(stats.fourth_powers, FourthPower(stats.longest)));
     unsigned best = UINT_MAX;  // A time's leading bits, then its pieces.
-    for (int pieces = 1 + threadIdx.x % kWarpSize; pieces <= params.max_pieces;
-         pieces += kWarpSize) {
-      const int steps = CeilDiv(census.longest, pieces);
-      if (pieces > 1 && steps < least) break;
+    for (int splits = 1 + threadIdx.x % kWarpSize; splits <= params.max_splits;
+         splits += kWarpSize) {
+      const int steps = CeilDiv(stats.longest, splits);
+      if (splits > 1 && steps < least) break;
       const float rounds =
-          ceilf(__fdividef(long_tiles * pieces * params.workspace.kv_heads - 0.5f, params.blocks));
+          ceilf(__fdividef(long_tiles * splits * params.workspace.kv_heads - 0.5f, params.blocks));
       const float time = fmaxf(fair + steps / 8.0f, rounds * (steps + kStepsToStart)) +
-                         (pieces > 1) * kStepsToMerge;
-      best = min(best, __float_as_uint(time) >> kPiecesBits << kPiecesBits | pieces);
+                         (splits > 1) * kStepsToMerge;
+      best = min(best, __float_as_uint(time) >> kSplitsBits << kSplitsBits | splits);
     }
-    return CeilDiv(census.longest, __reduce_min_sync(kFullWarp, best) % (1 << kPiecesBits));
+    return CeilDiv(stats.longest, __reduce_min_sync(kFullWarp, best) % (1 << kSplitsBits));
   }
 };
 
@@ -100,13 +100,13 @@ __device__ __forceinline__ PlannedTile PlanTile(const PlannerParams& params, int
       owner.kind == SequenceKind::kBad || (owner.kind == SequenceKind::kNormal && !has_layer);
   const int keys = poisoned ? 0 : owner.keys;
   const int position = AttentionMask::Position(0, owner.queries, keys);
-  const int first_key = params.mask.FirstKey(position + params.group.Quotient(row)) & -kRunKeys;
+  const int first_key = params.mask.FirstKey(position + params.group.Quotient(row)) & -kSegmentKeys;
   const int end_key = params.mask.EndKey(position + params.group.Quotient(row + rows - 1), keys);
   // A tile that sees no key takes one step all the same, so that it is no special case.
   const int steps = params.step_keys.Quotient(max(end_key - first_key - 1, 0)) + 1;
   return {{owner.sequence, owner.first_query * params.group.value + row, rows,
            position - owner.first_query, first_key, steps, params.mask.FirstKey(position), keys,
-           owner.first_slot, /*partial=*/0, /*pieces=*/1, poisoned},
+           owner.first_slot, /*partial=*/0, /*splits=*/1, poisoned},
           tile - owner.tile,
           rows_left <= params.tile_rows};
 }
@@ -122,14 +122,14 @@ __global__ void __launch_bounds__(kPlannerThreads)
     PlannerKernel(const __grid_constant__ SourcedPlannerParams<Source> params) {
   __shared__ int bins[kPlannerThreads], tails[kPlannerWarps], section_sizes[kSections];
   __shared__ int partials, split_tiles;
-  __shared__ Census censuses[kPlannerWarps];
+  __shared__ TileStats warp_stats[kPlannerWarps];
   params.early.Begin();
   const int warp = WarpIndex(), lane = threadIdx.x % kWarpSize;
   const bool has_layer = params.layer.Read() != LayerIndex::kBad;
 
   int tail = params.source.sequences.batch;
   for (int sequence = threadIdx.x; sequence < tail; sequence += kPlannerThreads) {
-    if (params.source.EndsSoundOnes(sequence)) tail = sequence;
+    if (params.source.HasInvalidBounds(sequence)) tail = sequence;
   }
   tail = __reduce_min_sync(kFullWarp, tail);
   if (lane == 0) tails[warp] = tail;
@@ -152,30 +152,31 @@ __global__ void __launch_bounds__(kPlannerThreads)
     }
   };
 
-  Census census;
+  TileStats stats;
   for_each_tile([&](const PlannedTile& planned) {
-    census.steps += planned.task.steps;
-    census.fourth_powers += FourthPower(planned.task.steps);
-    census.distinct_steps += planned.is_last * planned.task.steps;
-    census.longest = max(census.longest, planned.task.steps);
+    stats.steps += planned.task.steps;
+    stats.fourth_powers += FourthPower(planned.task.steps);
+    stats.distinct_steps += planned.is_last * planned.task.steps;
+    stats.longest = max(stats.longest, planned.task.steps);
   });
-  census = census.OfWarp();
-  if (lane == 0) censuses[warp] = census;
+  stats = stats.OfWarp();
+  if (lane == 0) warp_stats[warp] = stats;
   __syncthreads();
-  const Strategy strategy(params, (lane < kPlannerWarps ? censuses[lane] : Census{}).OfWarp());
+  const SplitStrategy strategy(params,
+                               (lane < kPlannerWarps ? warp_stats[lane] : TileStats{}).OfWarp());
 
-  const auto pieces_of = [&](const Task& task) {
-    return task.steps <= strategy.piece_steps ? 1 : CeilDiv(task.steps, strategy.piece_steps);
+  const auto splits_of = [&](const Task& task) {
+    return task.steps <= strategy.split_steps ? 1 : CeilDiv(task.steps, strategy.split_steps);
   };
-  const auto bin_of = [&](const PlannedTile& planned, int pieces) {
+  const auto bin_of = [&](const PlannedTile& planned, int splits) {
     const int section = __fdividef(planned.first_tile, params.tiles) * strategy.sections;
     const int length =
-        __fdividef(planned.task.steps, 1.0f * pieces * strategy.piece_steps) * kLengthClasses;
+        __fdividef(planned.task.steps, 1.0f * splits * strategy.split_steps) * kLengthClasses;
     return min(section, kSections - 1) * kLengthClasses + max(kLengthClasses - 1 - length, 0);
   };
   for_each_tile([&](const PlannedTile& planned) {
-    const int pieces = pieces_of(planned.task);
-    atomicAdd(&bins[bin_of(planned, pieces)], pieces);
+    const int splits = splits_of(planned.task);
+    atomicAdd(&bins[bin_of(planned, splits)], splits);
   });
   __syncthreads();
 
@@ -189,23 +190,23 @@ __global__ void __launch_bounds__(kPlannerThreads)
 
   for_each_tile([&](const PlannedTile& planned) {
     Task task = planned.task;
-    task.pieces = pieces_of(task);
-    const int bin = bin_of(planned, task.pieces);
-    int place = atomicAdd(&bins[bin], task.pieces);
+    task.splits = splits_of(task);
+    const int bin = bin_of(planned, task.splits);
+    int place = atomicAdd(&bins[bin], task.splits);
 #pragma unroll 1
     for (int section = 0; section < bin / kLengthClasses; ++section)
       place += section_sizes[section];
-    if (task.pieces == 1) {
+    if (task.splits == 1) {
       params.workspace.tasks[place] = task;
       return;
     }
-    task.partial = atomicAdd(&partials, task.pieces);
+    task.partial = atomicAdd(&partials, task.splits);
     params.workspace.split_tiles[atomicAdd(&split_tiles, 1)] = task;
-    const int shorter = task.steps / task.pieces, longer_ones = task.steps % task.pieces;
+    const int shorter = task.steps / task.splits, longer_ones = task.steps % task.splits;
 #pragma unroll 1
-    for (int piece = 0; piece < task.pieces; ++piece, ++task.partial) {
-      task.steps = shorter + (piece < longer_ones);
-      params.workspace.tasks[place + piece] = task;
+    for (int split = 0; split < task.splits; ++split, ++task.partial) {
+      task.steps = shorter + (split < longer_ones);
+      params.workspace.tasks[place + split] = task;
       task.first_key += task.steps * params.step_keys.value;
     }
   });

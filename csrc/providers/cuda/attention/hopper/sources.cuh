@@ -12,14 +12,14 @@ struct TileOwner {
   int tile;  // Within the sequence. It may be past the last.
 };
 
-// In both, the `tail` of `Find` is the first sequence that `EndsSoundOnes`, or the batch size.
+// In both, the `tail` of `Find` is the first sequence that `HasInvalidBounds`, or the batch size.
 struct PackedSource {
   PackedSequences sequences;
   Divisor tile_rows;
   int group;
 
-  __device__ __forceinline__ bool EndsSoundOnes(int sequence) const {
-    return !sequences.HasSoundBounds(sequence);
+  __device__ __forceinline__ bool HasInvalidBounds(int sequence) const {
+    return !sequences.HasValidBounds(sequence);
   }
 
   __device__ __forceinline__ TileOwner Find(int tile, int tail) const {
@@ -49,7 +49,7 @@ struct CachedSource {
   CachedSequences sequences;
   Divisor sequence_tiles;
 
-  __device__ __forceinline__ bool EndsSoundOnes(int) const { return false; }
+  __device__ __forceinline__ bool HasInvalidBounds(int) const { return false; }
 
   __device__ __forceinline__ TileOwner Find(int tile, int) const {
     const int index = sequence_tiles.Quotient(tile);

@@ -7,7 +7,7 @@
 namespace infiniops::cuda::attention::hopper {
 
 // Keys are copied, and a task's first key is aligned, in runs of this many.
-constexpr int kRunKeys = 16;
+constexpr int kSegmentKeys = 16;
 
 // A tile of query rows and a range of its keys, for any KV head.
 struct alignas(16) Task {
@@ -20,21 +20,21 @@ struct alignas(16) Task {
   int first_readable, keys;
   int first_slot;  // If there is no block table.
   int partial;     // Where the result goes if the tile is split,
-  int pieces;      // and into how many tasks. 1 if it is not.
+  int splits;      // and into how many tasks. 1 if it is not.
   int poisoned;    // Whether the result is NaN.
 };
 static_assert(sizeof(Task) == TaskBounds::kTaskBytes);
 
-struct alignas(16) Header {
-  int next_turn;      // The first that no block has taken.
+struct alignas(16) WorkspaceHeader {
+  int next_item;      // The first that no block has taken.
   int tasks;          // Each is a turn for every KV head.
   int section_heads;  // KV heads that run side by side.
   int split_tiles;
 };
-static_assert(sizeof(Header) == TaskBounds::kHeaderBytes);
+static_assert(sizeof(WorkspaceHeader) == TaskBounds::kHeaderBytes);
 
 struct Workspace {
-  Header* header;
+  WorkspaceHeader* header;
   Task* tasks;        // In the order in which blocks take them.
   Task* split_tiles;  // The first task of each.
   float* outputs;     // [partials, kv_heads, partial_rows, head_size]
@@ -42,7 +42,7 @@ struct Workspace {
   int kv_heads, partial_rows;
 
   static Workspace Of(const Tensor& bytes, const TaskBounds& bounds) {
-    Header* const header = bytes.as<Header>();
+    WorkspaceHeader* const header = bytes.as<WorkspaceHeader>();
     Task* const tasks = reinterpret_cast<Task*>(header + 1);
     Task* const split_tiles = tasks + bounds.tiles + bounds.partials;
     float* const outputs = reinterpret_cast<float*>(split_tiles + bounds.partials);

@@ -7,7 +7,7 @@
 namespace infiniops::cuda::attention::hopper {
 
 // As [layers, slots, heads, head_size], in boxes of one panel of one head.
-inline BoxedTensor BoxedSlots(const Tensor& tensor, bool stacked, int box_slots) {
+inline TmaTensor TmaTensorOfKv(const Tensor& tensor, bool stacked, int box_slots) {
   const auto bytes = SlotArray<char>::Of(tensor, stacked);
   const int64_t layers = stacked ? tensor.shape[0] : 1;
   return {tensor.data,

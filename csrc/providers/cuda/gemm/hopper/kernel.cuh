@@ -15,7 +15,7 @@
 namespace infiniops::cuda::gemm::hopper {
 
 template <class T>
-struct Params {
+struct GemmParams {
   CUtensorMap weights, activations;
   Layout layout;
   FoldedNorm<T> norm;
@@ -25,36 +25,34 @@ struct Params {
 };
 
 template <class T, class Shape>
-__device__ __forceinline__ void Produce(const Params<T>& params, const Share& share, int layer) {
+__device__ __forceinline__ void Produce(const GemmParams<T>& params, const BlockWork& work,
+                                        int layer) {
   const Layout& layout = params.layout;
-  const auto panels_from = [&](int first) {
-    return min(share.panels - first, layout.stage_panels);
-  };
+  const auto panels_from = [&](int first) { return min(work.panels - first, layout.stage_panels); };
   const auto load_weights = [&](const Stage& stage, int first) {
     stage.Full().ArriveExpecting(panels_from(first) * layout.panel_bytes);
 #pragma unroll 1
     for (int panel = 0; panel < panels_from(first); ++panel) {
-      const int depth = (share.first_panel + first + panel) * kPanelDepth;
+      const int first_k = (work.first_panel + first + panel) * kPanelK;
 #pragma unroll
       for (int tile = 0; tile < Shape::kTiles; ++tile) {
-        const int column = share.first_column + tile * layout.tile_step;
-        const int4 corner = Shape::kDepthLast ? make_int4(depth, column, layer, 0)
-                                              : make_int4(column, depth, layer, 0);
-        ptx::CopyBoxOnce(stage.Panel(panel) + tile * kTileBytes, params.weights, corner,
-                         stage.Full());
+        const int column = work.first_column + tile * layout.tile_step;
+        const int4 corner = Shape::kKMajor ? make_int4(first_k, column, layer, 0)
+                                           : make_int4(column, first_k, layer, 0);
+        ptx::TmaLoadEvictFirst(stage.Panel(panel) + tile * kTileBytes, params.weights, corner,
+                               stage.Full());
       }
     }
   };
   const auto load_activations = [&](const Stage& stage, int first) {
 #pragma unroll 1
     for (int panel = 0; !params.norm.present() && panel < panels_from(first); ++panel) {
-      ptx::CopyBox(stage.Panel(panel) + Shape::kTiles * kTileBytes, params.activations,
-                   make_int4((share.first_panel + first + panel) * kPanelDepth, 0, 0, 0),
-                   stage.Full());
+      ptx::TmaLoad(stage.Panel(panel) + Shape::kTiles * kTileBytes, params.activations,
+                   make_int4((work.first_panel + first + panel) * kPanelK, 0, 0, 0), stage.Full());
     }
   };
 
-  const int ring_panels = min(layout.stages * layout.stage_panels, share.panels);
+  const int ring_panels = min(layout.stages * layout.stage_panels, work.panels);
   Stage early{layout}, stage{layout};
 #pragma unroll 1
   for (int first = 0; first < ring_panels; first += layout.stage_panels, early.Advance()) {
@@ -63,7 +61,7 @@ __device__ __forceinline__ void Produce(const Params<T>& params, const Share& sh
   if (!params.norm.present()) ptx::PrefetchTensorMap(params.activations);
   ptx::WaitForPreviousKernel();
 #pragma unroll 1
-  for (int first = 0; first < share.panels; first += layout.stage_panels, stage.Advance()) {
+  for (int first = 0; first < work.panels; first += layout.stage_panels, stage.Advance()) {
     if (first >= ring_panels) {
       stage.Empty().Wait(stage.phase ^ 1);
       load_weights(stage, first);
@@ -73,52 +71,52 @@ __device__ __forceinline__ void Produce(const Params<T>& params, const Share& sh
 }
 
 template <class T, class Shape>
-__device__ __forceinline__ void Consume(const Params<T>& params, const Share& share) {
-  using ptx::SharedOperand;
-  constexpr int kStepDepth = 16, kStepBytes = kStepDepth * sizeof(T);
-  constexpr int kWeightStepBytes = Shape::kDepthLast ? kStepBytes : kStepDepth * kPanelRowBytes;
+__device__ __forceinline__ void Consume(const GemmParams<T>& params, const BlockWork& work) {
+  using ptx::WgmmaOperand;
+  constexpr int kStepK = 16, kStepBytes = kStepK * sizeof(T);
+  constexpr int kWeightStepBytes = Shape::kKMajor ? kStepBytes : kStepK * kPanelRowBytes;
   const Layout& layout = params.layout;
   const bool is_normed = Shape::kRows == 8 && params.norm.present();
   const int normed_step_bytes = params.norm.rows * kStepBytes;
-  SharedOperand normed = SharedOperand::Unswizzled(
+  WgmmaOperand normed = WgmmaOperand::Unswizzled(
       ptx::SharedAddress(ptx::SwizzledShared()) + layout.norm_at, normed_step_bytes / 2);
-  params.output.template PrefetchBias<Shape>(layout, share);
-  is_normed ? SharedNorm<T>{params.norm}.Prepare(layout, share) : ptx::WaitForPreviousKernel();
+  params.output.template PrefetchBias<Shape>(layout, work);
+  is_normed ? SharedNorm<T>{params.norm}.Prepare(layout, work) : ptx::WaitForPreviousKernel();
 
   typename Shape::Sums sums = {};
   Stage stage{layout};
 #pragma unroll 1
-  for (int left = share.panels; left > 0; left -= layout.stage_panels, stage.Advance()) {
+  for (int left = work.panels; left > 0; left -= layout.stage_panels, stage.Advance()) {
     stage.Full().Wait(stage.phase);
 #pragma unroll 1
     for (int panel = 0; panel < min(left, layout.stage_panels); ++panel) {
-      const auto weights = SharedOperand::At(stage.Panel(panel), 0);
+      const auto weights = WgmmaOperand::At(stage.Panel(panel), 0);
       const auto activations = is_normed ? normed : weights.Skip(Shape::kTiles * kTileBytes);
-      normed = normed.Skip(kPanelDepth / kStepDepth * normed_step_bytes);
-      ptx::BeginProducts();
+      normed = normed.Skip(kPanelK / kStepK * normed_step_bytes);
+      ptx::WgmmaFence();
 #pragma unroll
-      for (int step = 0; step < kPanelDepth / kStepDepth; ++step) {
+      for (int step = 0; step < kPanelK / kStepK; ++step) {
 #pragma unroll
         for (int tile = 0; tile < Shape::kTiles; ++tile) {
-          ptx::StartProduct<T, Shape::kRows, false, !Shape::kDepthLast>(
+          ptx::Wgmma<T, Shape::kRows, false, !Shape::kKMajor>(
               sums[tile], weights.Skip(tile * kTileBytes + step * kWeightStepBytes),
               activations.Skip(step * (is_normed ? normed_step_bytes : kStepBytes)), true);
         }
       }
-      ptx::CommitProducts();
-      ptx::WaitForProducts<0>();
+      ptx::WgmmaCommit();
+      ptx::WgmmaWait<0>();
 #pragma unroll
-      for (auto& tile_sums : sums) ptx::Pin(tile_sums);
+      for (auto& tile_sums : sums) ptx::FenceOperand(tile_sums);
     }
     if (threadIdx.x % kWarpSize == 0) stage.Empty().Arrive();
   }
   SyncConsumers();
-  params.output.template Publish<Shape>(sums);
+  params.output.template StorePartialSums<Shape>(sums);
 }
 
 template <class T, class Shape>
 __global__ void __launch_bounds__(kThreads, 3)
-    ProductKernel(const __grid_constant__ Params<T> params) {
+    GemmKernel(const __grid_constant__ GemmParams<T> params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   const Layout& layout = params.layout;
   const int warp = WarpIndex();
@@ -131,13 +129,13 @@ __global__ void __launch_bounds__(kThreads, 3)
   }
   __syncthreads();
   params.early.Begin();
-  const Share share(layout);
+  const BlockWork work(layout);
   // A bad layer's boxes lie outside the weights, and are never read.
   const int layer = params.layer.Read();
   if (warp < kConsumerWarps) {
-    Consume<T, Shape>(params, share);
+    Consume<T, Shape>(params, work);
   } else {
-    if (ptx::ElectOne()) Produce<T, Shape>(params, share, layer);
+    if (ptx::ElectOne()) Produce<T, Shape>(params, work, layer);
     __syncwarp();
     ptx::WaitForPreviousKernel();
   }
@@ -150,7 +148,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   }
   // If the last warp helped, racecheck would report its reads, in spite of the barrier above.
   if (warp < kConsumerWarps) {
-    params.output.template Collect<Shape>(layout, share, layer == LayerIndex::kBad);
+    params.output.template ReduceSplits<Shape>(layout, work, layer == LayerIndex::kBad);
   }
   if (layout.splits.value > 1) {  // The others may still be reading this block's sums.
     ptx::ArriveInClusterRelaxed();

@@ -7,21 +7,21 @@
 
 namespace infiniops::cuda::gemm::hopper {
 
-constexpr int kPanelDepth = 64, kPanelRowBytes = 128, kTileColumns = 64;
+constexpr int kPanelK = 64, kPanelRowBytes = 128, kTileColumns = 64;
 constexpr int kTileBytes = kTileColumns * kPanelRowBytes;
-constexpr int kPanelPackets = kPanelDepth / kPacketDepth;
+constexpr int kPanelPackets = kPanelK / kPacketK;
 constexpr int kConsumerWarps = 4, kConsumers = kConsumerWarps * kWarpSize;
 constexpr int kThreads = kConsumers + kWarpSize;
 constexpr int kMaxSplits = 8;  // The largest cluster that every Hopper GPU takes.
 constexpr int kMaxStages = 16;
 constexpr int kMaxNormRows = 2;  // With more, a kernel of its own is faster.
 
-// A second tile is a gate's partner, or else the next. `kDepthLast` says that the weights are
+// A second tile is a gate's partner, or else the next. `kKMajor` says that the weights are
 // [width, depth].
-template <int kRowsValue, int kTilesValue, bool kDepthLastValue>
-struct BlockShape {
+template <int kRowsValue, int kTilesValue, bool kKMajorValue>
+struct GemmShape {
   static constexpr int kRows = kRowsValue, kTiles = kTilesValue;
-  static constexpr bool kDepthLast = kDepthLastValue;
+  static constexpr bool kKMajor = kKMajorValue;
   using Sums = float[kTiles][kRows / 8][4];
 };
 
@@ -36,10 +36,10 @@ struct Layout {
 
   // The ring comes first, and later holds the sums. Then the norm's part, and the Controls.
   int stage_panels, stages, panel_bytes;
-  int norm_at, controls_at;
+  int norm_at, state_at;
 };
 
-struct Controls {
+struct SharedState {
   uint64_t full[kMaxStages], empty[kMaxStages];
   float warp_squares[kMaxNormRows][kConsumerWarps];
 };
@@ -47,10 +47,10 @@ struct Controls {
 __device__ __forceinline__ void SyncConsumers() { ptx::WaitAtNamedBarrier(1, kConsumers); }
 
 // What one block does.
-struct Share {
+struct BlockWork {
   int split, first_column, first_panel, panels;
 
-  __device__ __forceinline__ Share(const Layout& layout) {
+  __device__ __forceinline__ BlockWork(const Layout& layout) {
     split = layout.splits.Remainder(blockIdx.x);
     first_column = layout.splits.Quotient(blockIdx.x) * layout.block_columns;
     first_panel = layout.splits.Quotient(split * layout.panels);
@@ -63,15 +63,15 @@ struct Stage {
   const Layout& layout;
   int index = 0, phase = 0;
 
-  static __device__ __forceinline__ Controls& ControlsOf(const Layout& layout) {
-    return *reinterpret_cast<Controls*>(ptx::SwizzledShared() + layout.controls_at);
+  static __device__ __forceinline__ SharedState& StateOf(const Layout& layout) {
+    return *reinterpret_cast<SharedState*>(ptx::SwizzledShared() + layout.state_at);
   }
 
   __device__ __forceinline__ ptx::Barrier Full() const {
-    return {ptx::SharedAddress(&ControlsOf(layout).full[index])};
+    return {ptx::SharedAddress(&StateOf(layout).full[index])};
   }
   __device__ __forceinline__ ptx::Barrier Empty() const {
-    return {ptx::SharedAddress(&ControlsOf(layout).empty[index])};
+    return {ptx::SharedAddress(&StateOf(layout).empty[index])};
   }
 
   // A panel has its tiles of weights, then its activations.

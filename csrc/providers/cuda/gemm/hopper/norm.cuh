@@ -5,7 +5,7 @@
 #pragma once
 
 #include "providers/cuda/gemm/hopper/layout.cuh"
-#include "providers/cuda/ptx/tensor_copy.cuh"
+#include "providers/cuda/ptx/tma.cuh"
 
 namespace infiniops::cuda::gemm::hopper {
 
@@ -16,10 +16,10 @@ struct SharedNorm {
   const FoldedNorm<T>& norm;
 
   // For the consumers. Each has the same packets in every step, so only the squares are shared.
-  __device__ __forceinline__ void Prepare(const Layout& layout, const Share& share) const {
+  __device__ __forceinline__ void Prepare(const Layout& layout, const BlockWork& work) const {
     const int rows = norm.rows, packets = norm.packets;
     uint4* const shared = reinterpret_cast<uint4*>(ptx::SwizzledShared() + layout.norm_at);
-    const int first = share.first_panel * kPanelPackets, count = share.panels * kPanelPackets;
+    const int first = work.first_panel * kPanelPackets, count = work.panels * kPanelPackets;
     const int first_own = (threadIdx.x - first) % kConsumers;
     uint4* const weights = shared + rows * count;
 #pragma unroll 1
@@ -30,8 +30,8 @@ struct SharedNorm {
     ptx::CommitCopies();
     ptx::WaitForPreviousKernel();
 
-    const bool stores = share.first_column == 0;
-    auto& warp_squares = Stage::ControlsOf(layout).warp_squares;
+    const bool stores = work.first_column == 0;
+    auto& warp_squares = Stage::StateOf(layout).warp_squares;
 #pragma unroll 1
     for (int row = 0; row < rows; ++row) {
       const float squares = WarpSum(AddUp(row, [&](int packet, uint4 values) {

@@ -19,8 +19,8 @@ struct Output {
 
   // For the consumers. Otherwise the kernel would end with a wait for memory.
   template <class Shape>
-  __device__ __forceinline__ void PrefetchBias(const Layout& layout, const Share& share) const {
-    const int column = share.first_column + threadIdx.x;
+  __device__ __forceinline__ void PrefetchBias(const Layout& layout, const BlockWork& work) const {
+    const int column = work.first_column + threadIdx.x;
     if (!epilogue.bias.data || column >= width) return;
     ptx::PrefetchToL2(epilogue.bias.data + column * epilogue.bias_step);
     if (Shape::kTiles == 1 || IsWide<Shape>(layout)) return;
@@ -29,7 +29,7 @@ struct Output {
 
   // For the consumers, once all are done with the ring.
   template <class Shape>
-  __device__ __forceinline__ void Publish(const typename Shape::Sums& sums) const {
+  __device__ __forceinline__ void StorePartialSums(const typename Shape::Sums& sums) const {
     const int lane = threadIdx.x % kWarpSize, first_column = 16 * WarpIndex() + lane / 4;
 #pragma unroll
     for (int tile = 0; tile < Shape::kTiles; ++tile) {
@@ -43,16 +43,16 @@ struct Output {
 
   // For the consumers, once every block has published.
   template <class Shape>
-  __device__ __forceinline__ void Collect(const Layout& layout, const Share& share,
-                                          bool poisoned) const {
+  __device__ __forceinline__ void ReduceSplits(const Layout& layout, const BlockWork& work,
+                                               bool poisoned) const {
     const int splits = layout.splits.value;
     const bool is_wide = IsWide<Shape>(layout);
     const int row_quads = kTileQuads << is_wide;
 #pragma unroll 1
-    for (int item = share.split * kConsumers + threadIdx.x; item < rows * row_quads;
+    for (int item = work.split * kConsumers + threadIdx.x; item < rows * row_quads;
          item += splits * kConsumers) {
       const int row = item / kTileQuads >> is_wide, within = (item - row * row_quads) * kQuad;
-      const int column = share.first_column + within;
+      const int column = work.first_column + within;
       if (column >= width) continue;
       const T* const bias = epilogue.BiasOf(row);
       const auto finished = [&](int tile) {

@@ -12,7 +12,7 @@ __device__ __forceinline__ void PrefetchTensorMap(const CUtensorMap& map) {
 }
 
 // `corner` is innermost first. The box's bytes count towards `landed`.
-__device__ __forceinline__ void CopyBox(uint32_t target, const CUtensorMap& map, int4 corner,
+__device__ __forceinline__ void TmaLoad(uint32_t target, const CUtensorMap& map, int4 corner,
                                         Barrier landed) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
@@ -22,8 +22,8 @@ __device__ __forceinline__ void CopyBox(uint32_t target, const CUtensorMap& map,
 }
 
 // The same for a box that is read once, which the L2 should give up first.
-__device__ __forceinline__ void CopyBoxOnce(uint32_t target, const CUtensorMap& map, int4 corner,
-                                            Barrier landed) {
+__device__ __forceinline__ void TmaLoadEvictFirst(uint32_t target, const CUtensorMap& map,
+                                                  int4 corner, Barrier landed) {
   uint64_t policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   asm volatile(

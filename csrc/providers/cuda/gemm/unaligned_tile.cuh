@@ -9,7 +9,7 @@
 namespace infiniops::cuda::gemm {
 
 template <class T, int kRows, int kColumns>
-struct RaggedTile {
+struct UnalignedTile {
   static constexpr int kPacketValues = kPacketBytes / sizeof(T),
                        kRowPackets = kColumns / kPacketValues + 1;
   static constexpr int kRowValues = kRowPackets * kPacketValues,

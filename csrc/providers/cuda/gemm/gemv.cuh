@@ -16,10 +16,10 @@
 
 namespace infiniops::cuda::gemm {
 
-constexpr int kVectorMaxWarps = 16;
+constexpr int kGemvMaxWarps = 16;
 
 template <class T>
-struct VectorParams {
+struct GemvParams {
   Matrix<const uint4> weights;
   int64_t layer_stride;
   LayerIndex layer;
@@ -36,21 +36,21 @@ struct VectorParams {
 };
 
 template <int kColumnsValue, int kLoadsValue>
-struct VectorTile {
+struct GemvTile {
   static constexpr int kColumns = kColumnsValue, kLoads = kLoadsValue;
-  static constexpr int kMaxDepth = kVectorMaxWarps * kWarpSize * kLoads * kPacketDepth;
+  static constexpr int kMaxK = kGemvMaxWarps * kWarpSize * kLoads * kPacketK;
 };
 
 // The fastest on an H200, by depth.
-using ShortTile = VectorTile<8, 2>;
-using UsualTile = VectorTile<4, 4>;
-using DeepTile = VectorTile<2, 4>;
-using DeepestTile = VectorTile<2, 8>;
-constexpr int kMaxShortDepth = 1024;   // Twice that with a norm, which more columns pay for.
-constexpr int kMaxUsualDepth = 10240;  // Past it, a multiprocessor has registers for one block.
+using SmallKTile = GemvTile<8, 2>;
+using MediumKTile = GemvTile<4, 4>;
+using LargeKTile = GemvTile<2, 4>;
+using HugeKTile = GemvTile<2, 8>;
+constexpr int kMaxSmallK = 1024;    // Twice that with a norm, which more columns pay for.
+constexpr int kMaxMediumK = 10240;  // Past it, a multiprocessor has registers for one block.
 
 template <class T, class Tile, bool kNorms>
-struct VectorBlock {
+struct GemvBlock {
   using Activations = uint4[Tile::kLoads];
   static constexpr int kDiagonal = 8;
   // Its weights, what a norm has beside the activations, and the rest.
@@ -58,11 +58,11 @@ struct VectorBlock {
       4 * Tile::kLoads * (Tile::kColumns + 1 + 2 * kNorms) + 16 + 16 * kNorms;
 
   struct Shared {
-    float sums[kVectorMaxWarps][Tile::kColumns][kDiagonal];
-    float squares[kVectorMaxWarps];
+    float sums[kGemvMaxWarps][Tile::kColumns][kDiagonal];
+    float squares[kGemvMaxWarps];
   };
 
-  const VectorParams<T>& params;
+  const GemvParams<T>& params;
   Shared& shared;
 
   __device__ __forceinline__ void Run() const {
@@ -92,8 +92,8 @@ struct VectorBlock {
 #pragma unroll
       for (int load = 0; load < Tile::kLoads; ++load) {
         const uint4 own = x[load], weight = weights[column][load];
-        ptx::MultiplyAdd<T>(sums, {{own.x, own.x, own.y, own.y}}, weight.x, weight.y);
-        ptx::MultiplyAdd<T>(sums, {{own.z, own.z, own.w, own.w}}, weight.z, weight.w);
+        ptx::Mma<T>(sums, {{own.x, own.x, own.y, own.y}}, weight.x, weight.y);
+        ptx::Mma<T>(sums, {{own.z, own.z, own.w, own.w}}, weight.z, weight.w);
       }
       if (lane % 4 == lane / 8) {
         shared.sums[threadIdx.x / kWarpSize][column][lane / 4] = lane / 4 % 2 ? sums[1] : sums[0];
@@ -183,23 +183,23 @@ struct VectorBlock {
 };
 
 template <class T, class Tile, bool kNorms>
-__global__ void __maxnreg__(std::min(128, VectorBlock<T, Tile, kNorms>::kRegisters))
-    VectorKernel(const __grid_constant__ VectorParams<T> params) {
-  using Block = VectorBlock<T, Tile, kNorms>;
+__global__ void __maxnreg__(std::min(128, GemvBlock<T, Tile, kNorms>::kRegisters))
+    GemvKernel(const __grid_constant__ GemvParams<T> params) {
+  using Block = GemvBlock<T, Tile, kNorms>;
   __shared__ typename Block::Shared shared;
   params.early.Begin();
   Block{params, shared}.Run();
 }
 
 template <class T, class Tile, bool kNorms>
-Status LaunchVector(const GemmFold& fold, const Context& context) {
+Status LaunchGemv(const GemmFold& fold, const Context& context) {
   const Gemm& op = fold.gemm;
   const Tensor& out = fold.gate ? fold.gate->out : op.out;
-  const int width = out.shape[-1], packets = op.depth() / kPacketDepth;
-  const int64_t stride = op.b.stride(-2) / kPacketDepth;
-  const VectorParams<T> params{
+  const int width = out.shape[-1], packets = op.size_k() / kPacketK;
+  const int64_t stride = op.b.stride(-2) / kPacketK;
+  const GemvParams<T> params{
       {op.b.as<const uint4>(), stride},
-      op.layer.present ? op.b.stride(0) / kPacketDepth : 0,
+      op.layer.present ? op.b.stride(0) / kPacketK : 0,
       LayerOf(op.layer, op.b),
       EarlyReads::Of(context, op.b, op.layer, fold.norm ? fold.norm->weight : Tensor{}),
       packets,
@@ -214,25 +214,25 @@ Status LaunchVector(const GemmFold& fold, const Context& context) {
   LaunchShape shape{CeilDiv(op.width(), Tile::kColumns),
                     dim3(RoundUp(CeilDiv(packets, Tile::kLoads), kWarpSize))};
   shape.wants_l1 = true;
-  return Launch<VectorKernel<T, Tile, kNorms>>(context, shape, params);
+  return Launch<GemvKernel<T, Tile, kNorms>>(context, shape, params);
 }
 
-inline bool IsForVectorKernel(const Gemm& op) {
-  return op.rows() == 1 && op.trans_b && op.width() >= ShortTile::kColumns &&
-         op.depth() <= DeepestTile::kMaxDepth;
+inline bool IsGemv(const Gemm& op) {
+  return op.rows() == 1 && op.trans_b && op.width() >= SmallKTile::kColumns &&
+         op.size_k() <= HugeKTile::kMaxK;
 }
 
 template <class T>
-Status MultiplyVector(const GemmFold& fold, const Context& context) {
-  const int64_t depth = fold.gemm.depth();
+Status RunGemv(const GemmFold& fold, const Context& context) {
+  const int64_t size_k = fold.gemm.size_k();
   if (fold.norm) {
-    return depth <= 2 * kMaxShortDepth ? LaunchVector<T, ShortTile, true>(fold, context)
-                                       : LaunchVector<T, UsualTile, true>(fold, context);
+    return size_k <= 2 * kMaxSmallK ? LaunchGemv<T, SmallKTile, true>(fold, context)
+                                    : LaunchGemv<T, MediumKTile, true>(fold, context);
   }
-  if (depth <= kMaxShortDepth) return LaunchVector<T, ShortTile, false>(fold, context);
-  if (depth <= kMaxUsualDepth) return LaunchVector<T, UsualTile, false>(fold, context);
-  if (depth <= DeepTile::kMaxDepth) return LaunchVector<T, DeepTile, false>(fold, context);
-  return LaunchVector<T, DeepestTile, false>(fold, context);
+  if (size_k <= kMaxSmallK) return LaunchGemv<T, SmallKTile, false>(fold, context);
+  if (size_k <= kMaxMediumK) return LaunchGemv<T, MediumKTile, false>(fold, context);
+  if (size_k <= LargeKTile::kMaxK) return LaunchGemv<T, LargeKTile, false>(fold, context);
+  return LaunchGemv<T, HugeKTile, false>(fold, context);
 }
 
 }  // namespace infiniops::cuda::gemm

@@ -7,21 +7,21 @@
 namespace infiniops::cuda::attention {
 
 template <class T, class Tile>
-class DecodeFeeder {
+class DecodeLoader {
   using Cache = typename Tile::Cache;
   using Shared = typename Tile::Shared;
   using Params = DecodeParams<T, Cache>;
   static constexpr int kWarpKeys = Tile::kWarpKeys;
 
  public:
-  __device__ __forceinline__ DecodeFeeder(const Params& params, const typename Tile::Share& share,
-                                          const LaneRows& rows, int layer)
+  __device__ __forceinline__ DecodeLoader(const Params& params, const typename Tile::Shard& shard,
+                                          const QueryTile& rows, int layer)
       : params_(params),
         rows_(rows),
         layer_(layer),
         k_(params.caches.k, layer, rows.kv_head),
         v_(params.caches.v, layer, rows.kv_head),
-        share_(share) {
+        shard_(shard) {
     Advance();
   }
 
@@ -32,7 +32,7 @@ class DecodeFeeder {
       ptx::CommitCopies();
       return false;
     }
-    const Cursor at = cursor_;
+    const TileCursor at = cursor_;
     const int lane_key = at.LaneKey(), slot = Slots().Slot(lane_key, page_);
     // What these copies would keep waiting goes out ahead of them.
     Advance();
@@ -52,37 +52,37 @@ class DecodeFeeder {
 
  private:
   // This warp's part of a tile.
-  struct Cursor {
+  struct TileCursor {
     int key, sequence, keys, cached_keys;
 
     __device__ __forceinline__ int LaneKey() const { return key + threadIdx.x % kWarpKeys; }
   };
 
   __device__ __forceinline__ SequenceSlots Slots() const {
-    return params_.sharing.sequences.table.Row(cursor_.sequence, first_slot_);
+    return params_.sharding.sequences.table.Row(cursor_.sequence, first_slot_);
   }
 
   // Looks up the next tile's pages, a whole tile before they are needed.
   __device__ __forceinline__ void Advance() {
     cursor_.key += Tile::kKeys;
-    const bool begins_piece = --tiles_ <= 0 && share_.left > 0;
+    const bool begins_split = --tiles_ <= 0 && shard_.left > 0;
     if (tiles_ <= 0) cursor_ = {};
-    if (begins_piece) {
-      const DecodePiece piece = share_.Take(params_.sharing.sequences, layer_);
-      cursor_ = {Uniform(piece.first_key + threadIdx.x / kWarpSize * kWarpKeys), piece.index,
-                 piece.sequence.keys, piece.sequence.cached_keys};
-      tiles_ = piece.tiles, first_slot_ = piece.sequence.first_slot;
+    if (begins_split) {
+      const DecodeSplit split = shard_.Take(params_.sharding.sequences, layer_);
+      cursor_ = {Uniform(split.first_key + threadIdx.x / kWarpSize * kWarpKeys), split.index,
+                 split.sequence.keys, split.sequence.cached_keys};
+      tiles_ = split.tiles, first_slot_ = split.sequence.first_slot;
     }
     page_ = Slots().Page(cursor_.LaneKey(), cursor_.LaneKey() < cursor_.keys);
-    if (begins_piece && (params_.prefetches_queries || has_waited_)) PrefetchQueries();
+    if (begins_split && (params_.prefetches_queries || has_waited_)) PrefetchQueries();
   }
 
   // Later, they would queue behind all the keys that are under way.
   __device__ __forceinline__ void PrefetchQueries() {
     constexpr int kSectorChannels = 32 / sizeof(T), kRowSectors = Tile::kDim / kSectorChannels;
-    scrap_ = scrap_ + 1 == Tile::kScraps ? 0 : scrap_ + 1;
-    const uint32_t scrap =
-        ptx::SharedAddress(ptx::DynamicShared()) + Tile::kScrapsAt + scrap_ * Tile::kScrapBytes;
+    sink_ = sink_ + 1 == Tile::kSinks ? 0 : sink_ + 1;
+    const uint32_t sink =
+        ptx::SharedAddress(ptx::DynamicShared()) + Tile::kSinksAt + sink_ * Tile::kSinkBytes;
 #pragma unroll
     for (int first = 0; first < Tile::kPrefetchedSectors; first += Tile::kThreads) {
       const unsigned sector = first + threadIdx.x;
@@ -90,7 +90,7 @@ class DecodeFeeder {
       if (row < rows_.count && channel < params_.head_size) {
         ptx::PrefetchToL1(
             params_.q.At(cursor_.sequence, rows_.kv_head, rows_.first + row) + channel,
-            scrap + 4 * sector);
+            sink + 4 * sector);
       }
     }
   }
@@ -98,10 +98,10 @@ class DecodeFeeder {
   // Puts the new tokens among these keys in shared memory, as they are stored, so that nobody waits
   // for the cache. A KV head's first lane stores them there too. Lane l has key l's slot if it is
   // new.
-  __device__ __forceinline__ void Append(const Cursor& at, int lane_slot, Shared keys) const {
-    using Stored = typename DecodeCaches<T, Cache>::Stored;
+  __device__ __forceinline__ void Append(const TileCursor& at, int lane_slot, Shared keys) const {
+    using StoredToken = typename DecodeCaches<T, Cache>::StoredToken;
     constexpr int kPackets = Tile::kDim / kPacketChannels, kRowsAtOnce = kWarpSize / kPackets;
-    const int length = params_.sharing.sequences.lengths[at.sequence];
+    const int length = params_.sharding.sequences.lengths[at.sequence];
     const int lane = threadIdx.x % kWarpSize, packet = lane % kPackets;
     const int end_row = min(at.keys - at.key, kWarpKeys);
 #pragma unroll 1
@@ -111,7 +111,7 @@ class DecodeFeeder {
       const bool is_read = is_new && packet * kPacketChannels < params_.head_size;
       const int token = at.key + row - at.cached_keys, head = rows_.kv_head;
       const auto& caches = params_.caches;
-      Stored stored = {};
+      StoredToken stored = {};
       if (params_.folded.positions) {
         using Values = Packet<T, kPacketChannels>;
         const auto factors = params_.folded.Load(kKeyHead, at.sequence, token, packet, is_read);
@@ -136,16 +136,16 @@ class DecodeFeeder {
   }
 
   const Params& params_;
-  const LaneRows rows_;
+  const QueryTile rows_;
   const int layer_;
   const HeadSlots<Cache> k_, v_;
-  typename Tile::Share share_;
+  typename Tile::Shard shard_;
 
   // The next tile, and its piece.
-  Cursor cursor_ = {};
+  TileCursor cursor_ = {};
   int tiles_ = 0, first_slot_ = 0;
   unsigned page_;
-  int scrap_ = 0;
+  int sink_ = 0;
   bool has_waited_ = false;
 };
 

@@ -5,30 +5,30 @@
 
 namespace infiniops::cuda::attention {
 
-struct Sharing {
+struct KeySharding {
   CachedSequences sequences;
-  Divisor shares;
-  int sequences_per_share;  // If none is split.
+  Divisor shards;
+  int sequences_per_shard;  // If none is split.
   bool may_split;           // If so, all tiles together fit an int.
   // Whether to split however little there is. That pays where the blocks have started early, since
   // each then has all its keys by the time that the queries come.
   bool splits_freely;
 };
 
-struct DecodePiece {
+struct DecodeSplit {
   int index;  // Of its sequence.
-  CachedSequences::Sequence sequence;
+  CachedSequences::Lengths sequence;
   int first_key, tiles;
   bool is_first, is_whole;
 };
 
 // The tiles of all sequences are laid end to end, and each share takes `size` of them.
 template <int kTileKeys>
-struct DecodeShare {
+struct DecodeShard {
   // A smaller share would not pay for its part in the merge.
-  static constexpr int kLeastTiles = 2;
+  static constexpr int kMinTiles = 2;
   // Starting and merging a piece take about as long as reading this many tiles.
-  static constexpr int kPieceTiles = 2;
+  static constexpr int kSplitOverheadTiles = 2;
 
   static constexpr int kWhole = -1;
 
@@ -38,17 +38,17 @@ struct DecodeShare {
   int first_tile;  // and how far into that sequence.
 
   // Even an empty sequence has a tile, so that someone writes its output.
-  static __device__ __forceinline__ int TilesOf(const CachedSequences::Sequence& sequence) {
+  static __device__ __forceinline__ int TilesOf(const CachedSequences::Lengths& sequence) {
     return (max(sequence.keys - sequence.first_key, 1) - 1u) / kTileKeys + 1;
   }
 
   // Every warp does the same search, so that none waits for another.
-  __device__ __forceinline__ DecodeShare(const Sharing& sharing, int share) {
-    const CachedSequences& sequences = sharing.sequences;
+  __device__ __forceinline__ DecodeShard(const KeySharding& sharding, int shard) {
+    const CachedSequences& sequences = sharding.sequences;
     // Whole sequences, unless the search finds better.
-    sequence = share * sharing.sequences_per_share, first_tile = 0;
-    size = kWhole, left = min(sequences.batch - sequence, sharing.sequences_per_share);
-    if (!sharing.may_split) return;
+    sequence = shard * sharding.sequences_per_shard, first_tile = 0;
+    size = kWhole, left = min(sequences.batch - sequence, sharding.sequences_per_shard);
+    if (!sharding.may_split) return;
 
     // A lane takes a run of sequences, so one scan of the warp serves a batch of any size.
     const int lane = threadIdx.x % kWarpSize;
@@ -70,13 +70,14 @@ struct DecodeShare {
     }
     const int total = __reduce_add_sync(kFullWarp, own);
     const int even =
-        max(sharing.shares.Quotient(total - 1) + 1, sharing.splits_freely ? 1 : kLeastTiles);
+        max(sharding.shards.Quotient(total - 1) + 1, sharding.splits_freely ? 1 : kMinTiles);
     // Where cutting would save less than it costs, shares have whole sequences.
     longest = __reduce_max_sync(kFullWarp, longest);
-    const int each = sharing.sequences_per_share;
-    if (int64_t{longest} * each <= even + even / 16 + !sharing.splits_freely * kPieceTiles) return;
+    const int each = sharding.sequences_per_shard;
+    if (int64_t{longest} * each <= even + even / 16 + !sharding.splits_freely * kSplitOverheadTiles)
+      return;
     size = even;
-    first_tile = share * size;
+    first_tile = shard * size;
     left = min(size, total - first_tile);
     if (left <= 0) return;
 
@@ -94,19 +95,19 @@ struct DecodeShare {
   }
 
   // Takes the next piece off the share, which must have tiles left.
-  __device__ __forceinline__ DecodePiece Take(const CachedSequences& sequences, int layer) {
-    DecodePiece piece{sequence, sequences.Get(sequence)};
-    const int all_tiles = TilesOf(piece.sequence);
-    piece.first_key = piece.sequence.first_key + first_tile * kTileKeys;
-    piece.tiles = size == kWhole ? all_tiles : min(all_tiles - first_tile, left);
-    piece.is_first = first_tile == 0;
-    piece.is_whole = piece.tiles == all_tiles;
-    if (layer == LayerIndex::kBad && piece.sequence.kind == SequenceKind::kNormal) {
-      piece.sequence = {SequenceKind::kBad};
+  __device__ __forceinline__ DecodeSplit Take(const CachedSequences& sequences, int layer) {
+    DecodeSplit split{sequence, sequences.Get(sequence)};
+    const int all_tiles = TilesOf(split.sequence);
+    split.first_key = split.sequence.first_key + first_tile * kTileKeys;
+    split.tiles = size == kWhole ? all_tiles : min(all_tiles - first_tile, left);
+    split.is_first = first_tile == 0;
+    split.is_whole = split.tiles == all_tiles;
+    if (layer == LayerIndex::kBad && split.sequence.kind == SequenceKind::kNormal) {
+      split.sequence = {SequenceKind::kBad};
     }
-    left -= size == kWhole ? 1 : piece.tiles;
+    left -= size == kWhole ? 1 : split.tiles;
     ++sequence, first_tile = 0;
-    return piece;
+    return split;
   }
 };
 

@@ -12,16 +12,16 @@ namespace infiniops::cpu {
 
 // `matrices` products of [rows, depth] and [depth, width].
 template <class T>
-class Product {
+class GemmProblem {
  public:
-  const int64_t matrices, rows, width, depth;
+  const int64_t matrices, rows, width, size_k;
   const int64_t weight_stride;  // Between the rows of `b`, as it lies in memory.
 
-  Product(const Gemm& op, int layer)
+  GemmProblem(const Gemm& op, int layer)
       : matrices(op.matrices()),
         rows(op.rows() / matrices),
         width(op.width()),
-        depth(op.depth()),
+        size_k(op.size_k()),
         weight_stride(op.b.stride(-2)),
         op_(op),
         bias_(op.beta == 0 ? Tensor{} : op.bias()),
@@ -38,12 +38,12 @@ class Product {
   const T* Activations(int64_t matrix, int64_t row, T* spare) const {
     const T* source = activations_[matrix * rows + row];
     if (activation_step_ == 1) return source;
-    for (int64_t i = 0; i < depth; ++i) spare[i] = source[i * activation_step_];
+    for (int64_t i = 0; i < size_k; ++i) spare[i] = source[i * activation_step_];
     return spare;
   }
 
   std::unique_ptr<T[]> SpareRows(int count) const {
-    return std::unique_ptr<T[]>(activation_step_ == 1 ? nullptr : new T[count * depth]);
+    return std::unique_ptr<T[]>(activation_step_ == 1 ? nullptr : new T[count * size_k]);
   }
 
   void StoreResults(int64_t matrix, int64_t row, int64_t first_column, int64_t columns,
@@ -81,8 +81,8 @@ class Product {
 // Shares out the columns of several groups, `unit` at a time, each at that `cost`. Calls
 // `body(group, first_column, columns)` on at most `most` of them, a multiple of `unit`.
 template <class Body>
-Status ForEachStretch(const Context& context, int64_t groups, int64_t width, int unit, int most,
-                      int64_t cost, Body body) {
+Status ForEachColumnRange(const Context& context, int64_t groups, int64_t width, int unit, int most,
+                          int64_t cost, Body body) {
   const int64_t units = CeilDiv(width, unit);
   return ParallelFor(context, groups * units, unit * cost, [&](int64_t item, int64_t end) {
     while (item < end) {
