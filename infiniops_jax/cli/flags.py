@@ -9,7 +9,7 @@ import jax
 
 from infiniops_jax.cli.interrupts import Interrupts
 from infiniops_jax.llama import LLM
-from infiniops_jax.llama.options import DTYPE_NAMES
+from infiniops_jax.llama.loading import DTYPE_NAMES
 from infiniops_jax.ops import _fp8
 from infiniops_jax.providers import PROVIDERS
 

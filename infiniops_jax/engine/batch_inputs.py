@@ -11,8 +11,8 @@ from infiniops_jax.engine.request import GREEDY
 from infiniops_jax.engine.scheduler import Step
 
 
-class Draws(NamedTuple):
-    """How each row samples."""
+class SamplingInputs(NamedTuple):
+    """The sampling parameters of each row."""
 
     seeds: Any  # [rows, 2], uint32.
     temperature: Any
@@ -20,15 +20,17 @@ class Draws(NamedTuple):
     top_p: Any
 
 
-class DecodeFeed(NamedTuple):
+class DecodeInputs(NamedTuple):
+    """The inputs of a step that has one token a row."""
+
     tokens: Any  # `~row` stands for that row's token from the step before.
     lengths: Any  # Of the cached tokens. -1 for a row that is padding.
     block_table: Any
-    draws: Draws | None  # None if every row is greedy.
+    sampling: SamplingInputs | None  # None if every row is greedy.
 
 
-class PrefillFeed(NamedTuple):
-    """The arrays of `model.Prefill`, with `tokens` and `draws` as above."""
+class PrefillInputs(NamedTuple):
+    """The inputs of any other step: a `PrefillBatch`'s arrays, with `tokens` and `sampling` as above."""
 
     tokens: Any
     positions: Any
@@ -37,47 +39,48 @@ class PrefillFeed(NamedTuple):
     key_bounds: Any
     last_tokens: Any
     block_table: Any
-    draws: Draws | None
+    sampling: SamplingInputs | None
 
 
-Feed = DecodeFeed | PrefillFeed
-_Feed = TypeVar("_Feed", bound=Feed)
+BatchInputs = DecodeInputs | PrefillInputs
+_Inputs = TypeVar("_Inputs", bound=BatchInputs)
 
 
-def lay_out(step: Step, page_size: int) -> Feed:
-    pieces, (rows, padded_tokens, table_width) = step.pieces, step.shape
-    table = np.zeros((rows, table_width), np.int32)
-    for row, piece in enumerate(pieces):
-        table[row, : len(piece.progress.pages)] = piece.progress.pages
+def lay_out(step: Step, page_size: int) -> BatchInputs:
+    rows, (padded_rows, padded_tokens, table_width) = step.rows, step.shape
+    table = np.zeros((padded_rows, table_width), np.int32)
+    for index, row in enumerate(rows):
+        table[index, : len(row.progress.pages)] = row.progress.pages
     tokens = array("i")
-    for piece in pieces:
-        tokens.extend(piece.progress.request.tokens[piece.start : piece.end] or [~piece.row_before])
-    starts, ends = [piece.start for piece in pieces], [piece.end for piece in pieces]
+    for row in rows:
+        tokens.extend(row.progress.request.tokens[row.start : row.end] or [~row.index_before])
+    starts, ends = [row.start for row in rows], [row.end for row in rows]
     if not padded_tokens:
-        return DecodeFeed(_padded(tokens, rows), _padded(starts, rows, -1), table, _draws(step))
+        lengths = _padded(starts, padded_rows, -1)
+        return DecodeInputs(_padded(tokens, padded_rows), lengths, table, _sampling(step))
 
     counts = np.subtract(ends, starts)
     query_ends, key_ends = np.cumsum(counts), np.cumsum(ends)
     positions = np.arange(len(tokens)) + np.repeat(ends - query_ends, counts)
-    pages = table[np.repeat(np.arange(len(pieces)), counts), positions // page_size]
-    return PrefillFeed(
+    pages = table[np.repeat(np.arange(len(rows)), counts), positions // page_size]
+    return PrefillInputs(
         tokens=_padded(tokens, padded_tokens),
         positions=_padded(positions, padded_tokens),
         slots=_padded(pages * page_size + positions % page_size, padded_tokens, -1),
-        query_bounds=_padded([0, *query_ends], rows + 1, query_ends[-1]),
-        key_bounds=_padded([0, *key_ends], rows + 1, key_ends[-1]),
-        last_tokens=_padded(query_ends - 1, rows),
+        query_bounds=_padded([0, *query_ends], padded_rows + 1, query_ends[-1]),
+        key_bounds=_padded([0, *key_ends], padded_rows + 1, key_ends[-1]),
+        last_tokens=_padded(query_ends - 1, padded_rows),
         block_table=table,
-        draws=_draws(step),
+        sampling=_sampling(step),
     )
 
 
-def pack(feed: Feed) -> np.ndarray:
+def pack(inputs: BatchInputs) -> np.ndarray:
     """One transfer in place of several, each of which costs the host 0.1 ms."""
-    return np.concatenate([part.view(np.int32).ravel() for part in jax.tree.leaves(feed)])
+    return np.concatenate([part.view(np.int32).ravel() for part in jax.tree.leaves(inputs)])
 
 
-def unpack(like: _Feed, packed: jax.Array) -> _Feed:
+def unpack(like: _Inputs, packed: jax.Array) -> _Inputs:
     parts, structure = jax.tree.flatten(like)
     flat = jnp.split(packed, np.cumsum([part.size for part in parts[:-1]]))
     arrays = [x.view(part.dtype).reshape(part.shape) for x, part in zip(flat, parts, strict=True)]
@@ -90,12 +93,12 @@ def _padded(values: Any, size: int, filler: int = 0) -> np.ndarray:
     return padded
 
 
-def _draws(step: Step) -> Draws | None:
-    rows = [piece.progress.request.sampling for piece in step.pieces]
+def _sampling(step: Step) -> SamplingInputs | None:
+    rows = [row.progress.request.sampling for row in step.rows]
     if not any(row.temperature for row in rows):
         return None
     seeds, temperature, top_k, top_p = zip(*rows, *[GREEDY] * (step.shape.rows - len(rows)), strict=True)
-    return Draws(
+    return SamplingInputs(
         np.array(seeds, np.uint64).view(np.uint32).reshape(-1, 2),
         np.array(temperature, np.float32),
         np.array(top_k, np.int32),

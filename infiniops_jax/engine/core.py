@@ -1,102 +1,144 @@
-"""Joins the scheduler to the device, for any number of open calls, and outlives their errors."""
+"""The engine's core: add a call, abort one, and take a step. It has no thread and no lock."""
 
-import threading
-from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections import OrderedDict, deque
+from collections.abc import Iterable
 from typing import Protocol
 
 from infiniops_jax.engine.pool import PagePool
-from infiniops_jax.engine.request import Request
+from infiniops_jax.engine.request import Call
 from infiniops_jax.engine.scheduler import Scheduler, Step
 from infiniops_jax.engine.shapes import Limits
 
+# A call still counts as awaited for this many steps, so that a reader keeps its row between two reads.
+_GRACE_STEPS = 16
+
 
 class StepRunner(Protocol):
+    """What the engine needs of a device."""
+
+    pool_pages: int  # The size of the last cache that it allocated, or 0.
+
+    def keeps_cache_at(self, pool_pages: int) -> bool: ...
     def launch(self, step: Step, pool_pages: int) -> None: ...
     def read(self) -> tuple[list[int], list[float]]: ...
-    def reset(self) -> None: ...
+    def free_cache(self) -> None: ...
 
 
 class Engine:
-    """What it does depends on the calls alone, never on timing, so several processes stay in step."""
+    """The loop of plan, launch and read.
+
+    What it does depends on the order of its calls alone, never on timing, so several processes stay in step.
+    """
 
     def __init__(
         self, runner: StepRunner, limits: Limits, least_pages: int, most_pages: int, prefix_caching: bool
     ) -> None:
-        self.runner, self._limits = runner, limits
-        self._new_scheduler = lambda: Scheduler(PagePool(least_pages, most_pages), limits, prefix_caching)
-        self.scheduler = self._new_scheduler()
+        self.runner, self._limits, self._prefix_caching = runner, limits, prefix_caching
+        self._least_pages, self._most_pages = least_pages, most_pages
+        self.calls: dict[Call, None] = {}  # Those that have not ended, oldest first.
         self._in_flight: deque[Step] = deque()
-        self._calls: dict[object, Sequence[Request]] = {}
-        self._lock = threading.Lock()
-        self._interrupted = False
+        self._steps_taken, self._has_just_failed = 0, False
+        self._grace_ends: OrderedDict[Call, int] = OrderedDict()
+        self._new_scheduler(least_pages)
 
-    @contextmanager
-    def serving(self, requests: Sequence[Request]) -> Iterator[None]:
-        """Within it, `advance` works on these requests too. Leaving it cancels them."""
-        call = object()
+    def add(self, call: Call) -> None:
+        call.ended += [request for request in call.requests if request.finish_reason]
+        if not call.has_ended:
+            self.calls[call] = None
+            self.scheduler.add(call)
+
+    def abort(self, call: Call) -> None:
+        if call not in self.calls:
+            return
+        for request in call.requests:
+            if not request.finish_reason:
+                request.finish_reason = "abort"
+                call.ended.append(request)
+        self._forget(call)
+        self.scheduler.drop_ended()
+
+    def set_awaited(self, call: Call, is_awaited: bool) -> None:
+        """Say whether a caller is waiting for it. Awaited calls go before the others."""
+        self._grace_ends.pop(call, None)
+        if is_awaited:
+            call.is_awaited = True
+            self.scheduler.waiting.note_awaited(call)
+        elif call in self.calls:
+            self._grace_ends[call] = self._steps_taken + _GRACE_STEPS
+
+    def step(self) -> list[Call]:
+        """Launch as many steps as may be in flight, and record the oldest. Gives the calls that changed."""
+        self._count_step()
+        updated: dict[Call, None] = {}
+        step = None
         try:
-            with self._turn():
-                self._calls[call] = requests
-                self.scheduler.submit(requests)
-            yield
-        finally:
-            self._calls.pop(call, None)
-            for request in requests:
-                request.finish_reason = request.finish_reason or "cancelled"
-            # The collector may close a stream in the middle of a turn. The next plan drops it then.
-            if not self._lock.locked() and not self._interrupted:
-                with self._turn():
-                    self.scheduler.drop_ended()
-
-    def advance(self) -> None:
-        """Send as many steps as may be in flight, and record the oldest one's tokens."""
-        with self._turn():
-            while self._may_send() and (step := self.scheduler.plan()):
-                self.runner.launch(step, self.scheduler.pool.size)
-                self._in_flight.append(step)
+            while self._may_launch() and (step := self.scheduler.plan()):
+                if self.runner.keeps_cache_at(pages := self.scheduler.pool.size):
+                    self.runner.launch(step, pages)
+                    self._in_flight.append(step)
+                else:
+                    while self._in_flight:
+                        self._record(self._in_flight.popleft(), updated)
+                    self._start_over(pages)
             if self._in_flight:
-                self.scheduler.record(self._in_flight.popleft(), *self.runner.read())
+                self._record(step := self._in_flight.popleft(), updated)
+        except Exception as error:
+            updated |= dict.fromkeys(self._fail(step, error))
+        return list(updated)
 
-    def as_ended(self, requests: Sequence[Request]) -> Iterator[int]:
-        """Advance until all have ended, and yield each one's index as it does."""
-        # Requests start in order, so a step need only look at those that have started.
-        started: list[int] = []
-        upcoming = 0
-        while True:
-            while upcoming < len(requests) and (
-                requests[upcoming].logprobs or requests[upcoming].finish_reason
-            ):
-                started.append(upcoming)
-                upcoming += 1
-            for index in [index for index in started if requests[index].finish_reason]:
-                started.remove(index)
-                yield index
-            if not started and upcoming == len(requests):
-                return
-            self.advance()
+    def reset_prefix_cache(self) -> None:
+        """With no call open."""
+        self.scheduler.pool.forget_all()
 
-    def _may_send(self) -> bool:
+    def free_cache(self) -> None:
+        """The next step allocates one of the same size, so it compiles nothing."""
+        self._start_over(self.runner.pool_pages)
+
+    def _count_step(self) -> None:
+        self._steps_taken += 1
+        while self._grace_ends and next(iter(self._grace_ends.values())) < self._steps_taken:
+            self._grace_ends.popitem(last=False)[0].is_awaited = False
+
+    def _may_launch(self) -> bool:
         if self._limits.awaits_prompts and any(step.shape.tokens for step in self._in_flight):
             return False
         return len(self._in_flight) < self._limits.steps_in_flight
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        with self._lock:
-            if self._interrupted:
-                self._start_over()
-            self._interrupted = True
-            yield
-            self._interrupted = False
+    def _record(self, step: Step, updated: dict[Call, None]) -> None:
+        for progress in self.scheduler.record(step, *self.runner.read()):
+            updated[call := progress.call] = None
+            if progress.request.finish_reason:
+                call.ended.append(progress.request)
+                if call.has_ended:
+                    self._forget(call)
+        self._has_just_failed = False
 
-    def _start_over(self) -> None:
-        """An error or Ctrl-C may have left anything half done, and deleted the donated cache."""
-        self.runner.reset()
+    def _fail(self, step: Step | None, error: Exception) -> Iterable[Call]:
+        """Give a step's error to its newest call, which brought what was new in it, and recompute the rest.
+
+        If that has just been tried, all calls of the step get the error.
+        """
+        in_step = {row.progress.call for row in step.rows} if step else self.calls
+        failed = [call for call in self.calls if call in in_step][0 if self._has_just_failed else -1 :]
+        for call in failed:
+            call.error = error
+            self._forget(call)
+        self._has_just_failed = bool(self.calls)
+        self.free_cache()  # The step may have deleted it, since it is donated.
+        return failed
+
+    def _forget(self, call: Call) -> None:
+        del self.calls[call]
+        self._grace_ends.pop(call, None)
+        self.scheduler.waiting.remove(call)
+
+    def _start_over(self, pages: int) -> None:
+        """With an empty cache. The open requests are recomputed from their tokens so far."""
+        self.runner.free_cache()
         self._in_flight.clear()
-        self.scheduler = self._new_scheduler()
-        for requests in list(self._calls.values()):
-            for request in requests:
-                request.mend()
-            self.scheduler.submit(requests)
+        self._new_scheduler(max(pages, self._least_pages))
+        for call in self.calls:
+            self.scheduler.add(call)
+
+    def _new_scheduler(self, pages: int) -> None:
+        self.scheduler = Scheduler(PagePool(pages, self._most_pages), self._limits, self._prefix_caching)

@@ -21,7 +21,7 @@ _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 
 
 class Devices:
-    """The devices that share one model. A device's place among them is its rank."""
+    """The devices that one model is sharded over. A device's place among them is its rank."""
 
     def __init__(self, devices: Sequence[Any]) -> None:
         self.size = len(devices)
@@ -31,12 +31,19 @@ class Devices:
         }
         self.first_local = next(iter(self.local.values()))
         self.on_cpu = self.first_local.platform == "cpu"
+        self.is_multi_process = len(self.local) < self.size
 
-    def sharding(self, *axes: str | None) -> Sharding:
+    def sharding(self, *axes: Any) -> Sharding:
         """With no axes, a copy on each device."""
         if self.size == 1:
             return make_single_device_sharding(self.first_local)
         return NamedSharding(self.mesh, PartitionSpec(*axes))
+
+    def on_each(self, function: Any, in_specs: Any, out_specs: Any) -> Any:
+        """The function as every device runs it on its own shards."""
+        if self.size == 1:
+            return function
+        return jax.shard_map(function, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs)
 
     def replicate(self, array: np.ndarray) -> jax.Array:
         """Every process must pass the same values."""
@@ -47,13 +54,13 @@ class Devices:
         return jax.make_array_from_single_device_arrays(array.shape, self.sharding(), copies)
 
     def from_process_0(self, values: np.ndarray) -> np.ndarray:
-        """The 64-bit values that process 0 passed, in every process that shares the model."""
-        if len(self.local) == self.size:
+        """The 64-bit values that process 0 passed, in every process of the model."""
+        if not self.is_multi_process:
             return values
         return np.array(multihost_utils.broadcast_one_to_all(values.view(np.uint32))).view(values.dtype)
 
     def free_bytes(self) -> int:
-        """What JAX may still allocate on each. Where it keeps no count, a share of the host's memory."""
+        """What JAX may still allocate on each. Where it keeps no count, a part of the host's memory."""
         stats = [device.memory_stats() or {} for device in self.local.values()]
         if all(stat.get("bytes_limit") for stat in stats):
             return min(stat["bytes_limit"] - stat["bytes_in_use"] for stat in stats)
@@ -83,13 +90,15 @@ def check_implementation(implementation: str | None) -> None:
         raise RuntimeError(f"The {provider.name} provider cannot run here: {reason}")
 
 
-def pick_devices(implementation: str | None, count: int) -> Devices:
+def pick_devices(implementation: str | None, count: int, preferred: Any = None) -> Devices:
     """This process's own if it has enough, and else as many from each process.
 
-    They are of the default device's kind, unless the implementation runs only on another.
+    The first is `preferred`, or else the default device, unless the implementation cannot run on its kind.
     """
     provider = providers.PROVIDERS[implementation or "xla"]
-    first = jax.local_devices(backend=provider.platform)[0] if provider.platform else jax.device_put(0).device
+    first = preferred or jax.device_put(0).device
+    if provider.platform and first not in (suitable := jax.local_devices(backend=provider.platform)):
+        first = suitable[0]
     own = [first, *(device for device in jax.local_devices(backend=first.platform) if device != first)]
     if count <= len(own):
         return Devices(own[:count])
@@ -110,10 +119,6 @@ def pick_devices(implementation: str | None, count: int) -> Devices:
             f"got {count}."
         )
     return Devices([device for devices in by_process for device in devices])
-
-
-def provider_for(operator: str, implementation: str | None) -> str | None:
-    return implementation if implementation and providers.PROVIDERS[implementation].has(operator) else None
 
 
 def pick_page_size(implementation: str | None) -> int:

@@ -15,7 +15,10 @@ def page_digest(before: bytes, tokens: bytes) -> bytes:
 
 
 class PagePool:
-    """Pages `0` to `size - 1` exist on the device. It grows, up to `limit`, only once all are held."""
+    """The KV cache's page allocator, and its prefix cache.
+
+    Pages `0` to `size - 1` exist on the device. It grows, up to `limit`, only once all are held.
+    """
 
     def __init__(self, size: int, limit: int) -> None:
         self.size, self.limit = 0, limit
@@ -88,6 +91,12 @@ class PagePool:
     def forget(self, digests: Iterable[bytes]) -> None:
         """Withdraw the pages that have these digests, whoever holds them."""
         self.withdraw([self._page_of[digest] for digest in digests if digest in self._page_of])
+
+    def forget_all(self) -> None:
+        self._page_of.clear()
+        self._digest_of.clear()
+        self._blank += self._kept
+        self._kept.clear()
 
     def withdraw(self, pages: Iterable[int]) -> None:
         """Undo `publish`."""

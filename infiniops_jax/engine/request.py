@@ -1,11 +1,13 @@
-"""One prompt, from its submission to its last token."""
+"""Requests, and the calls that they belong to."""
 
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 
 class Sampling(NamedTuple):
+    """One request's sampling parameters, as the device takes them."""
+
     seed: int = 0  # 64 bits.
     temperature: float = 0.0
     top_k: int = 0
@@ -16,6 +18,8 @@ GREEDY = Sampling()
 
 
 class Request:
+    """One prompt and its new tokens. Other threads may read it while the engine appends to it."""
+
     def __init__(
         self,
         prompt: Iterable[int],
@@ -33,27 +37,37 @@ class Request:
         self.error: str | None = None
 
     def add(self, token: int, logprob: float) -> None:
+        try:
+            stops = self.stops_at is not None and self.stops_at(token)
+        except Exception as error:  # It is this request's alone.
+            self.fail(f"The check of new token {len(self.logprobs) + 1} raised {error!r}.")
+            return
         self.tokens.append(token)
-        self.logprobs.append(logprob)
-        if (self.stops_at and self.stops_at(token)) or token in self.end_tokens:
+        self.logprobs.append(logprob)  # Last, so that a reader who counts these finds as many tokens.
+        if stops or token in self.end_tokens:
             self.finish_reason = "stop"
         elif len(self.tokens) == self.max_length:
             self.finish_reason = "length"
 
-    def fail(self) -> None:
-        """End it, because the logits for its next token were not finite."""
-        self.error = (
+    def fail_on_logits(self) -> None:
+        self.fail(
             f"The logits for new token {len(self.logprobs) + 1} were not finite, because an activation "
             "overflowed or the weights are damaged. If the model runs in float16, try bfloat16."
         )
-        self.finish_reason = "error"
 
-    def mend(self) -> None:
-        """Complete an `add` or a `fail` that an interrupt cut short, or undo it."""
-        del self.tokens[self.prompt_length + len(self.logprobs) :]
-        if self.error:
-            self.finish_reason = "error"
-        elif self.logprobs and self.tokens[-1] in self.end_tokens:
-            self.finish_reason = "stop"
-        elif len(self.tokens) == self.max_length:
-            self.finish_reason = self.finish_reason or "length"
+    def fail(self, reason: str) -> None:
+        self.error, self.finish_reason = reason, "error"
+
+
+class Call:
+    """The requests that one caller submits together. They enter the engine in the same step."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self.requests = requests
+        self.ended: list[Request] = []  # In the order in which they did.
+        self.error: Exception | None = None  # Of a step that failed. The other requests then never end.
+        self.is_awaited = False  # Its caller waits for it, or did a few steps ago.
+
+    @property
+    def has_ended(self) -> bool:
+        return len(self.ended) == len(self.requests)

@@ -1,18 +1,18 @@
 """Decides what each step computes. Plain Python: it needs no device.
 
-It plans ahead of the results: a step is planned before the tokens that it feeds back have been read.
+It plans ahead of the results: a step is planned before the tokens of the step before have been read.
 The device runs steps in order, so a page that is released can go to the very next step.
 """
 
 import math
-from array import array
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from infiniops_jax.engine.pool import PagePool, page_digest, pages_for
-from infiniops_jax.engine.request import Request
-from infiniops_jax.engine.shapes import Limits, Shape, bucket
+from infiniops_jax.engine.request import Call
+from infiniops_jax.engine.shapes import Limits, StepShape, bucket
+from infiniops_jax.engine.waiting import Progress, WaitingQueue
 
 # A call is first given room for at most this many new tokens a request.
 _LIKELY_NEW_TOKENS = 512
@@ -22,57 +22,45 @@ _SHORT_ANSWER_TOKENS = 64
 _TOKENS_AHEAD = 128
 
 
-class Progress:
-    """How far the planned steps take a request."""
-
-    def __init__(self, request: Request, shares_pages: bool) -> None:
-        self.request = request
-        self.shares_pages = shares_pages  # With the prefix cache, both ways.
-        self.borrowed = 0  # How many of its first pages came from the prefix cache.
-        self.is_abandoned = False  # The request has started again, so these steps' results do not count.
-        self.pages = array("i")
-        self.digests: list[bytes] = []  # Of the first full pages.
-        self.stored = 0  # Tokens whose keys and values the planned steps store.
-        self.length = len(request.tokens)  # With the tokens that those steps make.
-        self.row = 0  # In the last step.
-
-
-class Piece(NamedTuple):
-    """A row of a step: the tokens from `start` to `end`."""
+class Row(NamedTuple):
+    """One request's part of a step: its tokens from `start` to `end`."""
 
     progress: Progress
     start: int
     end: int
     makes_token: bool
-    row_before: int  # Whose newest token it takes, if the host has not read that yet.
+    index_before: int  # In the step before. The device has that row's token, if the host has not read it yet.
 
 
 class Step(NamedTuple):
-    pieces: list[Piece]
-    shape: Shape
+    """One launch of the model."""
+
+    rows: list[Row]
+    shape: StepShape
     repeats: bool  # It decodes the rows of the last step, in the same pages.
 
 
 class Scheduler:
-    """First come, first served. Every step decodes all running requests, and fills up with prompts."""
+    """A continuous-batching scheduler. Each step decodes all running requests, and fills up with prompts."""
 
     def __init__(self, pool: PagePool, limits: Limits, prefix_caching: bool) -> None:
         self.pool, self._limits, self._prefix_caching = pool, limits, prefix_caching
         self._page_size = limits.page_size
-        self.waiting: deque[Progress] = deque()
+        self.waiting = WaitingQueue()
         self.running: list[Progress] = []  # Oldest first. Only the last can be within its prompt.
         self._unrecorded: deque[Step] = deque()
         self._longest = 0
         self._repeatable = False
 
-    def submit(self, requests: Sequence[Request]) -> None:
-        """Each must fit the pool alone. The pool and the table are sized now, since a change compiles."""
+    def add(self, call: Call) -> None:
+        """Each request must fit the pool alone. The pool and the table are sized now: a change compiles."""
         arrivals = [
-            Progress(request, self._prefix_caching) for request in requests if not request.finish_reason
+            Progress(each, call, self._prefix_caching) for each in call.requests if not each.finish_reason
         ]
         lengths = [min(each.request.max_length, each.length + _LIKELY_NEW_TOKENS) - 1 for each in arrivals]
         self._longest = max([self._longest if self.running or self.waiting else 0, *lengths])
-        self.waiting += arrivals
+        for progress in arrivals:
+            self.waiting.append(progress)
 
         first = arrivals[: self._limits.max_rows]
         digests = [digest for progress in first for digest in self._digests(progress)]
@@ -83,6 +71,7 @@ class Scheduler:
     def plan(self) -> Step | None:
         """The next step, or `None` if there is none until more results are recorded."""
         self.drop_ended()
+        self._make_way_for_awaited()
         self._provide_pages()
         counts: list[int] = []
         budget = self._limits.max_tokens
@@ -94,40 +83,44 @@ class Scheduler:
             return None
         counts[-1] -= self._overhang(counts)
 
-        pieces = []
-        for row, (progress, count) in enumerate(zip(self.running, counts, strict=True)):
+        rows = []
+        for index, (progress, count) in enumerate(zip(self.running, counts, strict=True)):
             end = progress.stored + count
-            pieces.append(Piece(progress, progress.stored, end, end == progress.length, progress.row))
-            progress.stored, progress.length, progress.row = end, max(progress.length, end + 1), row
+            rows.append(Row(progress, progress.stored, end, end == progress.length, progress.row_index))
+            progress.stored, progress.length, progress.row_index = end, max(progress.length, end + 1), index
         shape = self._limits.shape(len(counts), sum(counts), self._longest)
-        step = Step(pieces, shape, repeats=self._repeatable)
-        self._repeatable = not shape.tokens and pieces[-1].makes_token
+        step = Step(rows, shape, repeats=self._repeatable)
+        self._repeatable = not shape.tokens and rows[-1].makes_token
         self._unrecorded.append(step)
         return step
 
-    def record(self, step: Step, tokens: Sequence[int], logprobs: Sequence[float]) -> None:
-        """Take a step's results, a row each. Steps come in the order in which they were planned."""
-        for piece, token, logprob in zip(step.pieces, tokens, logprobs, strict=False):
-            progress, is_finite = piece.progress, math.isfinite(logprob)
+    def record(self, step: Step, tokens: Sequence[int], logprobs: Sequence[float]) -> list[Progress]:
+        """Take a step's results, a row each, in the order of planning. Gives those that got a token or ended."""
+        updated = []
+        for row, token, logprob in zip(step.rows, tokens, logprobs, strict=False):
+            progress, request, is_finite = row.progress, row.progress.request, math.isfinite(logprob)
             if not is_finite and progress.shares_pages:
                 self._quarantine(progress)
-            if progress.is_abandoned or not piece.makes_token or progress.request.finish_reason:
+            if progress.is_abandoned or not row.makes_token or request.finish_reason:
                 continue
-            if not is_finite:
-                progress.request.fail()
-                continue
-            progress.request.add(token, logprob)
-            if (piece.end + 1) % self._page_size == 0 and progress.pages:
-                self._publish(progress, first=piece.end // self._page_size)
+            updated.append(progress)
+            if is_finite:
+                request.add(token, logprob)
+            else:
+                request.fail_on_logits()
+            if request.error:
+                self.pool.forget(progress.digests[progress.borrowed :])
+            elif (row.end + 1) % self._page_size == 0 and progress.pages:
+                self._publish(progress, first=row.end // self._page_size)
         self._unrecorded.popleft()
         self.drop_ended()
+        return updated
 
     def drop_ended(self) -> None:
         """Release the requests that need no more steps."""
         ended = [p for p in self.running if p.request.finish_reason or p.length == p.request.max_length]
         for progress in ended:
             self._release(progress)
-        self._skip_ended_waiting()
 
     def _quarantine(self, source: Progress) -> None:
         """Keep a row's pages from every other request, because its logits were not finite.
@@ -136,7 +129,7 @@ class Scheduler:
         in its step. Whoever borrowed pages that the row wrote starts again without the prefix cache.
         So does the row itself if it borrowed any, since the fault may then be another's.
         """
-        first, in_flight = source.borrowed, (p.progress for step in self._unrecorded for p in step.pieces)
+        first, in_flight = source.borrowed, (r.progress for step in self._unrecorded for r in step.rows)
         affected = [
             progress
             for progress in dict.fromkeys([*in_flight, *self.running])
@@ -156,16 +149,25 @@ class Scheduler:
         progress.is_abandoned = True
         if progress.pages:
             self._release(progress)
-        elif progress in self.waiting:
-            self.waiting.remove(progress)
-        self.waiting.appendleft(Progress(progress.request, shares_pages=False))
+        self.waiting.prepend(Progress(progress.request, progress.call, shares_pages=False))
 
-    def _skip_ended_waiting(self) -> None:
-        while self.waiting and self.waiting[0].request.finish_reason:
-            self.waiting.popleft()
+    def _make_way_for_awaited(self) -> None:
+        """Preempt what nobody waits for, such as half-read streams, while it holds up an awaited call."""
+        if not ((head := self.waiting.head()) and head.call.is_awaited):
+            return
+        for progress in [progress for progress in reversed(self.running) if not progress.call.is_awaited]:
+            has_rows = len(self.running) + self.waiting.count(head.call) <= self._limits.max_rows
+            if has_rows and self._fits(head, self._cached_prefix(head)):
+                return
+            self._preempt(progress)
+
+    def _preempt(self, progress: Progress) -> None:
+        """It is recomputed later from its tokens so far."""
+        self._release(progress)
+        self.waiting.prepend(progress)
 
     def _provide_pages(self) -> None:
-        """Give each decoding row room for its next token. The newest requests make way for the oldest."""
+        """Give each decoding row room for its next token. If need be, preempt the newest, awaited ones last."""
         short = [
             progress for progress in self.running if progress.length > len(progress.pages) * self._page_size
         ]
@@ -178,32 +180,35 @@ class Scheduler:
                     self._extend(progress, length)
         for progress in short:
             while progress.pages and self._lacking(progress, progress.length) > self.pool.available:
-                self.waiting.appendleft(self.running[-1])
-                self._release(self.running[-1])
+                self._preempt(min(reversed(self.running), key=lambda other: other.call.is_awaited))
             if progress.pages:
                 self._extend(progress, progress.length)
 
     def _admit(self) -> bool:
         """Start the next request if it fits, with pages for all of its tokens."""
-        self._skip_ended_waiting()
-        if not self.waiting or len(self.running) == self._limits.max_rows:
+        if len(self.running) == self._limits.max_rows or not (progress := self.waiting.head()):
             return False
-        progress = self.waiting[0]
-        if progress.length > len(progress.request.tokens):  # It was put back with results on their way.
+        if progress.length > len(progress.request.tokens):  # It was preempted with results on their way.
             return False
-        # The last token is always computed, for its logits.
-        shared = self.pool.find(self._digests(progress)[: (progress.length - 1) // self._page_size])
-        needed = self._lacking(progress, progress.length) - self.pool.count_held(shared)
-        # A page is left for each running request, or this one would soon be put back.
-        if needed + len(self.running) > self.pool.available:
+        if not self._fits(progress, shared := self._cached_prefix(progress)):
             return False
-        self.running.append(self.waiting.popleft())
+        self.waiting.remove_first(progress.call)
+        self.running.append(progress)
         self.pool.hold(shared)
         progress.pages.extend(shared)
         progress.borrowed, progress.stored = len(shared), len(shared) * self._page_size
         self._extend(progress, progress.length)
         self._publish(progress, first=len(shared))
         return True
+
+    def _cached_prefix(self, progress: Progress) -> list[int]:
+        # The last token is always computed, for its logits.
+        return self.pool.find(self._digests(progress)[: (progress.length - 1) // self._page_size])
+
+    def _fits(self, progress: Progress, shared: list[int]) -> bool:
+        needed = self._lacking(progress, progress.length) - self.pool.count_held(shared)
+        # A page is left for each running request, or this one would soon be preempted.
+        return needed + len(self.running) <= self.pool.available
 
     def _overhang(self, counts: list[int]) -> int:
         """How many of the last row's tokens to leave to the next step, to spare this one much padding."""

@@ -10,7 +10,9 @@ def bucket(size: int, least: int = 1, factor: int = 2) -> int:
     return least
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
+    """The padded sizes of a step."""
+
     rows: int
     tokens: int  # 0 for a decode step, which has one a row.
     table_width: int
@@ -18,6 +20,8 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Limits:
+    """The sizes that suit one kind of device."""
+
     page_size: int
     max_rows: int
     max_tokens: int  # Of a step. No fewer than `max_rows`.
@@ -25,7 +29,7 @@ class Limits:
     least_pool_tokens: int  # Where a pool that grows begins.
     # Waiting for each step before sending the next would leave a GPU idle for a millisecond.
     steps_in_flight: int
-    # Of steps that repeat. Fetching each one's results would cost the host half as much as its launch.
+    # While the rows stay the same. Fetching every step's results would cost the host half a launch each.
     steps_per_report: int = 1
     # Where a launch may run the step itself, sending the next one first would hold a first token back.
     awaits_prompts: bool = False
@@ -57,10 +61,12 @@ class Limits:
     def padded_tokens(self, tokens: int) -> int:
         return bucket(tokens, self.least_tokens)
 
-    def shape(self, rows: int, tokens: int, longest: int) -> Shape:
+    def shape(self, rows: int, tokens: int, longest: int) -> StepShape:
         """For a step of `tokens` in all, whose table must have room for `longest` tokens a row."""
         table_width = bucket(longest, max(1024, self.page_size), factor=4) // self.page_size
         if rows == tokens:
-            return Shape(bucket(rows), 0, table_width)
+            return StepShape(bucket(rows), 0, table_width)
         # Beside a prompt's tokens, a spare row costs only its logits.
-        return Shape(min(bucket(rows, 4, factor=8), self.max_rows), self.padded_tokens(tokens), table_width)
+        return StepShape(
+            min(bucket(rows, 4, factor=8), self.max_rows), self.padded_tokens(tokens), table_width
+        )

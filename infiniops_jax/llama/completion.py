@@ -1,26 +1,17 @@
-"""One prompt's request together with its text, and the result that they give."""
+"""Joins a request to its text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from infiniops_jax.engine.request import Request
+from infiniops_jax.llama.results import Result
 from infiniops_jax.text.detokenizer import Detokenizer
 from infiniops_jax.text.stream import TextStream
 from infiniops_jax.text.tokenizer import Tokenizer
 
 
-@dataclass(frozen=True)
-class Result:
-    """What one prompt gave."""
-
-    token_ids: list[int]  # The new tokens, the stop token included.
-    text: str | None  # Without special tokens and end tokens. None without a tokenizer.
-    logprobs: list[float]  # Of each new token, under the raw logits.
-    finish_reason: str  # "stop", "length" or "error".
-    error: str | None = None  # Why the request failed.
-
-
 class Completion:
+    """One prompt's request, and what turns its tokens into text."""
+
     def __init__(
         self,
         request: Request,
@@ -36,30 +27,24 @@ class Completion:
         self.request, self._stops, self._end_tokens = request, stops, end_tokens
         self._vocabulary = tokenizer._vocabulary if tokenizer else None
         self._begins_answer = begins_answer
-        self._stream: TextStream | None = None
-        if stops:
-            self.watch_text()
+        # The engine's thread looks for stop strings, so that one takes effect at the same step each time.
+        self._until_stop = self.new_text_stream() if stops else None
+        if self._until_stop:
+            request.stops_at = self._until_stop.add
 
-    @property
-    def finished(self) -> bool:
-        """Whether it has a result. One that was cancelled has none."""
-        return self.request.finish_reason not in (None, "cancelled")
-
-    def watch_text(self) -> TextStream:
-        """Makes the text token by token. Call it before the request starts."""
-        assert self._vocabulary is not None
-        if self._stream is None:
-            ends = {token: self._vocabulary.spelling(token) for token in self._end_tokens}
-            self._stream = TextStream(self._detokenizer(), self._stops, self._vocabulary.special | ends)
-            self.request.stops_at = self._stream.add
-        return self._stream
+    def new_text_stream(self) -> TextStream | None:
+        """Each reader makes the text with its own, so that no two threads change one."""
+        if self._vocabulary is None:
+            return None
+        ends = {token: self._vocabulary.spelling(token) for token in self._end_tokens}
+        return TextStream(self._detokenizer(), self._stops, self._vocabulary.special | ends)
 
     def result(self) -> Result:
         request = self.request
         assert request.finish_reason
         tokens = request.tokens[request.prompt_length :].tolist()
-        if self._stream and self._stream.stopped:
-            text: str | None = self._stream.text
+        if self._until_stop and self._until_stop.stopped:
+            text: str | None = self._until_stop.text
         else:
             text = self._detokenizer().decode(tokens) if self._vocabulary else None
         return Result(tokens, text, request.logprobs.tolist(), request.finish_reason, request.error)

@@ -1,49 +1,38 @@
 """The public face of the models: prompts in, results out."""
 
+import numbers
 import os
 import reprlib
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import closing
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Self
 
-import numpy as np
-
-from infiniops_jax.checkpoint.files import ModelFiles
-from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
-from infiniops_jax.engine.cache_size import pool_tokens
-from infiniops_jax.engine.core import Engine
-from infiniops_jax.engine.devices import check_implementation, pick_devices, pick_page_size
-from infiniops_jax.engine.pool import pages_for
+from infiniops_jax.engine.devices import pick_devices
+from infiniops_jax.engine.protocol import Model, check_members
 from infiniops_jax.engine.request import Request, Sampling
-from infiniops_jax.engine.runner import Runner
-from infiniops_jax.engine.shapes import Limits
-from infiniops_jax.llama.completion import Completion, Result
-from infiniops_jax.llama.options import DTYPE_NAMES, Options, require_choice, require_count, samplings
-from infiniops_jax.llama.prompts import Chat, as_list, begins_answer, is_conversation, token_ids
-from infiniops_jax.models import sharding
-from infiniops_jax.models.config import read_config
-from infiniops_jax.models.weights import load_weights
-from infiniops_jax.ops import _fp8
+from infiniops_jax.engine.thread import EngineThread, Ticket
+from infiniops_jax.engine.weights import device_of
+from infiniops_jax.llama.completion import Completion
+from infiniops_jax.llama.engine_options import EngineOptions, build_engine
+from infiniops_jax.llama.handles import CompletedRequests, RequestHandle, stream_text
+from infiniops_jax.llama.loading import LoadedModel, load_checkpoint, load_tokenizer
+from infiniops_jax.llama.prompts import (
+    Chat,
+    as_list,
+    begins_answer,
+    is_conversation,
+    template_variables,
+    token_ids,
+    with_variables,
+)
+from infiniops_jax.llama.results import GenerationError, PromptError, Result
+from infiniops_jax.llama.sampling_params import SamplingParams, params_of_each
 from infiniops_jax.text.tokenizer import Conversation, Tokenizer
 
-Prompt = str | Sequence[int] | Mapping[str, Any]
-
-
-class GenerationError(RuntimeError):
-    """A request failed. `results` holds every prompt's result, those that failed included."""
-
-    def __init__(self, results: list[Result]) -> None:
-        super().__init__(results)  # So that it can be pickled.
-        self.results = results
-
-    def __str__(self) -> str:
-        failed = [index for index, result in enumerate(self.results) if result.error]
-        others = f" {len(failed)} of the {len(self.results)} prompts failed." if len(failed) > 1 else ""
-        return f"Prompt {failed[0]}: {self.results[failed[0]].error}{others}"
+Prompt = str | Sequence[int] | Mapping[str, Any] | Conversation | Chat
 
 
 class LLM:
-    """A Llama or Qwen3, on the GPU if JAX has one.
+    """A language model on the engine, on the GPU if JAX has one. `from_model` takes a model of your own.
 
     Args:
         model: A name on the Hugging Face hub, or a folder.
@@ -51,17 +40,22 @@ class LLM:
         dtype: `"float32"` (or `"float"`), `"float16"` (or `"half"`) or `"bfloat16"`. `"auto"` is the
             config's, else the tensors'.
         load_format: `"dummy"` draws random weights on the device, and needs only `config.json`.
-        tensor_parallel_size: How many devices share the heads, the MLP and the KV cache.
+        max_model_len: The most tokens of a prompt and its answer together. By default the model's context.
+        tensor_parallel_size: How many devices the heads, the MLP and the KV cache are sharded over.
         kv_cache_tokens: The size of the page pool. By default it grows with the requests, as far
             as the device's memory allows.
-        kv_cache_dtype: `"auto"` is the model's dtype. `"fp8"` (e4m3) and `"fp8_e5m2"` take a byte a value.
+        kv_cache_dtype: `"auto"` is the dtype of the model's keys. `"fp8"` (e4m3) and `"fp8_e5m2"` take a
+            byte a value.
         prefix_caching: Prompts share the full pages of a common prefix, within a call and between calls.
         implementation: The provider for the operators that it has. The rest, or with `None` all, get
             the best one for the device.
 
     Attributes:
+        model: The object with `forward` and `logits`. It holds no parameters.
         tokenizer: Turns text and conversations into token ids, and ids into text. `None` if the model
             has no `tokenizer.json`.
+        max_model_len: The context in use.
+        kv_cache_tokens: How many tokens the page pool holds at its largest.
     """
 
     def __init__(
@@ -71,58 +65,71 @@ class LLM:
         revision: str | None = None,
         dtype: Any = "auto",
         load_format: str = "auto",
+        max_model_len: int | None = None,
         tensor_parallel_size: int = 1,
         kv_cache_tokens: int | None = None,
         kv_cache_dtype: str = "auto",
         prefix_caching: bool = True,
         implementation: str | None = None,
     ) -> None:
-        dtype = dtype if isinstance(dtype, str) else np.dtype(dtype).name
-        require_choice("dtype", dtype, list(DTYPE_NAMES))
-        require_choice("load_format", load_format, ("auto", "dummy"))
-        require_choice("kv_cache_dtype", kv_cache_dtype, ("auto", *_fp8.FORMATS, "float16", "bfloat16"))
-        require_count("tensor_parallel_size", tensor_parallel_size, least=1)
-        if kv_cache_tokens is not None:
-            require_count("kv_cache_tokens", kv_cache_tokens, least=2)
-        if implementation == "flash_attn" and kv_cache_dtype in _fp8.FORMATS:
-            raise ValueError(f"With flash_attn, `kv_cache_dtype` must be 'auto', got {kv_cache_dtype!r}.")
-        check_implementation(implementation)
+        options = EngineOptions(
+            max_model_len=max_model_len,
+            tensor_parallel_size=tensor_parallel_size,
+            kv_cache_tokens=kv_cache_tokens,
+            kv_cache_dtype=kv_cache_dtype,
+            prefix_caching=prefix_caching,
+            implementation=implementation,
+        )
+        self._start(load_checkpoint(model, revision, dtype, load_format, options), options)
 
-        files = ModelFiles(model, revision)
-        self._config = read_config(files)
-        sharding.check_size(self._config, tensor_parallel_size)
-        self._devices = devices = pick_devices(implementation, tensor_parallel_size)
-        self.tokenizer = Tokenizer(path, files) if (path := files.find("tokenizer.json")) else None
-        self._end_tokens = self._config.end_tokens.union(self.tokenizer.end_tokens if self.tokenizer else ())
-        tensors = RandomTensors() if load_format == "dummy" else Safetensors(files)
-        weights = load_weights(self._config, tensors, DTYPE_NAMES[dtype], devices)
+    @classmethod
+    def from_model(
+        cls,
+        model: Model,
+        weights: Any,
+        tokenizer: str | os.PathLike[str] | Tokenizer | None = None,
+        eos_token_ids: Iterable[int] = (),
+        **engine_options: Any,
+    ) -> Self:
+        """Serve any JAX model.
 
-        share, page_size = sharding.local_config(self._config, devices.size), pick_page_size(implementation)
-        cache_dtype = _fp8.FORMATS.get(kv_cache_dtype, weights.embedding.dtype)
-        if kv_cache_dtype not in ("auto", cache_dtype.name, *_fp8.FORMATS):
-            raise ValueError(
-                f"`kv_cache_dtype` must be 'auto', an fp8 format or the model's {cache_dtype}, "
-                f"got {kv_cache_dtype!r}."
+        Args:
+            model: An object with `vocab_size`, `context_length`, `kv_layers`, `forward` and `logits`.
+            weights: Any pytree. The engine shares its buffers, and never donates them.
+            tokenizer: A name on the hub, a folder, or another `LLM`'s `tokenizer`. Without one, prompts
+                are token ids.
+            eos_token_ids: The tokens that end an answer, beside the tokenizer's `eos_token`.
+            **engine_options: The options of `LLM` from `max_model_len` on.
+        """
+        options = EngineOptions(**engine_options)
+        check_members(model)
+        end_tokens = _checked_end_tokens(eos_token_ids, model.vocab_size)
+        if isinstance(tokenizer, str | os.PathLike):
+            tokenizer = load_tokenizer(tokenizer)
+        elif not isinstance(tokenizer, Tokenizer | None):
+            raise TypeError(
+                f"`tokenizer` must be a name on the hub or a folder, got {type(tokenizer).__name__}."
             )
-        self._pool_tokens = pool_tokens(kv_cache_tokens, share, cache_dtype, devices, page_size)
-        limits = (Limits.of_cpu if devices.on_cpu else Limits.of_accelerator)(page_size)
-        # Even an unused page costs memory, so the default pool starts small.
-        least_tokens = self._pool_tokens if kv_cache_tokens else limits.least_pool_tokens
-        pages = pages_for(least_tokens, page_size), pages_for(self._pool_tokens, page_size)
-        self._runner = Runner(share, weights, devices, implementation, cache_dtype, limits)
-        self._engine = Engine(self._runner, limits, *pages, prefix_caching)
+        devices = pick_devices(options.implementation, options.tensor_parallel_size, device_of(weights))
+        self = cls.__new__(cls)
+        self._start(LoadedModel(model, weights, devices, tokenizer, end_tokens), options)
+        return self
+
+    def _start(self, loaded: LoadedModel, options: EngineOptions) -> None:
+        self.model, self.tokenizer, self._devices = loaded.model, loaded.tokenizer, loaded.devices
+        self.max_model_len = options.context_within(self.model.context_length)
+        self._end_tokens = loaded.end_tokens.union(self.tokenizer.end_tokens if self.tokenizer else ())
+        self._engine, self._runner, self.kv_cache_tokens = build_engine(
+            self.model, loaded.weights, self._devices, options
+        )
+        self._thread = EngineThread(self._engine, in_lockstep=self._devices.is_multi_process)
 
     def generate(
         self,
         prompts: str | Mapping[str, Any] | Sequence[Prompt],
         *,
-        max_new_tokens: int | None = None,
-        temperature: float = 0.0,
-        top_k: int = 0,
-        top_p: float = 1.0,
-        seed: int | Sequence[int] | None = None,
-        stop: Sequence[str] = (),
-        ignore_eos: bool = False,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        **options: Any,
     ) -> list[Result]:
         """Continue each prompt.
 
@@ -130,32 +137,17 @@ class LLM:
             prompts: One text, or a list of texts or of token-id lists. Text gets the tokenizer's
                 own special tokens and no chat template. Ids are untouched. A prompt may also be
                 `{"prompt": text}` or `{"prompt_token_ids": ids}`, as in vLLM.
-            max_new_tokens: With `None`, a request runs to an end token, or to the end of the model's
-                context or of the pool.
-            temperature: 0 is greedy, and then `top_k`, `top_p` and `seed` change nothing.
-            top_k: Draw among this many tokens. 0 is all of them.
-            top_p: Then among the fewest whose probability reaches this.
-            seed: One int a prompt, one int that is hashed with each prompt's index, or `None` for
-                fresh draws. A request's draws depend only on its seed and position.
-            stop: Texts that end a request. Its `text` ends before them.
-            ignore_eos: Go on past end tokens.
+            sampling_params: One `SamplingParams`, or a list with one for each prompt.
+            **options: In its place, any fields of `SamplingParams`: `max_new_tokens`, `temperature`,
+                `top_k`, `top_p`, `seed`, `stop` and `ignore_eos`.
 
         Returns:
             One result a prompt, in order.
 
         Raises:
-            GenerationError: A request's logits were not finite. The others have run to their ends.
+            GenerationError: A request failed. The others have run to their ends.
         """
-        options = Options(
-            max_new_tokens=max_new_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            seed=seed,
-            stop=stop,
-            ignore_eos=ignore_eos,
-        )
-        return self._results(self._prepare(as_list(prompts), options))
+        return _all_results(self._completed(as_list(prompts), None, sampling_params, options))
 
     def chat(
         self,
@@ -164,6 +156,7 @@ class LLM:
         tools: Sequence[Any] | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         **options: Any,
     ) -> list[Result]:
         """Answer one conversation, or a list of them. The options are those of `generate`.
@@ -181,17 +174,55 @@ class LLM:
                     f"Conversation {index} must be a list of messages with a 'role', "
                     f"got {reprlib.repr(conversation)}."
                 )
-        checked = Options(**options)
-        variables = _template_variables(chat_template_kwargs, tools, continue_final_message)
-        return self._results(self._prepare([Chat(each, variables) for each in conversations], checked))
+        variables = template_variables(tools, continue_final_message, chat_template_kwargs)
+        return _all_results(self._completed(conversations, variables, sampling_params, options))
 
-    def stream(
+    def as_completed(
         self,
-        prompt: Prompt | Conversation,
+        prompts: Prompt | Iterable[Prompt],
         *,
         tools: Sequence[Any] | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        **options: Any,
+    ) -> CompletedRequests:
+        """Yield `(index, result)` as each request ends. It takes prompts and conversations, in any mix.
+
+        Every prompt is checked before this returns. A request that fails gives a result like any other.
+        """
+        variables = template_variables(tools, continue_final_message, chat_template_kwargs)
+        each = [prompts] if is_conversation(prompts) else as_list(prompts)
+        return self._completed(each, variables, sampling_params, options)
+
+    def submit(
+        self,
+        prompt: Prompt,
+        *,
+        tools: Sequence[Any] | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        sampling_params: SamplingParams | None = None,
+        **options: Any,
+    ) -> RequestHandle:
+        """Start one prompt or conversation, with the options of `chat`, and return at once."""
+        variables = template_variables(tools, continue_final_message, chat_template_kwargs)
+        ticket, (completion,) = self._prepare([prompt], variables, sampling_params, options)
+        try:
+            ticket.open(until_closed=False)
+            return RequestHandle(ticket, completion)
+        except BaseException:
+            ticket.close()
+            raise
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        tools: Sequence[Any] | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        sampling_params: SamplingParams | None = None,
         **options: Any,
     ) -> Iterator[str]:
         """Yield the text for one prompt or conversation as it is made, with the options of `chat`.
@@ -200,86 +231,113 @@ class LLM:
         """
         if self.tokenizer is None:
             raise ValueError("`stream` yields text, and the model has no tokenizer.json.")
-        checked = Options(**options)
-        variables = _template_variables(chat_template_kwargs, tools, continue_final_message)
-        if (tools is not None or continue_final_message) and not is_conversation(prompt):
-            raise ValueError(
-                f"`tools` and `continue_final_message` need a conversation, got {reprlib.repr(prompt)}."
-            )
-        (completion,) = self._prepare(
-            [Chat(prompt, variables) if is_conversation(prompt) else prompt], checked
-        )
-        return self._checked_pieces(completion)
+        variables = template_variables(tools, continue_final_message, chat_template_kwargs)
+        ticket, (completion,) = self._prepare([prompt], variables, sampling_params, options)
+        return stream_text(ticket, completion)
+
+    @property
+    def weights(self) -> Any:
+        """The pytree that `model.forward` takes. It holds each parameter once, and nothing else."""
+        return self._runner.weights.tree.join(self._runner.weights.arrays)
+
+    def update_weights(self, weights: Any) -> None:
+        """Run on new weights from now on. It compiles no step, and empties the prefix cache.
+
+        `weights` has the structure and shapes of `llm.weights`. Floats are cast to the dtypes in use.
+        """
+        placed, engine = self._runner.weights, self._engine
+        arrays = placed.converted(weights)
+
+        def swap() -> None:
+            placed.arrays = arrays
+            engine.reset_prefix_cache()
+
+        self._with_no_request_open("update_weights", swap)
+
+    def reset_prefix_cache(self) -> bool:
+        """Empty the prefix cache. As in vLLM, it does nothing and returns `False` while requests are open."""
+
+        def reset() -> bool:
+            if self._thread.count_open_requests():
+                return False
+            self._engine.reset_prefix_cache()
+            return True
+
+        return self._thread.run(reset)
+
+    def sleep(self) -> None:
+        """Free the KV cache. The next call allocates it again, and compiles nothing."""
+        self._with_no_request_open("sleep", self._engine.free_cache)
+
+    def _with_no_request_open(self, name: str, action: Callable[[], None]) -> None:
+        def checked() -> None:
+            if count := self._thread.count_open_requests():
+                raise RuntimeError(
+                    f"`{name}` needs all requests to have ended, and {count} {'is' if count == 1 else 'are'} "
+                    "open. Read each stream to its end or close it, and wait for each handle or abort it."
+                )
+            action()
+
+        self._thread.run(checked)
+
+    def _completed(
+        self,
+        prompts: Sequence[Any],
+        variables: Mapping[str, Any] | None,
+        params: Any,
+        keywords: Mapping[str, Any],
+    ) -> CompletedRequests:
+        return CompletedRequests(*self._prepare(prompts, variables, params, keywords))
 
     def _prepare(
         self,
         prompts: Sequence[Any],
-        options: Options | Sequence[Options],
-        name: Callable[[int], str] = "Prompt {}".format,
-    ) -> list[Completion]:
+        variables: Mapping[str, Any] | None,
+        params: Any,
+        keywords: Mapping[str, Any],
+    ) -> tuple[Ticket, list[Completion]]:
         """Checks every prompt, so that a bad one stops a job before it begins.
 
-        `options` are for all prompts, or one for each.
+        `variables` are for the chat template. With `None`, a list of messages is no prompt.
         """
-        each = [options] * len(prompts) if isinstance(options, Options) else options
-        if self.tokenizer is None and any(own.stop for own in each):
+        each = params_of_each(len(prompts), params, keywords, self._devices)
+        if self.tokenizer is None and any(own.stop for own, _ in each):
             raise ValueError("`stop` needs text, and the model has no tokenizer.json.")
         completions = []
-        for index, (prompt, sampling) in enumerate(zip(prompts, samplings(each, self._devices), strict=True)):
+        for index, (prompt, (own, sampling)) in enumerate(zip(prompts, each, strict=True)):
             try:
-                completions.append(self._completion(prompt, each[index], sampling))
+                prompt = prompt if variables is None else with_variables(prompt, variables)
+                completions.append(self._completion(prompt, own, sampling))
             except ValueError as error:
-                raise ValueError(f"{name(index)}: {error}.") from None
-        return completions
+                raise PromptError(index, str(error)) from None
+        return Ticket(self._thread, [completion.request for completion in completions]), completions
 
-    def _completion(self, prompt: Any, options: Options, sampling: Sampling) -> Completion:
-        limit, place = min((self._config.context, "model's context"), (self._pool_tokens, "KV cache"))
-        tokens = token_ids(prompt, self.tokenizer, self._config.vocabulary, limit)
+    def _completion(self, prompt: Any, params: SamplingParams, sampling: Sampling) -> Completion:
+        limit, place = min((self.max_model_len, "model's context"), (self.kv_cache_tokens, "KV cache"))
+        tokens = token_ids(prompt, self.tokenizer, self.model.vocab_size, limit)
         if (room := limit - len(tokens)) < 1:
             raise ValueError(f"its {len(tokens)} tokens leave no room for another in the {place} of {limit}")
-        new_tokens = room if options.max_new_tokens is None else min(int(options.max_new_tokens), room)
+        new_tokens = room if params.max_new_tokens is None else min(int(params.max_new_tokens), room)
         request = Request(
-            tokens, new_tokens, frozenset() if options.ignore_eos else self._end_tokens, sampling
+            tokens, new_tokens, frozenset() if params.ignore_eos else self._end_tokens, sampling
         )
-        return Completion(request, self.tokenizer, begins_answer(prompt), options.stop, self._end_tokens)
-
-    def _results(self, completions: Sequence[Completion]) -> list[Result]:
-        by_index = dict(self._as_completed(completions))
-        results = [by_index[index] for index in range(len(completions))]
-        if any(result.error for result in results):
-            raise GenerationError(results)
-        return results
-
-    def _as_completed(self, completions: Sequence[Completion]) -> Generator[tuple[int, Result], None, None]:
-        """Each one's index and result, as it ends. A failed request is a result like any other."""
-        requests = [completion.request for completion in completions]
-        with self._engine.serving(requests):
-            for index in self._engine.as_ended(requests):
-                yield index, completions[index].result()
-
-    def _checked_pieces(self, completion: Completion) -> Generator[str, None, None]:
-        with closing(self._pieces(completion)) as pieces:
-            yield from filter(None, pieces)
-        if completion.request.error:
-            raise GenerationError([completion.result()])
-
-    def _pieces(self, completion: Completion) -> Generator[str, None, None]:
-        """The text that each step adds, which may be none."""
-        request, stream = completion.request, completion.watch_text()
-        with self._engine.serving([request]):
-            while not request.finish_reason:
-                self._engine.advance()
-                yield stream.read()
-        stream.finish()
-        yield stream.read()
+        return Completion(request, self.tokenizer, begins_answer(prompt), params.stop, self._end_tokens)
 
 
-def _template_variables(
-    given: Mapping[str, Any] | None, tools: Sequence[Any] | None, continue_final_message: bool
-) -> dict[str, Any]:
-    variables = dict(given or {})
-    if tools is not None:
-        variables["tools"] = tools
-    if continue_final_message:
-        variables["continue_final_message"] = True
-    return variables
+def _all_results(completed: CompletedRequests) -> list[Result]:
+    try:
+        results = [result for _, result in sorted(completed)]
+    finally:
+        completed.close()
+    if any(result.error for result in results):
+        raise GenerationError(results)
+    return results
+
+
+def _checked_end_tokens(given: Any, vocab_size: int) -> frozenset[int]:
+    tokens = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(token, numbers.Integral) and 0 <= int(token) < vocab_size for token in tokens):
+        raise ValueError(
+            f"`eos_token_ids` must be integers from 0 to {vocab_size - 1}, got {reprlib.repr(given)}."
+        )
+    return frozenset(map(int, tokens))

@@ -12,15 +12,39 @@ from infiniops_jax.text.tokenizer import Tokenizer
 
 
 class Chat(NamedTuple):
-    """A conversation, for the chat template."""
+    """A prompt that is a conversation, with variables of its own for the chat template, such as `tools`."""
 
     messages: Any
     variables: Mapping[str, Any]
 
 
 def as_list(prompts: Any) -> list[Any]:
-    """`generate` takes one text, one dict, or any number of prompts."""
-    return [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    """A call takes one text, one dict, one `Chat`, or any number of prompts."""
+    return [prompts] if isinstance(prompts, str | Mapping | Chat) else list(prompts)
+
+
+def template_variables(
+    tools: Sequence[Any] | None, continue_final_message: bool, given: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    variables = dict(given or {})
+    if tools is not None:
+        variables["tools"] = tools
+    if continue_final_message:
+        variables["continue_final_message"] = True
+    return variables
+
+
+def with_variables(prompt: Any, variables: Mapping[str, Any]) -> Any:
+    """A `Chat` for a conversation, and any other prompt as it is."""
+    if isinstance(prompt, Chat):
+        return Chat(prompt.messages, {**variables, **prompt.variables})
+    if is_conversation(prompt):
+        return Chat(prompt, variables)
+    if variables.get("tools") is not None or variables.get("continue_final_message"):
+        raise ValueError(
+            f"`tools` and `continue_final_message` need a conversation, got {reprlib.repr(prompt)}"
+        )
+    return prompt
 
 
 def begins_answer(prompt: Any) -> bool:

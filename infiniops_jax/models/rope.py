@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from infiniops_jax.checkpoint.settings import Settings
@@ -16,14 +18,10 @@ class Rope:
     frequencies: tuple[float, ...]  # Radians a position, for each pair of a head's elements.
     magnitude: float  # Of the cosines and sines.
 
-    def fill(self, rows: np.ndarray, first: int) -> None:
-        """The table's rows from position `first` on: cosines, then sines."""
-        positions = np.arange(first, first + len(rows)).astype(np.float32)
-        angles = np.outer(positions, np.array(self.frequencies, np.float32))  # float32, as in training.
-        cosines, sines = np.split(rows, 2, axis=1)
-        np.cos(angles, out=cosines)
-        np.sin(angles, out=sines)
-        rows *= self.magnitude
+    def table(self, positions: jax.Array) -> jax.Array:
+        """A row for each position: cosines, then sines. The angles are float32, as in training."""
+        angles = positions.astype(jnp.float32)[:, None] * np.array(self.frequencies, np.float32)[None]
+        return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1) * self.magnitude
 
 
 def read_rope(config: Settings, head_size: int, context: int) -> Rope:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 from tqdm import tqdm
 
-from infiniops_jax.checkpoint import transfer
 from infiniops_jax.checkpoint.shards import Piece, Share
 from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
 from infiniops_jax.engine.devices import AXIS, Devices
@@ -52,14 +51,7 @@ def load_weights(
         return _join(arrays, axis, devices)
 
     with bar:
-        weights = jax.tree.map(load, *plans)
-    return weights._replace(head=weights.head if head else weights.embedding)
-
-
-def build_angles(config: Config, positions: int, devices: Devices) -> jax.Array:
-    """The first rows of the RoPE table, on each device."""
-    shape, local = (positions, config.head_size), list(devices.local.values())
-    return _join(transfer.build(shape, jnp.dtype("float32"), config.rope.fill, local), None, devices)
+        return jax.tree.map(load, *plans)
 
 
 def _check_room(config: Config, size: int, dtype: str, devices: Devices) -> None:
@@ -98,7 +90,6 @@ def _plan(config: Config, spans: Spans, embedding: Piece, head: Piece | None) ->
     """`Weights` with one device's `Share` in the place of each array."""
     fields: dict[str, Any] = {
         "embedding": Share((embedding,)),
-        "angles": None,
         "layers": [_plan_layer(config, spans, f"model.layers.{index}") for index in range(config.layers)],
         "final_norm": _vector("model.norm.weight", config.hidden),
         "head": Share((head,)) if head else None,

@@ -1,0 +1,64 @@
+"""Attention with no cache, so that a model's `forward` also serves training."""
+
+import numbers
+from typing import Any, Self
+
+import jax
+
+import infiniops_jax as ops
+from infiniops_jax.engine.protocol import Model, check_members, checked_layer, window_size
+
+
+@jax.tree_util.register_pytree_node_class
+class PackedKV:
+    """A `kv` for whole sequences that are packed end to end. It keeps no cache, and `grad` goes through it.
+
+    It attends with the `"xla"` provider, the one that has attention's derivative.
+
+    Args:
+        model: The model whose `forward` gets it.
+        cu_seqlens: `[sequences + 1]` integers from 0: where each sequence starts, then where the last ends.
+            It may be traced. Rows past its end are padding.
+        max_seqlen: A static bound on the sequences' lengths.
+    """
+
+    def __init__(self, model: Model, cu_seqlens: Any, max_seqlen: int) -> None:
+        check_members(model)
+        if not isinstance(max_seqlen, numbers.Integral) or max_seqlen < 1:
+            raise ValueError(f"`max_seqlen` must be a positive Python int, got {max_seqlen!r:.200}.")
+        self._layers, self._max_seqlen = tuple(model.kv_layers), int(max_seqlen)
+        self._cu_seqlens = cu_seqlens
+
+    def attend(
+        self,
+        layer: int | jax.Array,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        softmax_scale: float | None = None,
+        softcap: float = 0.0,
+    ) -> tuple[jax.Array, Self]:
+        out = ops.flash_attn_varlen_func(
+            q,
+            k,
+            v,
+            self._cu_seqlens,
+            self._cu_seqlens,
+            self._max_seqlen,
+            self._max_seqlen,
+            softmax_scale=softmax_scale,
+            causal=True,
+            window_size=window_size(checked_layer(self._layers, layer, len(q), q, k, v)),
+            softcap=softcap,
+            implementation="xla",
+        )
+        return out, self
+
+    def tree_flatten(self) -> tuple[tuple[Any], tuple[Any, ...]]:
+        return (self._cu_seqlens,), (self._layers, self._max_seqlen)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], children: tuple[Any]) -> Self:
+        self = cls.__new__(cls)
+        (self._layers, self._max_seqlen), (self._cu_seqlens,) = static, children
+        return self

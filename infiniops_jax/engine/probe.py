@@ -1,0 +1,104 @@
+"""Traces a model once, to check it against the protocol and to learn what cache it needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from infiniops_jax.engine.devices import Devices
+from infiniops_jax.engine.kv_cache import CacheLayout
+from infiniops_jax.engine.protocol import KVLayer, Model, checked_layer, is_traced
+from infiniops_jax.engine.weights import PlacedWeights
+
+_TOKENS, _LOGIT_ROWS = 11, 7  # Sizes that a model is unlikely to have on another axis.
+
+
+class _Findings:
+    """What a trace has shown so far."""
+
+    def __init__(self, layers: Sequence[KVLayer]) -> None:
+        self.layers = tuple(layers)
+        self.dtypes: dict[int | None, np.dtype] = {}  # By layer. `None` is a traced one.
+        self.visits: np.ndarray | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _ProbeKV:
+    """A `kv` that only counts the calls for each layer. A call whose `kv` the model drops does not count."""
+
+    visits: Any  # It stays a NumPy array until JAX traces it.
+    findings: _Findings = field(metadata={"static": True})
+
+    def attend(
+        self,
+        layer: Any,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        softmax_scale: float | None = None,
+        softcap: float = 0.0,
+    ) -> tuple[jax.Array, Self]:
+        layers = self.findings.layers
+        checked_layer(layers, layer, _TOKENS, q, k, v)
+        self.findings.dtypes[None if is_traced(layer) else int(layer)] = k.dtype
+        return q, replace(self, visits=self.visits + (layer == np.arange(len(layers))))
+
+
+def probe(model: Model, weights: PlacedWeights, devices: Devices) -> CacheLayout:
+    """The layout of a cache in the dtypes of the model's keys. `model` is one device's."""
+    findings, tree = _Findings(model.kv_layers), weights.tree
+
+    def count_visits(arrays: list[jax.Array]) -> Any:
+        tokens, kv = (
+            jnp.zeros(_TOKENS, jnp.int32),
+            _ProbeKV(np.zeros(len(findings.layers), np.int32), findings),
+        )
+        hidden, kv = _checked_outputs(model.forward(tree.join(arrays), tokens, tokens, kv))
+        _check_logits(model.logits(tree.join(arrays), hidden[:_LOGIT_ROWS]), model.vocab_size)
+        findings.visits = kv.visits if isinstance(kv.visits, np.ndarray) else None
+        return kv.visits
+
+    traced = jax.jit(devices.on_each(count_visits, (weights.specs,), PartitionSpec())).trace(weights.arrays)
+    # Counts that JAX has traced must be computed. They need nothing else of the model, so that is quick.
+    visits = findings.visits if findings.visits is not None else traced.lower().compile()(weights.arrays)
+    for layer, count in enumerate(np.asarray(visits).tolist()):
+        if count != 1:
+            raise ValueError(
+                f"`forward` must call `kv.attend` once for each of its {len(findings.layers)} `kv_layers`, and "
+                f"pass on the `kv` that each call returns. It attended {count} times for layer {layer}."
+            )
+    if None not in findings.dtypes:
+        return CacheLayout(findings.layers, tuple(findings.dtypes[i] for i in range(len(visits))), False)
+    for index, dtype in findings.dtypes.items():
+        if dtype != findings.dtypes[None]:
+            raise ValueError(
+                f"Layer {index}: the keys must be {findings.dtypes[None]} like a traced layer's, got {dtype}."
+            )
+    return CacheLayout(findings.layers, (findings.dtypes[None],) * len(visits), True)
+
+
+def _checked_outputs(outputs: Any) -> tuple[jax.Array, _ProbeKV]:
+    if not (isinstance(outputs, tuple | list) and len(outputs) == 2 and isinstance(outputs[1], _ProbeKV)):
+        raise ValueError(f"`forward` must return `(hidden, kv)`, got {outputs!r:.200}.")
+    if not (_is_float_matrix(hidden := outputs[0]) and len(hidden) == _TOKENS):
+        raise ValueError(
+            f"For {_TOKENS} tokens, `forward` must return floats of shape [{_TOKENS}, width], got {hidden!r:.200}."
+        )
+    return hidden, outputs[1]
+
+
+def _check_logits(logits: Any, vocab_size: int) -> None:
+    if not (_is_float_matrix(logits) and logits.shape == (_LOGIT_ROWS, vocab_size)):
+        raise ValueError(
+            f"For {_LOGIT_ROWS} rows and a `vocab_size` of {vocab_size}, `logits` must return floats of shape "
+            f"[{_LOGIT_ROWS}, {vocab_size}], got {logits!r:.200}."
+        )
+
+
+def _is_float_matrix(array: Any) -> bool:
+    return isinstance(array, jax.Array) and array.ndim == 2 and jnp.issubdtype(array.dtype, jnp.floating)

@@ -1,0 +1,88 @@
+"""The engine's options, checked, and the engine that they give for a model."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from infiniops_jax.engine import kv_cache
+from infiniops_jax.engine.core import Engine
+from infiniops_jax.engine.devices import AXIS, Devices, check_implementation, pick_page_size
+from infiniops_jax.engine.operators import Operators
+from infiniops_jax.engine.pool import pages_for
+from infiniops_jax.engine.probe import probe
+from infiniops_jax.engine.protocol import Model, check_members
+from infiniops_jax.engine.runner import Runner
+from infiniops_jax.engine.shapes import Limits
+from infiniops_jax.engine.steps import StepFunctions
+from infiniops_jax.engine.weights import PlacedWeights
+from infiniops_jax.llama.checks import require_choice, require_count
+from infiniops_jax.ops import _fp8
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    """The options of `LLM` that do not concern loading."""
+
+    max_model_len: int | None = None
+    tensor_parallel_size: int = 1
+    kv_cache_tokens: int | None = None
+    kv_cache_dtype: str = "auto"
+    prefix_caching: bool = True
+    implementation: str | None = None
+
+    def __post_init__(self) -> None:
+        require_choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", *_fp8.FORMATS, "float16", "bfloat16"))
+        require_count("tensor_parallel_size", self.tensor_parallel_size, least=1)
+        for name in ("max_model_len", "kv_cache_tokens"):
+            if getattr(self, name) is not None:
+                require_count(name, getattr(self, name), least=2)
+        if self.implementation == "flash_attn" and self.kv_cache_dtype in _fp8.FORMATS:
+            raise ValueError(
+                f"With flash_attn, `kv_cache_dtype` must be 'auto', got {self.kv_cache_dtype!r}."
+            )
+        check_implementation(self.implementation)
+
+    def context_within(self, context_length: int) -> int:
+        """The most tokens of a request, for a model that has this context."""
+        if self.max_model_len is not None and self.max_model_len > context_length:
+            raise ValueError(
+                f"`max_model_len` must be at most the model's context of {context_length}, "
+                f"got {self.max_model_len}."
+            )
+        return int(self.max_model_len or context_length)
+
+
+def build_engine(
+    model: Model, weights: Any, devices: Devices, options: EngineOptions
+) -> tuple[Engine, Runner, int]:
+    """Also gives how many tokens the KV cache may hold."""
+    local_model, specs = _sharded(model, weights, devices.size)
+    placed = PlacedWeights(weights, specs, devices)
+    layout = probe(local_model, placed, devices)
+    if (name := options.kv_cache_dtype) != "auto":
+        layout = replace(layout, dtypes=(jnp.dtype(_fp8.FORMATS.get(name, name)),) * len(layout.layers))
+
+    page_size = pick_page_size(options.implementation)
+    limits = (Limits.of_cpu if devices.on_cpu else Limits.of_accelerator)(page_size)
+    most_tokens = kv_cache.pool_tokens(options.kv_cache_tokens, layout, devices, page_size)
+    # Even an unused page costs memory, so the default pool starts small.
+    least_tokens = most_tokens if options.kv_cache_tokens else limits.least_pool_tokens
+    steps = StepFunctions(local_model, placed.tree, layout, Operators(options.implementation))
+    runner = Runner(steps, placed, devices, limits)
+    pages = pages_for(least_tokens, page_size), pages_for(most_tokens, page_size)
+    return Engine(runner, limits, *pages, options.prefix_caching), runner, most_tokens
+
+
+def _sharded(model: Any, weights: Any, size: int) -> tuple[Model, Any]:
+    if size == 1:
+        return model, PartitionSpec()
+    if not hasattr(model, "shard"):
+        raise ValueError(
+            f"`tensor_parallel_size={size}` needs a model with a `shard` method, "
+            f"and {type(model).__name__} has none."
+        )
+    local_model, specs = model.shard(weights, size, AXIS)
+    check_members(local_model)
+    return local_model, specs

@@ -1,0 +1,134 @@
+"""How callers read what the engine makes: a request at a time, as a stream, or as requests end."""
+
+from collections.abc import AsyncIterator, Generator, Iterator, Sequence
+from functools import partial
+from typing import Any, Self
+
+from infiniops_jax.engine.thread import Ticket
+from infiniops_jax.llama.completion import Completion
+from infiniops_jax.llama.results import GenerationError, Result, Update
+
+
+class RequestHandle:
+    """A request that `LLM.submit` has started. Dropping the handle aborts it.
+
+    Iterating over it, with `for` or `async for`, gives its updates from the first on: one for each token,
+    and a last one with the `finish_reason`. `await handle` gives the result.
+    """
+
+    def __init__(self, ticket: Ticket, completion: Completion) -> None:
+        self._ticket, self._completion = ticket, completion
+
+    def done(self) -> bool:
+        """Whether `result` would return or raise at once."""
+        return self._has_ended() or self._ticket.call.error is not None
+
+    def result(self) -> Result:
+        """Wait for the request's end. One that failed or was aborted has a result too."""
+        self._ticket.wait(self._has_ended)
+        return self._completion.result()
+
+    def abort(self) -> None:
+        """End the request with `finish_reason="abort"`, unless it has ended. It keeps its tokens so far."""
+        self._ticket.close()
+
+    def __iter__(self) -> Iterator[Update]:
+        reader = _UpdateReader(self._ticket, self._completion)
+        while not reader.is_exhausted:
+            self._ticket.wait(reader.has_next)
+            yield reader.next()
+
+    async def __aiter__(self) -> AsyncIterator[Update]:
+        reader = _UpdateReader(self._ticket, self._completion)
+        while not reader.is_exhausted:
+            await self._ticket.wait_async(reader.has_next)
+            yield reader.next()
+
+    def __await__(self) -> Generator[Any, None, Result]:
+        yield from self._ticket.wait_async(self._has_ended).__await__()
+        return self._completion.result()
+
+    def _has_ended(self) -> bool:
+        return self._ticket.call.has_ended
+
+
+class _UpdateReader:
+    """One reader's place in a request's tokens."""
+
+    def __init__(self, ticket: Ticket, completion: Completion) -> None:
+        self._call, self._request, self._text = ticket.call, completion.request, completion.new_text_stream()
+        self._tokens_read, self.is_exhausted = 0, False
+
+    def has_next(self) -> bool:
+        return self._call.has_ended or self._tokens_read < len(self._request.logprobs)
+
+    def next(self) -> Update:
+        request, text, index = self._request, self._text, self._tokens_read
+        if index == len(request.logprobs):
+            self.is_exhausted = True
+            if text:
+                text.finish()
+            return Update([], text.read() if text else None, [], request.finish_reason, request.error)
+        self._tokens_read += 1
+        token = request.tokens[request.prompt_length + index]
+        if text:
+            text.add(token)
+        return Update([token], text.read() if text else None, [request.logprobs[index]])
+
+
+def stream_text(ticket: Ticket, completion: Completion) -> Generator[str, None, None]:
+    """The request starts at the first `next`."""
+    try:
+        ticket.open()
+        for update in RequestHandle(ticket, completion):
+            if update.text:
+                yield update.text
+    finally:
+        ticket.close()
+    if completion.request.error:
+        raise GenerationError([completion.result()])
+
+
+class CompletedRequests:
+    """An iterator over `(index, result)`, in the order in which requests end.
+
+    The requests start at the first `next`. Closing it, dropping it, or an exception while it waits aborts
+    those that have not ended.
+    """
+
+    def __init__(self, ticket: Ticket, completions: Sequence[Completion]) -> None:
+        self._call, self._completions = ticket.call, completions
+        self._items = _as_ended(ticket, completions)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[int, Result]:
+        return next(self._items)
+
+    def close(self) -> None:
+        self._items.close()
+
+    def finished(self) -> dict[int, Result]:
+        """Every result that there is, by index, yielded or not. After Ctrl-C, this is what can be saved."""
+        ended = {request for request in self._call.ended[:] if request.finish_reason != "abort"}
+        return {i: each.result() for i, each in enumerate(self._completions) if each.request in ended}
+
+
+def _as_ended(ticket: Ticket, completions: Sequence[Completion]) -> Generator[tuple[int, Result], None, None]:
+    ended = ticket.call.ended
+    index_of = {completion.request: index for index, completion in enumerate(completions)}
+
+    def has_at_least(count: int) -> bool:
+        return len(ended) >= count
+
+    try:
+        ticket.open()
+        for count in range(1, len(completions) + 1):
+            ticket.wait(partial(has_at_least, count))
+            if count == len(completions):
+                ticket.close()  # A caller need not ask for more to have no request open.
+            index = index_of[ended[count - 1]]
+            yield index, completions[index].result()
+    finally:
+        ticket.close()
