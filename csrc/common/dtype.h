@@ -5,7 +5,8 @@
 
 namespace infiniops {
 
-// The `kBytes` types stand for every other dtype of that size, which kernels only move.
+// The element type of a tensor. The `kBytes` types stand for every other dtype of that size, which
+// kernels only move.
 enum class DType {
   kFloat32,
   kFloat16,

@@ -25,13 +25,13 @@ INFINIOPS_HOST_DEVICE constexpr bool InRange(int64_t index, int64_t size) {
   return index >= 0 && index < size;
 }
 
-// Divides numbers below 2^31 by a multiplication and a shift. A GPU's own division takes some
-// twenty instructions, one after the other.
+// A divisor for fast division (CUTLASS's FastDivmod). It divides numbers below 2^31 with a
+// multiplication and a shift, where a GPU's own division takes some twenty dependent instructions.
 struct Divisor {
   int value = 1, shift = 0;
   uint32_t multiplier = 1;
 
-  // A divisor of 0 has nothing to divide, and is kept for its value alone.
+  // A divisor of 0 is allowed, but then only its `value` may be used.
   static Divisor Of(int64_t divisor) {
     Divisor made{static_cast<int>(divisor)};
     while (int64_t{1} << made.shift < divisor) ++made.shift;

@@ -8,6 +8,7 @@
 
 namespace infiniops {
 
+// A Threefry key, as jax.random has it.
 struct RandomKey {
   uint32_t high, low;
 
@@ -31,8 +32,8 @@ struct RandomKey {
     return {a, b};
   }
 
-  // An exponential variate, positive and finite. An unlikely token wins on a tiny one, so the
-  // uniform behind it has all 64 bits near 0.
+  // An exponential variate, positive and finite. An unlikely token is drawn only when its variate
+  // is tiny, so the uniform number behind it uses all 64 bits to be precise near 0.
   INFINIOPS_HOST_DEVICE float Exponential() const {
     const float uniform =
         (static_cast<float>(high) + (static_cast<float>(low) + 0.5f) * 0x1p-32f) * 0x1p-32f;

@@ -1,8 +1,9 @@
-// What the kernels of `sample` share. They make the draw of infiniops_jax/ops/_draw.py.
+// The sampling algorithm that the CPU and CUDA kernels of `sample` have in common. It draws the
+// same token as infiniops_jax/ops/_draw.py.
 //
-// A token's weight is exp((logit - largest) / temperature), and a set's mass is the sum of its
-// weights. A draw is two races, each won by the largest mass over an exponential variate: one among
-// the chunks, and one among the tokens of the chunk that won. So few random numbers are needed.
+// A token's weight is exp((logit - largest) / temperature), and the mass of a set of tokens is the
+// sum of their weights. A draw is Gumbel-max sampling in two stages: pick a chunk of 256 tokens by
+// its mass, then a token within it. So 128,256 tokens need only 757 random numbers.
 #pragma once
 
 #include <cfloat>
@@ -13,8 +14,8 @@
 
 namespace infiniops {
 
-// Orders a row's tokens, with no ties: higher for a larger value, then for a lower index. The
-// tokens that a filter keeps are those from some standing up, which is called its floor.
+// Orders a row's tokens with no ties: a larger logit sorts higher, and then a lower index. Top-k
+// and top-p keep the tokens whose sort key is at or above a cutoff.
 using SortKey = uint64_t;
 
 INFINIOPS_HOST_DEVICE SortKey SortKeyOfRank(int32_t rank, uint32_t index) {
@@ -33,20 +34,22 @@ INFINIOPS_HOST_DEVICE int32_t RankOf(SortKey sort_key) { return sort_key >> 32 ^
 
 INFINIOPS_HOST_DEVICE float ValueOf(SortKey sort_key) { return ValueOfRank(RankOf(sort_key)); }
 
-// The floor that keeps every token.
+// The cutoff that keeps every token.
 INFINIOPS_HOST_DEVICE SortKey LowestCutoff() { return SortKeyOf(-INFINITY, UINT32_MAX); }
 
-// How an entrant does in a race: the highest wins. One with no mass loses to any other.
+// Gumbel-max in its exponential form: the candidate with the largest mass / Exp(1) is drawn. A
+// candidate with no mass scores below every other.
 INFINIOPS_HOST_DEVICE SortKey GumbelScore(float mass, RandomKey key, uint32_t index) {
   return mass > 0 ? SortKeyOf(mass / key.FoldIn(index).Exponential(), index) : 0;
 }
 
+// The result of the first stage: the chunk that was drawn.
 struct ChunkDraw {
   float mass;  // Of all the chunks.
   SortKey winner;
 };
 
-// One row's options.
+// The sampling options of one row.
 struct SampleOptions {
   RandomKey key;
   float temperature;
@@ -68,7 +71,7 @@ struct SampleOptions {
   }
 };
 
-// The operands that have one entry a row.
+// The operands of `sample` that have one entry for each row.
 struct SampleRows {
   Rows<char> token_ids;
   bool is_int64;
@@ -104,24 +107,26 @@ struct SampleRows {
   }
 };
 
+// A token that was drawn, and its log-probability.
 struct SampledToken {
   uint32_t token;
   float logprob;
 };
 
-// A `LogitsRow` has:
-//   vocabulary, best               its length, and its highest standing.
+// Draws from the tokens that top-k and top-p keep. Each provider has a `LogitsRow`, with:
+//   vocabulary, best               its length, and its highest sort key.
 //   RawMass()                      its mass at temperature 1.
-//   TopKCutoff(k)                  the floor that keeps exactly k tokens.
-//   DrawChunk(floor, key)         among the chunks, each with the mass of its kept tokens.
-//   DrawToken(chunk, floor, key)  the standing of the kept token that wins in that chunk.
+//   TopKCutoff(k)                  the cutoff that keeps exactly k tokens.
+//   DrawChunk(cutoff, key)         draws a chunk by the mass of its kept tokens.
+//   DrawToken(chunk, cutoff, key)  draws a kept token of that chunk, and returns its sort key.
 template <class LogitsRow>
 INFINIOPS_HOST_DEVICE SortKey DrawKept(LogitsRow& row, const SampleOptions& options) {
   const bool has_top_k = options.top_k > 0 && options.top_k < row.vocabulary;
   SortKey cutoff = has_top_k ? row.TopKCutoff(options.top_k) : LowestCutoff(), token = row.best;
   float limit = 0;
-  // Top-p keeps a token if the mass above it is below the limit. If it is not, all that top-p keeps
-  // is above that token, so the next round draws from there. 1 - ln(top_p) rounds do on average.
+  // Top-p by rejection sampling. A drawn token is accepted if the mass of the tokens above it is
+  // below the limit. Otherwise every token that top-p keeps is above it, so the next round draws
+  // from those alone. On average this takes at most 1 - ln(top_p) rounds.
   for (uint32_t round = 0;; ++round) {
     const ChunkDraw draw = row.DrawChunk(cutoff, options.key.FoldIn(2 * round));
     if (round == 0) limit = options.top_p * draw.mass;

@@ -7,8 +7,10 @@
 
 namespace infiniops {
 
+// Success, or an error code with a message.
 class [[nodiscard]] Status {
  public:
+  // The kinds of error, which become XLA's error codes.
   enum class Code { kOk, kInvalidArgument, kResourceExhausted, kInternal };
 
   Status() = default;

@@ -17,6 +17,7 @@ namespace infiniops {
 constexpr int kMaxOperandRank = 8;
 constexpr int kMaxRank = kMaxOperandRank + 1;
 
+// The sizes of a tensor's axes.
 struct Shape {
   int rank = 0;
   int64_t sizes[kMaxRank] = {};
@@ -59,8 +60,8 @@ inline std::ostream& operator<<(std::ostream& text, const Shape& shape) {
   return text << ']';
 }
 
-// A tensor's leading axes, numbered as one flat run of rows. Axes that are evenly spaced are
-// merged, so finding a row of a dense tensor takes no division.
+// A tensor seen as a flat list of rows, numbered over its leading axes. Axes that are evenly spaced
+// are merged, so finding a row of a dense tensor takes no division.
 template <class T>
 struct Rows {
   T* data = nullptr;
@@ -82,13 +83,14 @@ struct Rows {
   }
 };
 
-// The addresses from a tensor's first byte to past its last.
+// The range of addresses that a tensor covers, from its first byte to past its last.
 struct Extent {
   uintptr_t begin = 0, end = 0;
 
   bool Overlaps(const Extent& other) const { return begin < other.end && other.begin < end; }
 };
 
+// A strided view of an operand.
 struct Tensor {
   bool present = false;  // False for an optional operand that was left out.
   void* data = nullptr;

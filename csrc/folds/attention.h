@@ -1,5 +1,5 @@
-// Decode attention with the rotary embedding before it, and the norms of the heads before that, for
-// one kernel. gemm.h says what a fold may rely on.
+// Fuses the Q and K norms and RoPE into the decode attention kernel that follows them. gemm.h says
+// what a fold may rely on.
 #pragma once
 
 #include <optional>
@@ -10,11 +10,11 @@
 
 namespace infiniops {
 
-// It writes attention's results alone.
+// The operators of one such fused kernel. It writes only attention's results.
 struct AttentionFold {
   using Main = FlashAttnWithKvcache;
 
-  FlashAttnWithKvcache attention;  // Its `q` and `k` are not yet normalised or turned.
+  FlashAttnWithKvcache attention;  // Its `q` and `k` are not yet normalised or rotated.
   RotaryEmbedding rotary;
   std::optional<RmsNorm> q_norm, k_norm;
 
@@ -51,7 +51,8 @@ struct AttentionFold {
   }
 
  private:
-  // If `heads` is what an operator made of `input`, it becomes that input, in its own shape.
+  // If `heads` is an operator's result `out`, points it at that operator's `input` instead. It
+  // keeps its shape.
   static bool Undo(const Tensor& input, const Tensor& out, Tensor& heads) {
     if (input.rank() < 2 || input.shape[-2] != heads.shape[-2] || !SameRows(out, heads))
       return false;

@@ -6,8 +6,8 @@ namespace infiniops {
 
 // Reads `cu_seqlens_q` and `cu_seqlens_k`, which may hold anything.
 //
-// Sequences count up to the first one whose bounds are not sound. The query rows that remain form
-// one more sequence, the tail: NaN after unsound bounds, else padding.
+// Sequences count up to the first one whose bounds are not valid. The query rows that remain form
+// one more sequence, the tail: NaN after invalid bounds, else padding.
 struct PackedSequences {
   struct Bounds {
     SequenceKind kind;
@@ -28,7 +28,7 @@ struct PackedSequences {
            0 <= key && key <= key_end && (table.present || key_end <= total_keys);
   }
 
-  // `sequence` is at most `tail`, the count of leading sequences with sound bounds.
+  // `sequence` is at most `tail`, the count of leading sequences with valid bounds.
   INFINIOPS_HOST_DEVICE int FirstQuery(int sequence) const {
     return sequence == 0 ? 0 : query_bounds[sequence];
   }

@@ -27,8 +27,8 @@ struct Gemm {
   }
 
   // The three inputs with the options folded into their strides.
-  Tensor activations() const { return trans_a ? a.SwapLastTwo() : a; }  // [..., depth]
-  Tensor weights() const { return trans_b ? b : b.SwapLastTwo(); }      // [..., width, depth]
+  Tensor activations() const { return trans_a ? a.SwapLastTwo() : a; }  // [..., K]
+  Tensor weights() const { return trans_b ? b : b.SwapLastTwo(); }      // [..., width, K]
   Tensor bias() const { return c.present ? c.BroadcastTo(out.shape) : c; }
 
   bool batched() const { return b.rank() > layer.present + 2; }

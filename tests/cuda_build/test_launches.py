@@ -15,7 +15,7 @@ from support.attention_cases import KvcacheCase, VarlenCase
 pytestmark = pytest.mark.skipif(providers.CUDA.module is None, reason="needs the CUDA module")
 
 KB = 1024
-# Multiprocessors, shared bytes of each, and whether the build has Hopper's kernels for it.
+# SMs, shared bytes of each, and whether the build has Hopper's kernels for it.
 RTX_4090, H100 = (128, 100 * KB, False), (132, 228 * KB, True)
 
 
@@ -136,6 +136,38 @@ def test_a_layer_s_launches(launches, device, batch, keys, count, early):
     kernels = launches(device, qwen3_layer, *arrays[:2], caches, arrays[3], ones(9, 64, dtype="float32"))
     assert [kernel.dependent for kernel in kernels] == [False] + [device is H100] * (count - 1)
     assert sum(kernel.reads_early for kernel in kernels) >= early
+
+
+@pytest.mark.parametrize(
+    ("norm_dtype", "gate", "count"),
+    [
+        ("bfloat16", ops.silu_and_mul, 1),
+        ("float32", ops.silu_and_mul, 2),
+        ("bfloat16", ops.gelu_and_mul, 2),
+        ("float32", ops.gelu_tanh_and_mul, 3),
+    ],
+)
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_gemm_folds_in_no_float32_norm_weight_and_no_gelu(launches, rows, norm_dtype, gate, count):
+    @ops.fuse
+    def mlp(x, scale, weight, implementation):
+        return gate(ops.gemm(ops.rms_norm(x, scale), weight, trans_b=True))
+
+    assert len(launches(H100, mlp, ones(rows, 128), ones(128, dtype=norm_dtype), ones(256, 128))) == count
+
+
+@pytest.mark.parametrize(("norm_dtype", "count"), [("bfloat16", 1), ("float32", 3)])
+def test_attention_folds_in_no_float32_norm_weight(launches, norm_dtype, count):
+    @ops.fuse
+    def attend(q, k, v, scale, caches, lengths, angles, implementation):
+        q, k = ops.rms_norm(q, scale), ops.rms_norm(k, scale)
+        q, k = ops.rotary_embedding(lengths[:, None], q, k, 64, angles, True)
+        return ops.flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lengths)
+
+    heads = ones(1, 1, 2, 64), ones(1, 1, 1, 64), ones(1, 1, 1, 64)
+    caches = [jax.new_ref(ones(1, 256, 1, 64)) for _ in "kv"]
+    tables = ones(1, dtype="int32"), ones(9, 64, dtype="float32")
+    assert len(launches(H100, attend, *heads, ones(64, dtype=norm_dtype), caches, *tables)) == count
 
 
 @pytest.mark.parametrize("rows", [1, 8])

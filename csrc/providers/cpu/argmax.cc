@@ -9,7 +9,7 @@ namespace {
 
 constexpr int64_t kBlock = 256;
 
-// False only if all are below `best`, as they are in most blocks.
+// False only if all the values are below `best`, as they are in most blocks.
 template <class T>
 bool MayBeat(const T* values, int size, float best) {
   Floats found = {};

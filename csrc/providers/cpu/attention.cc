@@ -1,5 +1,6 @@
-// Cuts attention into tasks. The cuts follow from each sequence's own lengths, so its bits depend
-// on neither the batch nor the threads.
+// Divides attention into tasks for the threads, with split-KV (flash-decoding) for long sequences.
+// The splits depend only on each sequence's own lengths, so its result is bit for bit the same in
+// any batch and on any number of threads.
 #include <atomic>
 #include <deque>
 
@@ -9,8 +10,8 @@
 namespace infiniops::cpu {
 namespace {
 
-// Each split has a cost of its own, so their number grows as the root of the keys. Powers of two
-// share out evenly among most numbers of threads.
+// Each split has a fixed cost, so their number grows as the square root of the number of keys.
+// Powers of two divide evenly among most numbers of threads.
 int SplitsOf(int64_t keys, int64_t min_keys_to_split) {
   int splits = 1;
   for (; keys >= min_keys_to_split; keys /= 4) splits *= 2;
@@ -70,7 +71,8 @@ void AddJobs(const AttentionCall& call, const AttentionSequence& sequence,
                       /*min_keys_to_split=*/256);
     return;
   }
-  // Several tiles are enough to share out. Under a causal mask the last is longest, so it is first.
+  // Several tiles already give the threads enough tasks. Under a causal mask the last tile is the
+  // longest, so it goes first.
   const int min_keys_to_split = rows > kManyRows ? INT32_MAX : 1024;
   for (int head = 0; head < call.kv_heads; ++head) {
     for (int end = rows; end > 0; end -= kManyRows) {

@@ -38,7 +38,7 @@ Status Run(const Embedding& op, const Context& context) {
       LimitNorm(op, reinterpret_cast<decltype(element)*>(out[token]));
     });
   }));
-  // Only now, so that a row which several tokens use shrinks once.
+  // The weights are written last, so that a row which several tokens use shrinks once.
   for (int64_t token = 0; op.renormalize && token < tokens; ++token) {
     const int id = *ids[token];
     if (InRange(id, op.weight.shape[0])) std::memcpy(weight[id], out[token], row_bytes);

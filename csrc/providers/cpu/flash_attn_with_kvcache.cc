@@ -6,8 +6,8 @@
 namespace infiniops::cpu {
 namespace {
 
-// `q` or `k`, with token t of each sequence turned by position `length + t * step`. If there are
-// rotary tables, the result is a view of `storage`.
+// Applies RoPE to `q` or `k`, with token t of each sequence at position `length + t * step`. If
+// there are rotary tables, the result is a view of `storage`.
 template <class T>
 Tensor Rotated(const FlashAttnWithKvcache& op, const Tensor& tensor, int step,
                std::vector<T>& storage) {

@@ -33,8 +33,9 @@ void WaitUntil(Condition holds) {
 
 }  // namespace
 
-// Items are numbered on from job to job. So a claim succeeds only within the current job, and that
-// job, with its body, lasts until the claimed range is finished.
+// The work queue of one custom call, which the caller and its helper threads take ranges from. Item
+// numbers continue from one loop to the next. So a claim can succeed only within the current loop,
+// and that loop's body stays alive until the claimed range is finished.
 class Context::Team {
  public:
   std::atomic<int64_t> helpers{0};  // Scheduled, and not yet gone.

@@ -1,4 +1,4 @@
-// The thread fan-out.
+// Parallel loops on XLA's thread pool.
 #pragma once
 
 #include <functional>
@@ -20,8 +20,9 @@ class Context {
   ~Context();
 
   // Calls `body(begin, end)` on disjoint ranges that cover [0, items), and returns when all are
-  // done. `cost` is the elements that one item touches, roughly: cheap work stays on this thread.
-  // Ranges start long and shrink, so that threads end together. With `uneven` items, all are short.
+  // done. `cost` is roughly how many elements one item touches, and cheap work stays on this
+  // thread. Ranges start long and shrink, so that threads end together. With `uneven` items, all
+  // are short.
   Status Distribute(int64_t items, int64_t cost, bool uneven, const Body& body) const;
 
  private:

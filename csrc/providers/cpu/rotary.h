@@ -1,4 +1,4 @@
-// The rotation that rotary_embedding and the cache append have in common.
+// The RoPE that rotary_embedding and the cache append have in common.
 #pragma once
 
 #include <vector>
@@ -7,7 +7,7 @@
 
 namespace infiniops::cpu {
 
-// One position's angles, for any number of heads.
+// The cosines and sines of one position, which rotate any number of heads.
 class Rotation {
  public:
   Rotation(int64_t pairs, bool is_neox, bool inverse)
@@ -24,7 +24,7 @@ class Rotation {
     Convert(sines, pairs_, sines_.data());
   }
 
-  // Turns the first `2 * pairs` channels in place.
+  // Rotates the first `2 * pairs` channels in place.
   template <class T>
   void Rotate(T* head) {
     Convert(head, 2 * pairs_, channels_.data());

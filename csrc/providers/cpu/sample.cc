@@ -56,13 +56,13 @@ struct LogitChunk {
   }
 };
 
-// The `LogitsRow` of common/sampling.h.
+// One row of logits, with the members that common/sampling.h asks for.
 template <class T>
 struct LogitsRow {
   const T* logits;
   int vocabulary, chunks;
   float scale;
-  std::vector<SortKey> bests;  // Of each chunk. One whose best is below a floor is never read.
+  std::vector<SortKey> bests;  // Of each chunk. A chunk below the cutoff is never read.
   SortKey best;
 
   LogitsRow(const T* logits, int vocabulary, float scale)

@@ -6,8 +6,8 @@
 
 namespace infiniops::cpu {
 
-// Aligned for `T`, and not cleared. A small one is on the stack, since an aligned allocation costs
-// as much as a small task does.
+// An uninitialised temporary array, aligned for `T`. A small one is on the stack, since an aligned
+// allocation costs as much as a small task does.
 template <class T>
 class Scratch {
  public:
@@ -20,7 +20,7 @@ class Scratch {
 
  private:
 #ifdef __SANITIZE_ADDRESS__
-  static constexpr int64_t kLocalCount = 1;  // It cannot see an overrun within the array.
+  static constexpr int64_t kLocalCount = 1;  // ASan cannot see an overrun within the array.
 #else
   static constexpr int64_t kLocalCount = 40 * 1024 / sizeof(T);
 #endif

@@ -1,4 +1,4 @@
-// A long row is cut into splits, a block each. A second kernel picks the best of their candidates.
+// A long row is split over several blocks. A second kernel picks the best of their candidates.
 #include <cfloat>
 
 #include "common/float_order.h"
@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kMaxThreads = 256;
 
+// Where the results go, and the candidates of a split row.
 struct ArgmaxOutputs {
   Rows<char> indices;
   bool is_int64;
@@ -28,6 +29,7 @@ struct ArgmaxOutputs {
   }
 };
 
+// The parameters of SearchKernel.
 template <class T>
 struct SearchParams {
   Rows<const T> input;
@@ -35,7 +37,7 @@ struct SearchParams {
   ArgmaxOutputs outputs;
 };
 
-// As -inf, but behind every real one.
+// A candidate that ranks as -inf, and loses a tie to every real element.
 __device__ __forceinline__ ArgmaxCandidate Worst() { return {INT64_MAX, ArgmaxRank(-INFINITY), 0}; }
 
 // exp(value - largest), where both may be -inf.
@@ -83,7 +85,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int64_t row = blockIdx.x;
   const T* values = params.input[row];
 
-  // A row of odd length starts anywhere. Single values lead up to its first packet, and end it.
+  // A row of odd length starts anywhere. The values before its first aligned packet and after its
+  // last are loaded one by one.
   const int64_t misalignment = reinterpret_cast<uintptr_t>(values) / sizeof(T) % kWidth;
   const int64_t lead = min((kWidth - misalignment) % kWidth, params.length);
   const int64_t packets = (params.length - lead) / kWidth, rest = lead + packets * kWidth;

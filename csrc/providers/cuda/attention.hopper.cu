@@ -44,7 +44,7 @@ Status LaunchAll(const Call& call, const Source& source, const Context& context)
         TmaTensorOfKv(tensor, op.layer.present, box_keys).Encode(params.kv[side].map, context));
   }
 
-  // Each half of the L2 keeps its own copy of what its multiprocessors read.
+  // Each half of the L2 keeps its own copy of what its SMs read.
   const float step_bytes = 2.0f * Shape::kKeys * head_size * SizeOf(call.k.dtype);
   const SourcedPlannerParams<Source> planner{
       {params.workspace, params.layer, op.mask(), params.q.group, Divisor::Of(Shape::kKeys),

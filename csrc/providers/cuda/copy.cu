@@ -3,6 +3,7 @@
 namespace infiniops::cuda {
 namespace {
 
+// The ForEach body of a copy within one dtype.
 template <class Unit>
 struct Move {
   Rows<const Unit> from;
@@ -13,6 +14,7 @@ struct Move {
   }
 };
 
+// The ForEach body of a copy between two float dtypes.
 template <class From, class To, int kWidth>
 struct Convert {
   Rows<const From> from;

@@ -8,8 +8,8 @@ namespace {
 
 constexpr int kThreadsIfWgmma = 128;
 
-// Stands for every kernel: all are built for the same architectures. No attribute tells sm_90a from
-// sm_90, so its bound on threads does.
+// This kernel's attributes tell which code was loaded, since all kernels are built for the same
+// architectures. No attribute tells sm_90a from sm_90, so its launch bound encodes that.
 __global__ void __launch_bounds__(kCompilingWgmma ? kThreadsIfWgmma : kWarpSize) ProbeKernel() {}
 
 Status Describe(Device& device) {

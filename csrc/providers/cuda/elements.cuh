@@ -1,4 +1,4 @@
-// Element types on the device, and packets: the elements that one instruction loads or stores.
+// Element types on the device, and packets: the elements of one vectorised load or store.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -14,7 +14,7 @@ namespace infiniops::cuda {
 constexpr int kPacketBytes = 16;
 constexpr float kLog2E = 1.4426950408889634f;
 
-// Arguments of the Dispatch functions' callbacks.
+// A type as a value, which the Dispatch functions pass to their callbacks.
 template <class T>
 struct Type {
   using type = T;
@@ -37,6 +37,7 @@ __device__ __forceinline__ To BitCast(const From& from) {
   return to;
 }
 
+// An aligned vector of `kWidth` elements, which one instruction loads or stores.
 template <class T, int kWidth>
 struct Packet {
   using Raw = Bits<sizeof(T) * kWidth>;

@@ -3,6 +3,7 @@
 namespace infiniops::cuda {
 namespace {
 
+// The ForEach body that copies each token's row of the table.
 template <class Unit>
 struct LookUp {
   Rows<Unit> out;
@@ -21,6 +22,7 @@ struct LookUp {
 
 constexpr int kLimitWarps = 8;
 
+// The parameters of LimitNormKernel.
 template <class T>
 struct LimitParams {
   Rows<T> out, weight;

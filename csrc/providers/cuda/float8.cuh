@@ -1,4 +1,4 @@
-// Into and out of fp8 caches.
+// Conversions to and from the dtypes of fp8 caches.
 #pragma once
 
 #include <cuda_fp8.h>

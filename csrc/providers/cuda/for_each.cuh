@@ -1,4 +1,4 @@
-// The kernel behind the operators whose outputs do not depend on each other.
+// The generic elementwise kernel, for operators whose outputs do not depend on each other.
 #pragma once
 
 #include <algorithm>
@@ -9,6 +9,7 @@ namespace infiniops::cuda {
 
 constexpr int kForEachThreads = 256;
 
+// The parameters of ForEachKernel.
 template <class Body>
 struct ForEachParams {
   int64_t rows, columns;
@@ -29,7 +30,7 @@ __global__ void __launch_bounds__(kForEachThreads, kBlocks)
 }
 
 // Runs body(row, column) on the device, neighbouring columns on neighbouring threads. A large body
-// gets more registers if it says that `kBlocks` on a multiprocessor will do.
+// gets more registers if it says that `kBlocks` blocks on an SM are enough.
 template <int kBlocks = 0, class Body>
 Status ForEach(const Context& context, int64_t rows, int64_t columns, const Body& body) {
   constexpr int64_t kMaxBlocksY = 65535;

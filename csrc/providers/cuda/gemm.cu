@@ -9,7 +9,7 @@ namespace {
 Status ExpectKernel(const Gemm& op) {
   if (op.trans_a || op.batched() || !FitWholePackets(op.a, op.trans_b ? op.b : Tensor{})) {
     return InvalidArgument(
-        "the CUDA kernels take no `trans_a` and no batch, and a depth that is a multiple of 8, "
+        "the CUDA kernels take no `trans_a` and no batch, and a K that is a multiple of 8, "
         "got ",
         op.a.shape, " and ", op.b.shape);
   }
@@ -26,7 +26,7 @@ bool Takes(const GemmFold& fold, const Device& device) {
       (fold.norm && !gemm::CanFold(*fold.norm)) || (fold.gate && op.out.dtype != op.a.dtype)) {
     return false;
   }
-  // A norm that is too long for the vector kernel runs before it.
+  // A norm that is too long for the GEMV kernel runs before it.
   if (gemm::IsGemv(op)) return !fold.norm || op.size_k() <= gemm::kMaxMediumK;
   return device.wgmma && gemm::hopper::Takes(fold);
 }

@@ -8,25 +8,27 @@ namespace {
 
 constexpr int kMaxNormBytes = 33 * 1024;  // Two stages fit beside that.
 
-// Of the places for blocks, if a cluster has more than two. Such clusters cannot use every
-// multiprocessor of a group, and one block too many would take a wave of its own.
+// The percentage of the GPU's block slots to fill when a cluster has more than two blocks. Such
+// clusters cannot use every SM of a GPC, and one block too many would take a wave of its own.
 constexpr int kUsablePercent = 84;
-// Of shared memory. They let a small kernel between two products start beside the first.
+// Shared memory that is left free on each SM, so that a small kernel between two gemms can start
+// beside the first.
 constexpr int kLeftBytes = 6144;
 
 int PaddedRows(int64_t rows) { return rows <= 8 ? 8 : rows <= 16 ? 16 : rows <= 32 ? 32 : 64; }
 
+// The launch configuration of one call.
 struct GemmPlan {
   int tiles;
   Layout layout;
   LaunchShape shape;
 };
 
-// The blocks fill each multiprocessor's shared memory once, as nearly as they can. So each
-// multiprocessor gets the same work, and the next kernel's blocks start as these end.
+// Sizes the grid as one wave that fills each SM's shared memory as nearly as it can. So each SM
+// gets the same work, and the next kernel's blocks start as these end.
 GemmPlan MakePlan(const GemmFold& fold, const Device& device) {
   const Gemm& op = fold.gemm;
-  // Memory gives longer pieces of a row faster, which pays if that leaves enough blocks.
+  // Longer contiguous reads are faster, so a block takes two tiles if that leaves enough blocks.
   const bool is_wide =
       !fold.gate && !op.trans_b && op.width() >= 3 * kTileColumns * device.sm_count;
   const int rows = PaddedRows(op.rows()), tiles = fold.gate || is_wide ? 2 : 1;
@@ -44,7 +46,7 @@ GemmPlan MakePlan(const GemmFold& fold, const Device& device) {
         std::max(std::clamp(room / clusters, 1, 2), room * kUsablePercent / 100 / clusters);
     return std::min({splits, kMaxSplits, layout.panels});
   };
-  // Two blocks on a multiprocessor, or three if they fill it better and have room for a ring.
+  // Two blocks on an SM, or three if they fill it better and have room for a ring.
   const int blocks_per_sm = rows <= 16 && 2 * splits_for(3) > 3 * splits_for(2) ? 3 : 2;
   layout.splits = Divisor::Of(splits_for(blocks_per_sm));
 
@@ -106,7 +108,7 @@ bool Takes(const GemmFold& fold) {
                     NormBytes(op.rows(), CeilDiv(op.size_k(), kPanelK)) > kMaxNormBytes)) {
     return false;
   }
-  // TMA's boxes start on a packet.
+  // A TMA box must start on a multiple of 16 bytes.
   return !fold.gate || (op.trans_b || op.width() / 2 % kPacketK == 0);
 }
 

@@ -1,11 +1,12 @@
 // The one way to launch a kernel. Every kernel takes one struct of parameters.
 //
-// From sm_90 on, each kernel of a custom call but the first may start while earlier ones still run.
-// So every kernel begins with BeginKernel or EarlyReads::Begin, and waits for the one before:
+// From sm_90 on, every kernel of a custom call but the first uses programmatic dependent launch
+// (PDL), so it may start while earlier ones still run. Every kernel therefore begins with
+// BeginKernel or EarlyReads::Begin, and waits for the previous kernel:
 //   - before it writes to global memory;
 //   - before it reads anything that EarlyReads::Of has not cleared;
 //   - before it ends, in at least one block, so that waiting for it is waiting for all before it.
-// `__restrict__` and `__ldg` would let the compiler move a load above the wait.
+// Do not use `__restrict__` or `__ldg`, which would let the compiler move a load above the wait.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -72,8 +73,9 @@ __device__ __forceinline__ void BeginKernel() {
   ptx::WaitForPreviousKernel();
 }
 
-// Lets a kernel, and the later ones of its operator, read some operands before they wait. It goes
-// in the parameters, as `early`.
+// The permission for a kernel, and the later ones of its operator, to read some operands before
+// they wait for the previous kernel. It goes in the parameters, as `early`. Prefetching the next
+// kernel's weights to the L2 measured slower.
 struct EarlyReads {
   bool allowed;  // Whether no earlier operator of the call writes any of them.
 
@@ -103,20 +105,22 @@ bool ReadsEarly(const Params&, ...) {
   return false;
 }
 
+// The grid, block and shared memory sizes of a launch.
 struct LaunchShape {
   int64_t blocks;
   dim3 threads;
   int shared_bytes = 0;  // Dynamic. A kernel that has some has no static ones.
   unsigned blocks_y = 1;
   unsigned cluster_blocks = 1;  // More need sm_90.
-  // Asks for little shared memory, and so for a large L1, where loads into registers wait. Kernels
-  // that split the two alike can also share a multiprocessor sooner.
+  // Asks for a small shared memory carveout, and so for a large L1, which holds the loads in
+  // flight. Kernels with the same carveout can also run on one SM sooner. Leaving the GEMV's
+  // carveout to the driver measured slower.
   bool wants_l1 = false;
 };
 
 constexpr int kSharedPercentBesideL1 = 14;
 
-// What the driver keeps of a multiprocessor's shared memory for each block.
+// What the driver keeps of an SM's shared memory for each block.
 constexpr int kReservedSharedBytes = 1024;
 
 template <auto kKernel>

@@ -13,13 +13,14 @@ namespace infiniops::cuda {
 // Up to this many rows, a gemm's time is that of reading its weights.
 constexpr int kGemmMaxRows = 64;
 
+// The best element of a part of a row.
 struct ArgmaxCandidate {
   int64_t index;
   int32_t rank;
-  float mass;  // Of all that it has beaten or tied, and itself, with its own as 1.
+  float mass;  // The sum of exp(value - best value) over that part.
 };
 
-// How many blocks share one row: enough to fill a GPU, while each has 4,096 values to read.
+// How many blocks a row is split over: enough to fill a GPU, while each has 4,096 values to read.
 inline int ArgmaxSplits(int64_t rows, int64_t length) {
   constexpr int64_t kBlocksWanted = 1024, kMinValues = 4096;
   return std::max<int64_t>(
@@ -42,10 +43,11 @@ inline int64_t GroupSize(int64_t heads, int64_t kv_heads) {
   return kv_heads > 0 ? heads / kv_heads : 0;
 }
 
-// How decode attention cuts up a call. attention/decode.cuh explains the terms.
+// The division of a decode attention call into query tiles and shards. attention/decode.cuh
+// explains the terms.
 struct DecodePlan {
   static constexpr int kTileRows = 16;
-  // Two blocks on each of up to 256 multiprocessors. It bounds the workspace, whatever the table.
+  // Two blocks on each of up to 256 SMs. It bounds the workspace, whatever the block table's size.
   static constexpr int kMaxBlocks = 512;
 
   int rows = 0;         // Query rows of one KV head in one sequence: tokens times the group.
@@ -59,7 +61,7 @@ struct DecodePlan {
         row_tiles(Divisor::Of(CeilDiv(rows, kTileRows))),
         query_tiles(Divisor::Of(kv_heads * row_tiles.value)) {}
 
-  // As many as fill the GPU once, but at most `limit`, unless that is 0.
+  // As many shards as fill the GPU in one wave, but at most `limit`, unless that is 0.
   int Shards(int resident_blocks, int64_t limit = 0) const {
     const int wave =
         std::max(1, std::min(resident_blocks, kMaxBlocks) / std::max(query_tiles.value, 1));
@@ -68,7 +70,7 @@ struct DecodePlan {
 
   INFINIOPS_HOST_DEVICE int ShardRows() const { return query_tiles.value * tile_rows.value; }
 
-  // A share's first and last sequence may be partial.
+  // A shard's first and last sequence may be partial.
   int64_t PartialRows(int shards) const { return int64_t{2} * shards * ShardRows(); }
 
   // Partial outputs, then their log-sum-exps.
@@ -78,11 +80,11 @@ struct DecodePlan {
   }
 };
 
-// What bounds the tasks of Hopper's attention kernel. attention/hopper/kernel.cuh explains the
-// terms.
+// Upper bounds on the tasks and partial results of Hopper's attention kernel.
+// attention/hopper/kernel.cuh explains the terms.
 struct TaskBounds {
   static constexpr int kTaskBytes = 48, kHeaderBytes = 16;
-  // Partial results of all heads: about four for each multiprocessor.
+  // Partial results of all heads: about four for each SM.
   static constexpr int kMaxPartials = 512;
   // Fewer keys take less time than a merge does.
   static constexpr int kMinKeysToSplit = 1024, kMinSplitKeys = 256;
@@ -108,7 +110,7 @@ struct TaskBounds {
     const int64_t group = GroupSize(heads, kv_heads);
     const int64_t tiles = tokens * group / TileRows(head_size) + batch + 1;
     const int64_t rows = std::clamp<int64_t>(max_queries, 0, tokens) * group;
-    // Many tiles of one sequence, or of equal whole prompts, leave none to hold the GPU up.
+    // With many tiles of one sequence, or of equal whole prompts, no tile is worth splitting.
     const bool even =
         batch == 1 || (tokens == batch * std::min(max_queries, tokens) && max_keys == max_queries);
     const bool fills = even && batch * (rows / TileRows(head_size)) * kv_heads >= kMaxPartials / 2;
@@ -131,7 +133,8 @@ struct TaskBounds {
   }
 };
 
-// Which kernel takes a call of flash_attn_with_kvcache, and a workspace that does for either.
+// The choice of kernel for a call of flash_attn_with_kvcache, and a workspace size that is enough
+// for either kernel.
 struct KvcachePlan {
   DecodePlan decode;
   TaskBounds tasks;

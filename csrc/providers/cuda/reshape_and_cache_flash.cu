@@ -4,7 +4,8 @@
 namespace infiniops::cuda {
 namespace {
 
-// A thread stores `kWidth` elements of a token's key, and of its value.
+// The ForEach body of the cache write. A thread stores `kWidth` elements of a token's key, and of
+// its value.
 template <class T, class Cache, int kWidth>
 struct StoreToken {
   SlotArray<const T> key, value;

@@ -6,6 +6,7 @@ namespace {
 // The heads of `query`, followed by those of `key`.
 template <class T>
 struct Heads {
+  // The heads of one of the two operands.
   struct HeadArray {
     Rows<T> tokens;
     int64_t stride = 0;
@@ -40,7 +41,7 @@ __device__ __forceinline__ void LoadFloats(const Table* source, float (&values)[
   }
 }
 
-// A thread turns `kWidth` pairs of one head, which lie in two packets.
+// The ForEach body of RoPE. A thread rotates `kWidth` pairs of one head, which lie in two packets.
 template <class T, class Table, int kWidth>
 struct Rotate {
   Rows<const int32_t> positions;

@@ -1,5 +1,6 @@
-// The whole GPU sums up each chunk of logits. Then a block a row draws from those summaries, which
-// are all that a row with no filter needs.
+// Sampling in two kernels. The first uses the whole GPU to find the best token and the mass of each
+// chunk of logits. The second draws with one block for each row. Without top-k and top-p it needs
+// only those summaries to draw a chunk.
 #include "providers/cuda/plans.h"
 #include "providers/cuda/sample/row.cuh"
 
@@ -12,6 +13,7 @@ static_assert(sizeof(ChunkSummary) == kSampleSummaryBytes);
 
 constexpr int kSummaryWarps = 8;
 
+// The parameters of both kernels.
 template <class T>
 struct SampleParams {
   Rows<const T> logits;

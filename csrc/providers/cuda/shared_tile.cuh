@@ -7,10 +7,11 @@
 
 namespace infiniops::cuda {
 
-// Which channels a lane has, of Q and of the output: in each block of 8, a pair.
+// The channels of Q and of the output that a lane holds: one pair in each block of 8.
 //
-// Beside 16-bit keys, that is mma's own layout. From an fp8 row, ldmatrix gives a lane four
-// adjacent channels of each 16, and it is cheaper to let Q and the output follow than to move them.
+// With 16-bit keys, that is mma's own layout. From an fp8 row, ldmatrix gives a lane four adjacent
+// channels of each 16. It is cheaper to use that order for Q and the output than to shuffle the
+// keys.
 template <class Cache>
 struct ChannelOrder {
   static __device__ __forceinline__ int OfLane() {
@@ -22,8 +23,9 @@ struct ChannelOrder {
   static __device__ __forceinline__ int Of(int block) { return OfBlock(block) + OfLane(); }
 };
 
-// Rows of `kDim` channels, in chunks of 16 bytes. The chunks of a row are permuted by its number,
-// so that the eight rows that ldmatrix reads together lie in different banks.
+// A swizzled tile in shared memory. Rows of `kDim` channels, in chunks of 16 bytes. The chunks of a
+// row are permuted by its number, so that the eight rows that ldmatrix reads together lie in
+// different banks.
 template <class Element, int kDim>
 struct SharedTile {
   static constexpr int kRowBytes = kDim * sizeof(Element), kRowChunks = kRowBytes / kPacketBytes;

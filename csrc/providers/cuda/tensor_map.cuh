@@ -7,7 +7,9 @@
 
 namespace infiniops::cuda {
 
-// Axes are innermost first. What a box has outside the tensor arrives as zeros.
+// The description of a tensor that a TMA tensor map is made from. Axes are innermost first. The
+// part of a box that lies outside the tensor arrives as zeros. An L2 promotion of 256 bytes
+// measured slower than 128.
 struct TmaTensor {
   void* data;
   int64_t sizes[4];

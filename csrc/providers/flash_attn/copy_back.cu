@@ -5,6 +5,7 @@
 namespace infiniops::flash_attn {
 namespace {
 
+// The library's results, and the operator's outputs that they go to.
 struct CopyBackParams {
   const int32_t* kinds;
   const uint4* library_out;

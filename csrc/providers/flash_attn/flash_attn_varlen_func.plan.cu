@@ -5,6 +5,7 @@ namespace {
 
 constexpr int kLibraryTileRows = 64;
 
+// The caller's indices, and the arrays for the checked copies that the library gets.
 struct SafeVarlenIndices {
   PackedSequences sequences;
   AttentionMask mask;
@@ -14,7 +15,7 @@ struct SafeVarlenIndices {
   int32_t *query_bounds, *key_starts, *key_counts, *kinds;
 };
 
-// How many leading sequences have sound bounds. The whole block calls it.
+// How many leading sequences have valid bounds. The whole block calls it.
 __device__ int FindTail(const PackedSequences& all) {
   __shared__ int tail;
   if (threadIdx.x == 0) tail = all.batch;

@@ -5,6 +5,7 @@ namespace {
 
 constexpr int kMaxBlocksInYOrZ = 65535;
 
+// The caller's indices, and the arrays for the checked copies that the library gets.
 struct SafeKvcacheIndices {
   CachedSequences sequences;
   LayerIndex layer;
@@ -57,7 +58,8 @@ std::optional<FlashAttnWithKvcache> CallForStore(FlashAttnWithKvcache call, int6
   return call;
 }
 
-// Under a window too wide to limit anything, the library would turn all queries by one position.
+// Under a window too wide to limit anything, the library would rotate all queries by the same
+// position.
 void KeepQueriesAdvancing(FlashAttnWithKvcache& call, int64_t seqlen_k) {
   const bool advance = call.rotary_cos.present && call.q.shape[1] > 1 && call.query_position_step();
   if (advance && !Limits(call.window_left, seqlen_k) && !Limits(call.window_right, seqlen_k)) {

@@ -1,4 +1,4 @@
-// Launches the small kernels round the library's.
+// Launches the small kernels before and after the library's.
 #pragma once
 
 #include "providers/cuda/launch.cuh"

@@ -12,16 +12,19 @@
 
 namespace infiniops::flash_attn {
 
+// This provider's context: the CUDA provider's, with an allocator for index arrays.
 struct Context : cuda::Context {
   std::function<Tensor(const Shape&)> new_indices;  // int32, for as long as the call lasts.
 };
 
-// `cu_seqlens_k` only says where each sequence starts.
+// The arguments of one call of the library's varlen function. `cu_seqlens_k` only says where each
+// sequence starts.
 struct VarlenCall : FlashAttnVarlenFunc {
   Tensor key_counts;
 };
 
-// The calls are made in this order. One has no `out` if the library must make its own.
+// The library calls that make up one operator call, in the order that they are made. A call has no
+// `out` if the library must allocate its own.
 template <class Call>
 struct Plan {
   Tensor kinds;               // The SequenceKind of each query token.

@@ -1,9 +1,9 @@
 // What the two operators' plans have in common.
 //
 // The library's `seqlen_k` is the most keys that it expects: a cache's capacity, or `max_seqlen_k`.
-// It takes a window bound of `seqlen_k` or more for no limit, and no limit on one side for
-// `seqlen_k`. Both hold only if no sequence has more queries than that, so a plan never gives it a
-// smaller span.
+// It treats a window bound of `seqlen_k` or more as no limit, and replaces no limit on one side by
+// `seqlen_k`. Both are right only if no sequence has more than `seqlen_k` queries, so a plan never
+// passes a smaller value.
 #pragma once
 
 #include "providers/flash_attn/launch.cuh"
@@ -62,8 +62,9 @@ std::optional<Call> CallForLse(Call call, int64_t seqlen_k) {
   return call;
 }
 
-// Copies a block table, with page 0 for each entry that is out of range.
+// A block table and its checked copy, which has page 0 for each entry that is out of range.
 struct SafeTable {
+  // Whether a sequence uses, or writes to, a page that is out of range.
   struct BadPages {
     bool used = false, written = false;
   };

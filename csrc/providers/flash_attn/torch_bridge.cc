@@ -30,7 +30,8 @@ at::ScalarType ToTorch(DType dtype) {
   }
 }
 
-// An allocation costs the host over a microsecond, so one serves all the arrays of most calls.
+// A bump allocator for index arrays. An allocation costs the host over a microsecond, so one serves
+// all the arrays of most calls.
 class IndexArena {
  public:
   Tensor Take(const Shape& shape) {

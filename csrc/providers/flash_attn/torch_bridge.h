@@ -27,7 +27,8 @@ inline Mutable WrapIfPresent(const Tensor& tensor) {
   return tensor.present ? Mutable(Wrap(tensor)) : std::nullopt;
 }
 
-// A causal mask is passed as PyTorch's callers pass it, since that picks the library's kernel.
+// A mask as the library takes it. A causal mask is passed as PyTorch's callers pass it, since that
+// picks the library's kernel.
 struct Window {
   bool causal;
   int left, right;

@@ -8,17 +8,19 @@
 
 namespace infiniops::cpu {
 
-// The same rows of some KV heads, within one sequence.
+// A range of query rows of one sequence, for a range of KV heads.
 struct Tile {
   const AttentionSequence* sequence;
   int first_row, rows, first_head, heads;
 };
 
+// The keys from `first` up to `end`.
 struct KeyRange {
   int first, end;
 };
 
-// A tile's sums over some keys, head after head. Each key is weighted by exp(score - largest).
+// The online softmax state and the unnormalised output of a tile over some of its keys, stored head
+// after head. Each key is weighted by exp(score - row_max).
 struct PartialTile {
   std::vector<float> row_max, row_sum;
   std::vector<Chunk> outs;
@@ -32,9 +34,11 @@ struct PartialTile {
   void Poison() { std::fill(row_sum.begin(), row_sum.end(), kNan); }
 };
 
-// What scores are measured from. While no key is visible, 0 keeps their weights from being NaN.
+// What to subtract from scores before Exp. While a row has seen no key its maximum is -inf, which
+// would make the weights NaN, so 0 is used.
 inline Floats Shift(Floats row_max) { return Select(row_max == -kInfinity, Floats{}, row_max); }
 
+// The operands and options of one attention call, as the kernels read and write them.
 class AttentionCall {
  public:
   const int head_size, chunks, kv_heads, group;
@@ -86,7 +90,7 @@ class AttentionCall {
     return scoring.slopes ? scoring.Slope(tile.sequence->index, HeadOf(tile, kv_head, row)) : 0;
   }
 
-  // Scaled, so that its product with a stored key is a score.
+  // Loads a query row, scaled so that its product with a stored key is a score.
   void LoadQuery(const Tile& tile, int kv_head, int row, Chunk* query) const {
     const float scale = scoring.scale * scoring.k_scale[kv_head];
     DispatchFloat(dtype_, [&](auto element) {
@@ -96,7 +100,7 @@ class AttentionCall {
     for (int i = 0; i < chunks; ++i) query[i] *= Splat(scale);
   }
 
-  // Caps, biases and masks. The lanes may be keys, or rows.
+  // Applies softcap, ALiBi and the mask. The SIMD lanes may hold either keys or rows.
   Floats Adjust(Floats scores, Ints keys, Ints positions, Ints first, Ints end,
                 Floats slopes) const {
     if (scoring.softcap != 0) scores = scoring.softcap * Tanh(scores / scoring.softcap);

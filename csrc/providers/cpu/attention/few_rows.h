@@ -1,7 +1,8 @@
-// Attention for few rows, as in decoding: K and V stream from memory, with channels in the lanes.
+// Decode attention. K and V stream from memory, and the SIMD lanes hold a head's channels.
 //
-// A slot's heads lie side by side, so a tile has them all. A block of keys is cut into parts, and
-// one key of each is read together: a softmax does not mind the order.
+// The heads of a cache slot are adjacent in memory, so one tile takes all the KV heads. A block of
+// keys is divided into kStreams parts, and one key of each part is read at a time, which keeps
+// several memory streams busy. The softmax does not depend on the order of the keys.
 #pragma once
 
 #include "providers/cpu/attention/call.h"
@@ -12,7 +13,7 @@ namespace infiniops::cpu {
 
 constexpr int kFewRows = 8;
 
-// `T` is the type of K and V.
+// The kernel for a tile of up to kFewRows rows. `T` is the type of K and V.
 template <class T>
 class FewRows {
  public:
@@ -38,7 +39,7 @@ class FewRows {
       });
       for (size_t index = 0; index < sums_.row_sum.size(); ++index) UpdateSoftmax(index);
       ForEachStep([&](int place, int head, int index, auto rows) {
-        int real = kStreams;  // Even with no weight, a spare infinity would make NaN.
+        int real = kStreams;  // Skips the padding: 0 times an infinity in V would be NaN.
         while (keys_[place + real - 1] == kNoKey) --real;
         AddWeightedStreams<rows>(scores_[index].of_keys + place, kBlockKeys,
                                  streams_ + places_ + place, real,
@@ -52,11 +53,13 @@ class FewRows {
  private:
   static constexpr int kBlockKeys = 256, kNoKey = -1;
 
+  // One row's scores for a block of keys.
   struct alignas(Floats) Scores {
     float of_keys[kBlockKeys];
   };
 
-  // False if a page is out of range. Spare places repeat the last key's slot.
+  // Looks up the slots of a block of keys, and returns false if a page is out of range. The block
+  // is padded with the last key's slot.
   bool FindBlock(int first, int count) {
     const int part = CeilDiv(count, kStreams);
     places_ = part * kStreams;
@@ -86,7 +89,7 @@ class FewRows {
     }
   }
 
-  // Turns a row's scores into weights, and rescales its sums to match.
+  // One step of the online softmax: replaces a row's scores by weights, and rescales its sums.
   void UpdateSoftmax(int index) {
     float* const scores = scores_[index].of_keys;
     const int row = index % tile_.rows, padded = RoundUp(places_, kLanes);

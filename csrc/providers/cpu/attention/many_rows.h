@@ -1,7 +1,8 @@
-// Attention for many rows of one KV head, as in a prompt.
+// Prefill attention, for many query rows of one KV head.
 //
-// The lanes hold rows, and each element of K and V is broadcast. So neither is transposed, and the
-// softmax never sums across lanes. A block of keys is widened once for all of the tile's rows.
+// The SIMD lanes hold rows, and each element of K and V is broadcast. So neither is transposed, and
+// the softmax never sums across lanes. A block of keys is converted to float32 once for all of the
+// tile's rows.
 #pragma once
 
 #include "providers/cpu/attention/call.h"
@@ -12,6 +13,7 @@ namespace infiniops::cpu {
 
 constexpr int kManyRows = 192;
 
+// The kernel for a tile of up to kManyRows rows.
 class ManyRows {
  public:
   ManyRows(const AttentionCall& call, const Tile& tile, PartialTile& sums)
@@ -40,13 +42,15 @@ class ManyRows {
  private:
   static constexpr int kBlockKeys = 64, kTileBands = 3, kScalars = kRegisters / 4;
 
-  // As many rows as there are lanes. Past the edge, the last row again.
+  // The state of kLanes query rows, one in each SIMD lane. Lanes past the tile's end repeat its
+  // last row.
   struct Band {
     Ints positions, first_keys, end_keys;
     Floats slopes, row_max, row_sum;
   };
 
-  // One size for any head makes the offsets constants. The spare chunk spreads them over the cache.
+  // One key or value in float32. It has the same size for every head size, which makes the offsets
+  // constants. The extra chunk spreads the rows over the cache's sets.
   struct WidenedRow {
     Chunk chunks[kMaxHeadSize / kChunkSize + 1];
   };
@@ -81,7 +85,8 @@ class ManyRows {
     }
   }
 
-  // Keys, then values. False if a page is out of range.
+  // Converts a block's keys, and then its values, to float32. Returns false if a page is out of
+  // range.
   bool WidenBlock(int first, int count) {
     return DispatchCache(call_.cache_dtype, [&](auto element) {
       using T = decltype(element);
@@ -135,7 +140,8 @@ class ManyRows {
     }
   }
 
-  // Turns scores into weights. Returns what the band's earlier sums must be multiplied by.
+  // One step of the online softmax: replaces scores by weights. Returns what the band's earlier
+  // sums must be multiplied by.
   Floats UpdateSoftmax(Band& band, int first_key, int count, Floats* scores) const {
     const bool sees_all =
         band.first_keys[kLanes - 1] <= first_key && first_key + count <= band.end_keys[0];
@@ -167,7 +173,7 @@ class ManyRows {
   std::vector<Band> bands_;
   const Scratch<Floats> queries_;  // By band, then channel.
   std::vector<Floats> outs_;
-  const Scratch<WidenedRow> block_;  // Also where a band's rows are turned.
+  const Scratch<WidenedRow> block_;  // Also the buffer for transposing a band's rows.
 };
 
 }  // namespace infiniops::cpu

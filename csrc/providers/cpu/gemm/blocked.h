@@ -1,9 +1,10 @@
-// Many rows times [out, in] weights: a band of rows meets a panel of columns in registers.
+// gemm for many rows and [out, in] weights. The microkernel multiplies a band of kLanes rows by a
+// panel of kPanelColumns columns, with the sums in registers.
 //
-// A vector has several rows of activations, a few steps of each, and those steps' weights are
-// repeated across it. So only the activations and the results are transposed. The far larger
-// weights are just widened, by the first band that uses them. As in streamed.h, a panel's columns
-// lie far apart.
+// A vector of packed activations holds kSteps consecutive values along K for each of several rows,
+// and the kSteps matching weights are broadcast across it. So only the activations and the results
+// are transposed. The far larger weights are only converted to float32, by the first band that uses
+// them. A panel's columns lie far apart in memory, for the reason given in streamed.h.
 #pragma once
 
 #include "providers/cpu/gemm/factors.h"
@@ -11,6 +12,7 @@
 
 namespace infiniops::cpu {
 
+// The cache-blocked gemm kernel.
 template <class T>
 class BlockedGemm {
  public:
@@ -37,19 +39,22 @@ class BlockedGemm {
   static constexpr int kSteps = kRegisters / 8, kPanelColumns = 6;
   static constexpr int kStripColumns = 48;  // Whole panels, and whole vectors.
   static constexpr int kBlockRows = 16 * kLanes, kMaxColumns = 8 * kStripColumns;
-  // A slab is as much of the depth as lets a block's activations stay in the L2 cache.
+  // K is divided into blocks that are short enough for a block's activations to stay in the L2
+  // cache.
   static constexpr int kKBlockElements = 384 * kBlockRows, kMaxKBlock = 2048;
-  static constexpr int kStreamBytesAhead = 256;  // A lone band has no time to wait a whole panel.
+  static constexpr int kStreamBytesAhead = 256;  // One band is too quick to prefetch a panel ahead.
   static constexpr int kVectors = Factors<T>::kVectors;
 
+  // A band's packed activations, for one chunk of K.
   struct BandChunk {
     Floats steps[kVectors * kLanes];
   };
+  // A panel's converted weights, for one chunk of K.
   struct PanelChunk {
     Floats columns[kPanelColumns][kVectors];
   };
 
-  // Within one slab.
+  // The weights of kPanelColumns columns, within one block of K.
   struct Panel {
     const T* rows[kPanelColumns];
     int64_t size_k, bytes_ahead;
@@ -109,7 +114,8 @@ class BlockedGemm {
       StoreBand(matrix, (first_band + band) * kLanes, first_column, columns, &sums[band * padded]);
   }
 
-  // The bands take turns to prefetch the next panel, so that memory is read at an even pace.
+  // The microkernel. Each band prefetches a part of the next panel, so that memory is read at an
+  // even pace.
   template <bool kUnpacks>
   static void MultiplyTile(const BandChunk* activations, const Panel& panel, int until_prefetch,
                            Floats* totals) {

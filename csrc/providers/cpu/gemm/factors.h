@@ -5,6 +5,7 @@
 
 namespace infiniops::cpu {
 
+// The multiply-add of the blocked gemm, for elements of type `T`.
 template <class T>
 struct Factors {
   static constexpr int kVectors = 2;
@@ -19,7 +20,9 @@ struct Factors {
 
 #ifdef __AVX512BF16__
 
-// A factor is a pair of elements, and one instruction adds both products.
+// A factor is a pair of elements, and one vdpbf16ps adds both products. Only AMD CPUs choose this
+// build, since on Zen 5 the instruction has twice float32's rate. On an Intel Emerald Rapids,
+// prefill with it runs at two thirds of the speed.
 template <>
 struct Factors<BFloat16> {
   static constexpr int kVectors = 1;

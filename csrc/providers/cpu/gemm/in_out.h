@@ -1,10 +1,12 @@
-// Any rows times [in, out] weights: each row of results is a weighted sum of the weights' rows.
+// gemm for any number of rows and [in, out] weights: each row of results is a weighted sum of the
+// weights' rows.
 #pragma once
 
 #include "providers/cpu/gemm/problem.h"
 
 namespace infiniops::cpu {
 
+// The gemm kernel for [in, out] weights.
 template <class T>
 class InOutGemm {
  public:
@@ -33,7 +35,8 @@ class InOutGemm {
   void Multiply(int64_t matrix, int64_t first_row, int64_t first_column, int columns) const {
     const int rows = std::min(kBlockRows, p_.rows - first_row);
     const int chunks = CeilDiv(columns, kChunkSize);
-    // Few rows wait for memory, and many for their sums to be loaded and stored.
+    // With few rows the limit is reading the weights. With many, it is loading and storing the
+    // sums, so each pass takes more of K.
     const int steps = rows <= 16 ? kMaxSteps / 2 : kMaxSteps;
     const float* const activations =
         activations_.get() + (matrix * p_.rows + first_row) * p_.size_k;

@@ -1,4 +1,7 @@
 // What gemm's kernels share: where the operands' rows are, and how sums become results.
+//
+// The CPU provider has its own gemm because XLA:CPU's bfloat16 dot reads weights far below the
+// memory's bandwidth.
 #pragma once
 
 #include <vector>
@@ -10,7 +13,7 @@
 
 namespace infiniops::cpu {
 
-// `matrices` products of [rows, depth] and [depth, width].
+// The sizes and operands of one gemm call: `matrices` products of [rows, K] by [K, width].
 template <class T>
 class GemmProblem {
  public:
@@ -34,7 +37,7 @@ class GemmProblem {
 
   const T* Weights(int64_t matrix) const { return weights_[first_matrix_ + matrix]; }
 
-  // A row of activations, side by side: in `spare`, unless they already are.
+  // Returns a row of activations as a contiguous array. A strided row is first copied to `spare`.
   const T* Activations(int64_t matrix, int64_t row, T* spare) const {
     const T* source = activations_[matrix * rows + row];
     if (activation_step_ == 1) return source;
@@ -78,8 +81,9 @@ class GemmProblem {
   const Rows<char> outs_;
 };
 
-// Shares out the columns of several groups, `unit` at a time, each at that `cost`. Calls
-// `body(group, first_column, columns)` on at most `most` of them, a multiple of `unit`.
+// Divides the columns of several groups among the threads, in multiples of `unit`. Each column has
+// that `cost`. Calls `body(group, first_column, columns)` with at most `most` columns, which is a
+// multiple of `unit`.
 template <class Body>
 Status ForEachColumnRange(const Context& context, int64_t groups, int64_t width, int unit, int most,
                           int64_t cost, Body body) {

@@ -1,17 +1,20 @@
-// Few rows times [out, in] weights: dot products, straight from memory.
+// gemm for few rows and [out, in] weights, as dot products that read the weights straight from
+// memory.
 //
-// The hardware follows one stream in a page, so neighbouring rows of weights are not read together.
-// A thread cuts its stretch of rows into parts, and takes one of each.
+// The hardware prefetcher follows one stream in each memory page, and one stream gets only three
+// quarters of the bandwidth. So a thread divides its range of weight rows into kStreams parts, and
+// reads one row of each part at a time.
 #pragma once
 
 #include "providers/cpu/gemm/problem.h"
 
 namespace infiniops::cpu {
 
+// The gemm kernel for decoding.
 template <class T>
 class StreamedGemm {
  public:
-  // With more, a band of the blocked kernel is faster, spare lanes and all.
+  // With more rows the blocked kernel is faster, even with some of its SIMD lanes unused.
   static constexpr int kMaxRows = std::max(4, kLanes * 5 / 8);
 
   explicit StreamedGemm(const GemmProblem<T>& problem)

@@ -1,7 +1,8 @@
-// Two vectors of elements, in the order that is cheapest to widen.
+// Loads two vectors of elements at a time, in the order that is cheapest to convert to float32.
 //
-// For bfloat16 that is the even elements and then the odd ones: a shift and a mask, where the plain
-// order takes twice as many instructions. A sum of products does not mind, if both sides agree.
+// For bfloat16 that is the even elements and then the odd ones. It takes a shift and a mask, where
+// the plain order takes twice as many instructions. A dot product does not depend on the order, as
+// long as both operands have the same one.
 #pragma once
 
 #include <algorithm>
@@ -16,6 +17,7 @@ constexpr int kChunkSize = 2 * kLanes;
 template <class T>
 constexpr bool kEvensFirst = std::is_same_v<T, BFloat16>;
 
+// Two vectors of floats.
 struct Chunk {
   Floats halves[2];
 
@@ -33,7 +35,7 @@ INFINIOPS_INLINE inline Words LoadPairs(const BFloat16* source, int count) {
   return pairs;
 }
 
-// Past `count`, it has zeros.
+// Elements past `count` load as zeros.
 template <class T>
 INFINIOPS_INLINE inline Chunk LoadChunk(const T* source, int count = kChunkSize) {
   if constexpr (kEvensFirst<T>) {
@@ -53,7 +55,7 @@ constexpr int kLineBytes = 64;
 template <class T>
 constexpr int kChunksPerLine = std::max<int>(1, kLineBytes / (kChunkSize * sizeof(T)));
 
-// Into the L2 cache.
+// Prefetches into the L2 cache.
 template <class T>
 INFINIOPS_INLINE inline void PrefetchChunk(uintptr_t chunk) {
   for (unsigned line = 0; line < kChunkSize * sizeof(T); line += kLineBytes)
@@ -61,7 +63,7 @@ INFINIOPS_INLINE inline void PrefetchChunk(uintptr_t chunk) {
   asm volatile("");  // Or GCC may find that a caller has no effect, and drop the call.
 }
 
-// Floats in the plain order, as if they had been loaded as `T`.
+// Reorders floats from the plain order, as if they had been loaded as `T`.
 template <class T>
 inline Chunk InChunkOrder(Chunk plain) {
   if constexpr (!kEvensFirst<T>) return plain;
@@ -84,7 +86,7 @@ INFINIOPS_INLINE inline void ForEachChunk(int64_t size, Body body) {
   if (const int rest = size % kChunkSize; rest > 0) body(whole, rest);
 }
 
-// In the plain order, with zeros to the end of the last chunk.
+// Converts to float32 in the plain order, with zeros to the end of the last chunk.
 template <class T>
 INFINIOPS_INLINE inline void WidenPlainly(const T* source, int64_t size, Chunk* target) {
   ForEachChunk(size, [&](int64_t index, int count) INFINIOPS_INLINE {

@@ -8,9 +8,11 @@
 
 namespace infiniops::cpu {
 
+// A float16 value.
 struct Half {
   uint16_t bits;
 };
+// A bfloat16 value.
 struct BFloat16 {
   uint16_t bits;
 };
@@ -41,7 +43,7 @@ inline Floats Load(const float* source) {
   return v;
 }
 
-// 2 or 4 floats, again and again.
+// Broadcasts 2 or 4 floats across a vector.
 template <int kCount>
 inline Floats LoadRepeated(const float* source) {
   if constexpr (kCount == kLanes) return Load(source);

@@ -5,6 +5,7 @@
 
 namespace infiniops::cpu {
 
+// An fp8 value, and the constants of its format.
 template <int kMantissaBitsValue, uint32_t kLargestBitsValue>
 struct Float8 {
   static constexpr int kMantissaBits = kMantissaBitsValue, kDroppedBits = 23 - kMantissaBits;

@@ -22,7 +22,7 @@ INFINIOPS_INLINE inline Floats Shuffle(Floats a, Floats b) {
   return Shuffle<kSource>(a, b, std::make_integer_sequence<int, kLanes>());
 }
 
-// In blocks of `kSize` lanes: the even or the odd ones, from each vector in turn.
+// Interleaves the even, or the odd, blocks of `kSize` lanes of two vectors.
 template <int kSize, bool kOdd>
 constexpr int InterleaveBlocks(int lane) {
   return (lane & ~kSize) + kOdd * kSize + (lane & kSize ? kLanes : 0);
@@ -55,7 +55,7 @@ INFINIOPS_INLINE inline void ExchangeDownTo(Floats (&rows)[kLanes]) {
   if constexpr (kSize > kMinSize) ExchangeDownTo<kSize / 2, kMinSize>(rows);
 }
 
-// Of a square of as many vectors as there are lanes. Squares of `kBlock` lanes move whole.
+// Transposes a kLanes x kLanes matrix. Squares of `kBlock` x `kBlock` move as a whole.
 template <int kBlock = 1>
 inline void Transpose(const Floats* source, int64_t source_stride, Floats* target,
                       int64_t target_stride) {
@@ -67,8 +67,8 @@ inline void Transpose(const Floats* source, int64_t source_stride, Floats* targe
   for (int i = 0; i < kLanes; ++i) target[i * target_stride] = rows[i];
 }
 
-// Lane i is the sum of the `kCount` lanes round it in `vectors[i % kCount]`. That takes three
-// instructions a vector.
+// Horizontal sums. Lane i of the result is the sum of the aligned group of `kCount` lanes that
+// contains lane i, in `vectors[i % kCount]`. That takes three instructions a vector.
 template <int kCount = kLanes>
 INFINIOPS_INLINE inline Floats Sums(const Floats* vectors) {
   if constexpr (kCount == 1) {

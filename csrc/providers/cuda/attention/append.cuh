@@ -1,4 +1,5 @@
-// Stores new tokens and turns queries ahead of a kernel that only reads.
+// Appends new tokens to the cache and applies RoPE to the queries, ahead of an attention kernel
+// that only reads.
 #pragma once
 
 #include "providers/cuda/attention/decode_caches.cuh"
@@ -7,7 +8,8 @@
 
 namespace infiniops::cuda::attention {
 
-// A row is a sequence's new token, or after those, its query token. A column is a packet.
+// The ForEach body of the append. Each sequence has a row for each new token, and then one for each
+// query token. A column is a packet of one head.
 template <class T, class Cache>
 struct AppendBody {
   CachedSequences sequences;

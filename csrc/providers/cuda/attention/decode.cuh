@@ -1,12 +1,13 @@
-// Attention for a few queries on a long cache, from sm_80 on. The time is that of reading K and V.
+// Decode attention for sm_80 and later: split-KV (flash-decoding) with a Stream-K schedule. It is
+// bound by the time to read K and V.
 //
-//   lane    16 query rows of one KV head. Ordinary decode has one lane a KV head.
-//   share   an even part of the keys that the whole batch sees, which may span sequences.
-//   piece   what one share has of one sequence.
+//   query tile   up to 16 query rows of one KV head. Ordinary decode has one for each KV head.
+//   shard        an equal part of the whole batch's keys. It may cover several sequences.
+//   split        the keys of one sequence that lie in one shard.
 //
-// A block takes one share for one lane. Neighbouring blocks are the lanes of a share, so they read
-// the same pages at about the same time. A whole sequence goes straight to the output; the pieces
-// of any other go to the workspace, for DecodeMergeKernel.
+// Each block takes one shard for one query tile. Neighbouring blocks have the same shard, so they
+// read the same pages at about the same time. A sequence that lies wholly in one shard is written
+// straight to the output. The splits of any other go to the workspace, for DecodeMergeKernel.
 #pragma once
 
 #include "providers/cuda/attention/decode_block.cuh"
@@ -42,7 +43,7 @@ Status LaunchDecode(const FlashAttnWithKvcache& op, const AttentionFold* fold,
   const DecodePlan plan(queries, heads, kv_heads);
   INFINIOPS_TRY(ExpectWorkspace(context, plan.WorkspaceBytes(head_size)));
 
-  // One wave.
+  // The grid is one wave of blocks.
   const Device& device = context.device;
   const int resident =
       device.sm_count *
@@ -83,13 +84,13 @@ Status LaunchDecode(const FlashAttnWithKvcache& op, const AttentionFold* fold,
 
   LaunchShape merge{CeilDiv(plan.ShardRows() * head_size / 4, kMergeThreads), dim3(kMergeThreads)};
   merge.blocks_y = shards - 1;
-  merge.wants_l1 = sharding.splits_freely;  // As the one-row gemm that is likely to follow.
+  merge.wants_l1 = sharding.splits_freely;  // To match the GEMV that is likely to follow.
   return Launch<DecodeMergeKernel<T, Tile::kKeys>>(
       context, merge,
       DecodeMergeParams<T>{sharding, plan, outputs, workspace, Divisor::Of(head_size / 4)});
 }
 
-// `fold` is null, or has `op`.
+// `fold` is null, or the fold that `op` belongs to.
 template <bool kFloat8>
 Status Decode(const FlashAttnWithKvcache& op, const AttentionFold* fold, const Context& context) {
   const auto launch = [&](auto type, auto cache, auto dim) {

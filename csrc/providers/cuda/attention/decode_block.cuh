@@ -1,8 +1,9 @@
-// One block's work on its share. decode.cuh explains the terms.
+// The main loop of decode attention. decode.cuh explains the terms.
 //
-// Each warp takes its part of every tile through its own ring of shared memory, and meets the
-// others only between pieces. A short call's time is mostly that of the instructions before the
-// first read and after the last, so both stretches are kept short.
+// Each warp streams its part of every tile of keys through its own ring buffer in shared memory,
+// and the warps synchronise only between splits. Most of a short call's time goes to the
+// instructions before the first load and after the last, so the prologue and the epilogue are kept
+// short.
 #pragma once
 
 #include "providers/cuda/attention/decode_loader.cuh"
@@ -10,6 +11,7 @@
 
 namespace infiniops::cuda::attention {
 
+// One thread block's work on its shard.
 template <class T, class Tile>
 struct DecodeBlock {
   using Cache = typename Tile::Cache;
@@ -28,7 +30,7 @@ struct DecodeBlock {
     const Shared ring =
         Shared{ptx::SharedAddress(ptx::DynamicShared())}.Skip(warp * Tile::kRingRows);
     DecodeLoader<T, Tile> loader(params, shard, rows, layer);
-    unsigned poisoned_stages = 0;  // A bit for each, the next to be read lowest.
+    unsigned poisoned_stages = 0;  // One bit a stage. The lowest is the next to be read.
 #pragma unroll 1
     for (int stage = 0; stage < Tile::kStages; ++stage) {
       poisoned_stages |= loader.Fill(ring.Skip(2 * Tile::kWarpKeys * stage)) << stage;
@@ -45,7 +47,7 @@ struct DecodeBlock {
         return QueryScoring{AttentionMask::Position(params.q.Token(row), tokens, keys),
                             params.scoring.Slope(split.index, params.q.Head(rows.kv_head, row))};
       };
-      // Every row sees all the keys of a part that starts between these.
+      // A warp's keys need no mask if the first of them lies between these two.
       const int first_plain = scoring.FirstKey(keys - 1),
                 last_plain = scoring.EndKey(keys - tokens) - Tile::kWarpKeys;
 
@@ -87,7 +89,8 @@ struct DecodeBlock {
     const int packet = threadIdx.x % kPackets;
     const bool is_read =
         packet * kPacketChannels < params.head_size && split.sequence.kind == SequenceKind::kNormal;
-    // The warp that has the new token gets the last rows, so that the two load side by side.
+    // The warp that has the new token gets the last rows, so that the token and the queries load in
+    // parallel.
     const int busy_warp = (split.sequence.cached_keys - split.sequence.first_key) / Tile::kWarpKeys;
     const unsigned thread = (threadIdx.x - (busy_warp + 1) * kWarpSize) % Tile::kThreads;
 #pragma unroll 1
@@ -140,7 +143,7 @@ struct DecodeBlock {
     }
   }
 
-  // Joins the warps' results, four channels a thread.
+  // Merges the warps' results. Each thread takes four channels.
   __device__ __forceinline__ void MergeWarps(const DecodeSplit& split) const {
     constexpr int kColumns = Tile::kDim / 4;
     const int channel = threadIdx.x % kColumns * 4;

@@ -1,4 +1,4 @@
-// The caches of a decode call, its new tokens, and the tables that turn its queries and new keys.
+// The caches of a decode call, its new tokens, and the RoPE tables for its queries and new keys.
 #pragma once
 
 #include "providers/cuda/attention/folded_heads.cuh"
@@ -6,6 +6,7 @@
 
 namespace infiniops::cuda::attention {
 
+// The operands `rotary_cos` and `rotary_sin`, and how they are applied.
 template <class T>
 struct RotaryTables {
   using Values = Packet<T, kPacketChannels>;
@@ -27,7 +28,8 @@ struct RotaryTables {
             op.query_position_step()};
   }
 
-  // One packet of `head`, turned. Partners are read one by one, since they may lie anywhere.
+  // Returns one packet of `head` after RoPE. The other channel of each pair is loaded on its own,
+  // since it may lie anywhere in the head.
   __device__ __forceinline__ Values Rotated(const T* head, int packet, int position) const {
     Values values = Values::Load(head, packet);
     if (packet * kPacketChannels >= 2 * pairs) return values;
@@ -60,10 +62,11 @@ struct RotaryTables {
   }
 };
 
+// The K and V caches, and the new tokens to append to them.
 template <class T, class Cache>
 struct DecodeCaches {
   SlotArray<Cache> k, v;
-  SlotArray<T> new_k, new_v;  // With the sequence in the layer's place.
+  SlotArray<T> new_k, new_v;  // Their layer index is the sequence.
   RotaryTables<T> rotary;
 
   static DecodeCaches Of(const FlashAttnWithKvcache& op) {
@@ -72,6 +75,7 @@ struct DecodeCaches {
             SlotArray<T>::Of(op.v, true), RotaryTables<T>::Of(op)};
   }
 
+  // One packet of a token's key and one of its value, in the cache's dtype.
   struct StoredToken {
     Packet<Cache, kPacketChannels> k, v;
   };

@@ -1,11 +1,13 @@
-// Brings one warp's part of each tile of a share to shared memory. It runs ahead of the warp's
-// arithmetic, and on into the next sequence, so that the reads never pause.
+// The producer side of decode attention. decode.cuh explains the terms.
 #pragma once
 
 #include "providers/cuda/attention/decode_params.cuh"
 
 namespace infiniops::cuda::attention {
 
+// The loader of one warp, which copies that warp's part of each tile of K and V to shared memory
+// with cp.async. It runs ahead of the warp's arithmetic, and continues into the next sequence, so
+// the loads never pause.
 template <class T, class Tile>
 class DecodeLoader {
   using Cache = typename Tile::Cache;
@@ -34,7 +36,7 @@ class DecodeLoader {
     }
     const TileCursor at = cursor_;
     const int lane_key = at.LaneKey(), slot = Slots().Slot(lane_key, page_);
-    // What these copies would keep waiting goes out ahead of them.
+    // The next page lookup goes first, or it would wait several microseconds behind these copies.
     Advance();
     const bool is_read = lane_key < at.keys && slot != SequenceSlots::kBad;
     if (at.key < at.keys) {
@@ -51,7 +53,7 @@ class DecodeLoader {
   __device__ __forceinline__ void NoteWait() { has_waited_ = true; }
 
  private:
-  // This warp's part of a tile.
+  // The position of this warp's part of a tile.
   struct TileCursor {
     int key, sequence, keys, cached_keys;
 
@@ -77,7 +79,7 @@ class DecodeLoader {
     if (begins_split && (params_.prefetches_queries || has_waited_)) PrefetchQueries();
   }
 
-  // Later, they would queue behind all the keys that are under way.
+  // Requested any later, the queries would wait behind all the keys that are in flight.
   __device__ __forceinline__ void PrefetchQueries() {
     constexpr int kSectorChannels = 32 / sizeof(T), kRowSectors = Tile::kDim / kSectorChannels;
     sink_ = sink_ + 1 == Tile::kSinks ? 0 : sink_ + 1;
@@ -95,9 +97,9 @@ class DecodeLoader {
     }
   }
 
-  // Puts the new tokens among these keys in shared memory, as they are stored, so that nobody waits
-  // for the cache. A KV head's first lane stores them there too. Lane l has key l's slot if it is
-  // new.
+  // Applies RoPE to the new tokens among these keys, and writes them straight to shared memory in
+  // the cache's dtype, so that no warp has to read them back from the cache. The first query tile
+  // of each KV head also writes them to the cache. If key l is new, lane l has its slot.
   __device__ __forceinline__ void Append(const TileCursor& at, int lane_slot, Shared keys) const {
     using StoredToken = typename DecodeCaches<T, Cache>::StoredToken;
     constexpr int kPackets = Tile::kDim / kPacketChannels, kRowsAtOnce = kWarpSize / kPackets;
@@ -141,7 +143,7 @@ class DecodeLoader {
   const HeadSlots<Cache> k_, v_;
   typename Tile::Shard shard_;
 
-  // The next tile, and its piece.
+  // The next tile, and its split.
   TileCursor cursor_ = {};
   int tiles_ = 0, first_slot_ = 0;
   unsigned page_;

@@ -1,4 +1,10 @@
-// Joins the pieces of the sequences that several decode blocks shared.
+// The second kernel of split-KV decode attention. It merges the splits of the sequences that lie in
+// more than one shard.
+//
+// On Hopper it starts beside the decode kernel, and computes its addresses before it waits. In a
+// test with a decode kernel that only reads, that was faster than merging in the same launch, after
+// flags or after a grid-wide barrier. Merging within a cluster was faster only on the shortest
+// call, by 0.3 us, and cannot adapt to ragged lengths.
 #pragma once
 
 #include "providers/cuda/attention/decode_shard.cuh"
@@ -7,10 +13,11 @@
 
 namespace infiniops::cuda::attention {
 
-// Where blocks leave partial results for the merge kernel. All null if no sequence can be split.
+// The partial results that the decode kernel leaves for the merge kernel. Its pointers are null if
+// no sequence can be split.
 struct DecodeWorkspace {
-  float* outputs;  // [shares, lanes, 2, tile_rows, head_size]
-  float* lses;     // [shares, lanes, 2, tile_rows]
+  float* outputs;  // [shards, query_tiles, 2, tile_rows, head_size]
+  float* lses;     // [shards, query_tiles, 2, tile_rows]
   int tile_rows, head_size;
 
   static DecodeWorkspace Of(const Tensor& bytes, const DecodePlan& plan, int shards,
@@ -20,7 +27,7 @@ struct DecodeWorkspace {
             head_size};
   }
 
-  // A block may hold the first piece of one sequence, and a later piece of another.
+  // A block may hold the first split of one sequence, and a later split of another.
   __device__ __forceinline__ PartialPlace At(int block, bool first_split, int row,
                                              int channel) const {
     const unsigned index = (2 * block + first_split) * tile_rows + row;
@@ -28,7 +35,7 @@ struct DecodeWorkspace {
   }
 };
 
-// The query rows of a lane.
+// The KV head and the query rows of one block.
 struct QueryTile {
   int kv_head, first, count;
 
@@ -39,6 +46,7 @@ struct QueryTile {
   }
 };
 
+// The parameters of DecodeMergeKernel.
 template <class T>
 struct DecodeMergeParams {
   KeySharding sharding;
@@ -50,15 +58,15 @@ struct DecodeMergeParams {
 
 constexpr int kMergeThreads = 128;
 
-// blockIdx.y is a border between shares. A sequence in many pieces crosses many, and their blocks
-// divide its columns, so that several lanes can divide each column's pieces. All that is worked out
-// while the decode kernel still runs.
+// blockIdx.y names a border between two shards. A sequence with many splits crosses many borders,
+// and the blocks of those borders divide its columns among them. That leaves several lanes for each
+// column, which divide its splits. All this indexing is done while the decode kernel still runs.
 template <class T, int kTileKeys>
 __global__ void __launch_bounds__(kMergeThreads)
     DecodeMergeKernel(const __grid_constant__ DecodeMergeParams<T> params) {
   using Shard = DecodeShard<kTileKeys>;
   constexpr int kMaxLanes = 8;
-  ptx::AllowNextKernel();  // The decode kernel has seen to what this one reads before its wait.
+  ptx::AllowNextKernel();  // The decode kernel has waited for all that this one reads early.
   const DecodePlan& plan = params.plan;
   const Shard shard(params.sharding, blockIdx.y + 1);
   int border = 0, splits = 0, lanes = 0;
@@ -70,7 +78,7 @@ __global__ void __launch_bounds__(kMergeThreads)
     lanes = min(1 << (31 - __clz(splits - 1)), kMaxLanes);
   }
   const int columns = plan.ShardRows() * params.row_columns.value;
-  // Dealt out a warp at a time, since many busy warps on one multiprocessor would queue.
+  // Consecutive warps' work goes to different blocks, since many busy warps on one SM would queue.
   const int warp = (WarpIndex() * gridDim.x + blockIdx.x) * (splits - 1) + border;
   if (warp * kWarpSize >= columns * lanes || splits == 0) {
     if (blockIdx.x == 0 && blockIdx.y == 0) ptx::WaitForPreviousKernel();

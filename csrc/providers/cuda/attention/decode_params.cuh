@@ -6,7 +6,8 @@
 
 namespace infiniops::cuda::attention {
 
-// At most 99 KB: two blocks on a Hopper multiprocessor, one on any other.
+// The tile sizes and the shared memory layout of the decode kernel. It takes at most 99 KB, so two
+// blocks fit an SM on Hopper, and one on any other GPU.
 template <class CacheType, int kDimValue>
 struct DecodeTile {
   using Cache = CacheType;
@@ -15,26 +16,28 @@ struct DecodeTile {
   static constexpr int kThreads = kWarps * kWarpSize;
   static constexpr int kWarpKeys = kDim == 64 ? 32 : 32 / sizeof(Cache), kKeys = kWarps * kWarpKeys;
   static constexpr int kStages = 64 * 1024 / (2 * kKeys * Shared::kRowBytes);
-  // On Hopper, they leave room for DecodeMergeKernel to start beside two blocks.
+  // On Hopper, this limit leaves registers for DecodeMergeKernel to start beside two blocks.
   static constexpr int kRegisters = kCompilingWgmma && kWarps == 4 ? 200 : 255;
   using Shard = DecodeShard<kKeys>;
 
-  // What a warp has at the end of a piece. The padding spreads the rows over the banks.
+  // One warp's unnormalised output at the end of a split. The padding avoids bank conflicts.
   struct WarpResult {
     float out[DecodePlan::kTileRows][kDim + 4];
     float2 max_and_sum[DecodePlan::kTileRows];
   };
 
   static constexpr int kRingRows = kStages * 2 * kWarpKeys;  // K, then V, in each stage.
-  // After the warps' rings come their results, and in the same place, before those, the queries.
+  // Shared memory starts with the warps' ring buffers. Their results follow, in the space that
+  // holds the queries until then.
   static constexpr int kRingsBytes = kWarps * kRingRows * Shared::kRowBytes;
-  // Last, a scrap for each prefetch of queries that can be under way.
+  // Last comes a sink, a target that nobody reads, for each query prefetch that can be in flight.
   static constexpr int kPrefetchedSectors = 128, kSinkBytes = 4 * kPrefetchedSectors;
   static constexpr int kSinks = kStages + 1, kSinksAt = kRingsBytes + kWarps * sizeof(WarpResult);
   static constexpr int kSharedBytes = kSinksAt + kSinks * kSinkBytes;
   static_assert(kSharedBytes <= kPortableSharedBytes);
 };
 
+// The parameters of DecodeKernel.
 template <class T, class Cache>
 struct DecodeParams {
   KeySharding sharding;

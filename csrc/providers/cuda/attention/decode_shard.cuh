@@ -1,20 +1,23 @@
-// Cuts a batch's real keys into even shares, on the device. decode.cuh explains the terms.
+// Divides the keys that a batch attends to into equal shards, on the device. decode.cuh explains
+// the terms.
 #pragma once
 
 #include "providers/cuda/launch.cuh"
 
 namespace infiniops::cuda::attention {
 
+// What the host decides about the shards, without knowing the lengths.
 struct KeySharding {
   CachedSequences sequences;
   Divisor shards;
   int sequences_per_shard;  // If none is split.
   bool may_split;           // If so, all tiles together fit an int.
-  // Whether to split however little there is. That pays where the blocks have started early, since
-  // each then has all its keys by the time that the queries come.
+  // Whether to split even a very small batch. That pays when the blocks have started early, since
+  // each then has loaded all its keys by the time that the queries arrive.
   bool splits_freely;
 };
 
+// The keys of one sequence that lie in one shard.
 struct DecodeSplit {
   int index;  // Of its sequence.
   CachedSequences::Lengths sequence;
@@ -22,18 +25,19 @@ struct DecodeSplit {
   bool is_first, is_whole;
 };
 
-// The tiles of all sequences are laid end to end, and each share takes `size` of them.
+// One block's part of the batch's keys. The key tiles of all sequences are laid end to end, and
+// each shard takes `size` of them.
 template <int kTileKeys>
 struct DecodeShard {
-  // A smaller share would not pay for its part in the merge.
+  // A smaller shard would save less time than merging it takes.
   static constexpr int kMinTiles = 2;
-  // Starting and merging a piece take about as long as reading this many tiles.
+  // Starting and merging a split take about as long as reading this many tiles.
   static constexpr int kSplitOverheadTiles = 2;
 
   static constexpr int kWhole = -1;
 
-  int size;        // kWhole if shares have whole sequences.
-  int left;        // Tiles, or whole sequences. Not positive if the work ran out before this share.
+  int size;        // kWhole if shards have whole sequences.
+  int left;        // Tiles, or whole sequences. Not positive if the work ran out before this shard.
   int sequence;    // Where they start,
   int first_tile;  // and how far into that sequence.
 
@@ -50,7 +54,7 @@ struct DecodeShard {
     size = kWhole, left = min(sequences.batch - sequence, sharding.sequences_per_shard);
     if (!sharding.may_split) return;
 
-    // A lane takes a run of sequences, so one scan of the warp serves a batch of any size.
+    // A lane takes `run` consecutive sequences, so one scan of the warp serves a batch of any size.
     const int lane = threadIdx.x % kWarpSize;
     const int run = (sequences.batch - 1u) / kWarpSize + 1;
     const auto tiles_of = [&](int index) {
@@ -71,7 +75,7 @@ struct DecodeShard {
     const int total = __reduce_add_sync(kFullWarp, own);
     const int even =
         max(sharding.shards.Quotient(total - 1) + 1, sharding.splits_freely ? 1 : kMinTiles);
-    // Where cutting would save less than it costs, shares have whole sequences.
+    // Where splitting would save less than it costs, shards have whole sequences.
     longest = __reduce_max_sync(kFullWarp, longest);
     const int each = sharding.sequences_per_shard;
     if (int64_t{longest} * each <= even + even / 16 + !sharding.splits_freely * kSplitOverheadTiles)
@@ -81,7 +85,7 @@ struct DecodeShard {
     left = min(size, total - first_tile);
     if (left <= 0) return;
 
-    // Skips the leading lanes whose `count` of tiles lies wholly before the share.
+    // Skips the leading lanes whose `count` of tiles lies wholly before the shard.
     const auto skip = [&](int count) {
       const bool passed = WarpPrefixSum(count) <= first_tile;
       first_tile -= __reduce_add_sync(kFullWarp, passed ? count : 0);
@@ -94,7 +98,7 @@ struct DecodeShard {
     }
   }
 
-  // Takes the next piece off the share, which must have tiles left.
+  // Takes the next split off the shard, which must have tiles left.
   __device__ __forceinline__ DecodeSplit Take(const CachedSequences& sequences, int layer) {
     DecodeSplit split{sequence, sequences.Get(sequence)};
     const int all_tiles = TilesOf(split.sequence);

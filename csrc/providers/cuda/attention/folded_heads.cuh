@@ -1,4 +1,4 @@
-// The norm and the rotary embedding that a fold leaves to decode attention.
+// The Q and K norms and RoPE, where `fuse` folds them into decode attention.
 #pragma once
 
 #include "providers/cuda/elements.cuh"
@@ -7,6 +7,7 @@ namespace infiniops::cuda::attention {
 
 constexpr int kPacketChannels = 8;
 
+// Whether a head belongs to Q or to K.
 enum HeadKind { kQueryHead, kKeyHead };
 
 inline Tensor WeightOf(const std::optional<RmsNorm>& norm) {
@@ -24,10 +25,12 @@ inline bool CanFoldHeads(const AttentionFold& fold) {
                          WeightOf(fold.k_norm));
 }
 
+// The operands of the folded norms and RoPE.
 template <class T>
 struct FoldedHeads {
   using Values = Packet<T, kPacketChannels>;
 
+  // The RMSNorm of Q's or K's heads.
   struct HeadNorm {
     bool present;
     float epsilon;
@@ -61,7 +64,8 @@ struct FoldedHeads {
             {norm(fold.q_norm), norm(fold.k_norm)}};
   }
 
-  // What a lane needs for its packet of a head. It may be loaded before the wait.
+  // The cosines, sines and norm weights for one lane's packet of a head. They may be loaded before
+  // the wait for the previous kernel.
   struct HeadFactors {
     Packet<float, 4> cosines[2], sines[2];
     Values weight;
@@ -89,8 +93,8 @@ struct FoldedHeads {
     return factors;
   }
 
-  // Normalises and turns a packet. The whole warp calls it, with `kPackets` lanes a head. Packets
-  // that are not read must be zeros, and stay so.
+  // Applies the norm and RoPE to a packet. The whole warp calls it, with `kPackets` lanes a head.
+  // Packets that are not read must be zeros, and stay so.
   template <int kPackets>
   __device__ __forceinline__ Values Apply(HeadKind kind, const HeadFactors& factors,
                                           Values values) const {

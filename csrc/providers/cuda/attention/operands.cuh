@@ -5,8 +5,9 @@
 
 namespace infiniops::cuda::attention {
 
-// `q` or `out`, [(batch,) tokens, heads, head_size]. The kernels see the heads of a group as more
-// rows, row = token * group + head in the group, so that they share one read of K and V.
+// A view of `q` or `out`, [(batch,) tokens, heads, head_size], with GQA packing: the query heads of
+// one KV head become more rows, row = token * group + head in the group. So they share one read of
+// K and V.
 template <class T>
 struct QueryRows {
   T* data;
@@ -31,18 +32,20 @@ struct QueryRows {
   }
 };
 
-// The contract's LSE is natural, and +inf for a row that saw no key.
+// The LSE that the operators return is a natural logarithm, and +inf for a row that saw no key.
 __device__ __forceinline__ float NaturalLse(float base2) {
   constexpr float kLn2 = 0.6931471805599453f;
   return base2 == -INFINITY ? INFINITY : base2 * kLn2;
 }
 
+// The addresses of some channels of an output row, and of its LSE.
 template <class T>
 struct OutputPlace {
   T* channels;
   float* lse;  // Null but for a row's first channels.
 };
 
+// The output and the LSE of an attention call.
 template <class T>
 struct AttentionOutputs {
   QueryRows<T> out;
@@ -78,7 +81,7 @@ struct HeadSlots {
   }
 };
 
-// Finds the slots of a warp's keys, `kRows` at a time, one key a lane.
+// A warp's page table lookup. It finds the slots of `kRows` keys at a time, one in each lane.
 template <int kRows>
 struct SlotFinder {
   const SequenceSlots slots;

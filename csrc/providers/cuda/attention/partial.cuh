@@ -1,5 +1,5 @@
-// Attention results over disjoint sets of keys, and how they join. The order is fixed, so the bits
-// are the same each time.
+// Attention results over disjoint sets of keys, and how split-KV merges them by their log-sum-exps.
+// The order is fixed, so the bits are the same each time.
 #pragma once
 
 #include "providers/cuda/attention/operands.cuh"
@@ -7,7 +7,8 @@
 
 namespace infiniops::cuda::attention {
 
-// Four channels of one query row's output. Normalised, `lse` is its base-2 log-sum-exp.
+// Four channels of one query row's output over some keys. Once it is normalised, `lse` is its
+// base-2 log-sum-exp.
 struct PartialResult {
   float4 out;
   float lse;
@@ -21,6 +22,7 @@ struct PartialResult {
   }
 };
 
+// The addresses of a PartialResult in the workspace.
 struct PartialPlace {
   float *out, *lse;
 
@@ -29,7 +31,7 @@ struct PartialPlace {
   }
 };
 
-// Partial results, each weighted by 2^(its lse - largest).
+// A running sum of partial results, each weighted by 2^(its lse - largest).
 struct PartialSum {
   float largest = -INFINITY;
   float sums[5] = {};  // The channels', then the weights'.
@@ -69,9 +71,9 @@ __device__ __forceinline__ PartialResult MergePartials(const PartialResult (&par
   return sum.Normalised(scale);
 }
 
-// Joins what the kernel before left at `place_of(0)` to `place_of(splits - 1)`, and waits for that
-// kernel only once it has the addresses. Each aligned group of `lanes`, a power of two, divides the
-// pieces, and all its lanes get the whole.
+// Merges the results that the previous kernel left at `place_of(0)` to `place_of(splits - 1)`. It
+// computes the addresses before it waits for that kernel. The splits are divided among each aligned
+// group of `lanes` lanes, a power of two, and every lane of the group gets the result.
 template <int kInFlight, int kMaxLanes, class PlaceOf>
 __device__ __forceinline__ PartialResult MergeSplits(int splits, int lanes, PlaceOf place_of) {
   const auto across_lanes = [&](float value, auto combine) {

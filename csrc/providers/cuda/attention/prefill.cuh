@@ -1,4 +1,4 @@
-// Attention for many queries, from sm_80 on.
+// Prefill attention for sm_80 and later, in the style of FlashAttention-2.
 //
 // A block owns a tile of query rows of one sequence and one KV head, and each warp 16 or 32 of
 // those rows. K and V pass through two stages of shared memory: one fills while the other is
@@ -10,12 +10,13 @@
 
 namespace infiniops::cuda::attention {
 
-// Which calls a kernel takes. Each kind compiles in a file of its own.
+// The kinds of call that have their own kernel. Each kind compiles in a file of its own.
 enum class PrefillKind { kPlain, kOptions /* softcap, ALiBi or a left window */, kFloat8 };
 
-// Two row tiles a warp halve its reads of K and V from shared memory. At head size 128 they take
-// 128 registers of output and 64 of scores, out of 255; at 256 the output of one tile takes 128.
-// The options need registers too, which fewer keys leave them.
+// The tile sizes of the prefill kernel. Giving a warp two row tiles halves its reads of K and V
+// from shared memory. At head size 128 they take 128 registers for the output and 64 for the
+// scores, out of 255. At head size 256 the output of one row tile takes 128. The options need
+// registers too, so their kernels take fewer keys at a time.
 template <class T, class CacheType, int kDimValue, bool kOptionsValue>
 struct PrefillTile {
   using Cache = CacheType;
@@ -33,6 +34,7 @@ struct PrefillTile {
   static_assert(kSharedBytes <= kPortableSharedBytes);
 };
 
+// The parameters of PrefillKernel.
 template <class T, class Cache>
 struct PrefillParams {
   AttentionOutputs<T> outputs;
@@ -46,7 +48,8 @@ struct PrefillParams {
   int section_heads;  // KV heads that run side by side.
 };
 
-// Sequence s owns the tiles from this one on. Each gets one spare, which saves a prefix sum.
+// Sequence s owns the tiles from this one on. Each sequence gets one spare tile, which saves a
+// prefix sum.
 template <class Tile>
 INFINIOPS_HOST_DEVICE int64_t FirstTile(int sequence, int first_query, int group) {
   return int64_t{first_query} * group / Tile::kRows + sequence;

@@ -12,14 +12,14 @@ inline Scoring InBase2(Scoring scoring) {
   return scoring;
 }
 
-// What the scores of one query row depend on.
+// The position and the ALiBi slope of one query row.
 struct QueryScoring {
   int position;
   float slope;
 };
 
-// The scores of one KV head in one sequence. Without `kOptions`, which leaves prefill its
-// registers, there is no softcap, no ALiBi and no left side to the window.
+// The scale, softcap, ALiBi and mask of one KV head in one sequence. Without `kOptions` there is no
+// softcap, no ALiBi and no left window, which saves registers in prefill.
 template <bool kOptions>
 struct HeadScoring {
   const Scoring& scoring;  // In base 2.
@@ -44,7 +44,7 @@ struct HeadScoring {
   }
 
   // `products` are mma results for the keys from `first_key` on. `query_of(tile, half)` describes
-  // each of this lane's rows. Returns the positive factor that is still to come.
+  // each of this lane's rows. Returns a positive scale that the caller must still apply.
   template <int kRowTiles, int kBlocks, class QueryOf>
   __device__ __forceinline__ float Apply(float (&products)[kRowTiles][kBlocks][4], int first_key,
                                          QueryOf query_of) const {

@@ -12,8 +12,8 @@ __device__ __forceinline__ float Shift(float row_max) {
   return row_max == -INFINITY ? 0.0f : row_max;
 }
 
-// `kRowTiles` tiles of 16 query rows. A lane holds two rows of each, `half` 0 and 1, and the four
-// lanes of a quad share those rows' columns.
+// The running maximum and sum of `kRowTiles` tiles of 16 query rows. A lane holds two rows of each,
+// `half` 0 and 1, and the four lanes of a quad share those rows' columns.
 template <int kRowTiles>
 struct OnlineSoftmax {
   float row_max[kRowTiles][2];
@@ -28,13 +28,13 @@ struct OnlineSoftmax {
     return 16 * tile + 8 * half + threadIdx.x % kWarpSize / 4;
   }
 
-  // Turns `scores * scale` into weights. Where that moves the reference, the whole warp calls
-  // `rescale(tile, half, factor)` for what it summed before.
+  // Replaces `scores` by the weights 2^(scores * scale - row_max). If that raises `row_max`, the
+  // whole warp calls `rescale(tile, half, factor)` for the output that it has summed so far.
   template <int kBlocks, class Rescale>
   __device__ __forceinline__ void UpdateSoftmax(float (&scores)[kRowTiles][kBlocks][4], float scale,
                                                 Rescale rescale) {
-    // The reference may lag this far behind a row's maximum, so that few tiles rescale the output.
-    // Weights then reach 16, which rounds as finely as 1 does.
+    // Lazy rescaling: `row_max` may lag this far behind the true maximum, so that few tiles rescale
+    // the output. Weights then reach 16, which rounds with the same relative error as 1.
     constexpr float kSlack = 4;
     float tops[kRowTiles][2];
     bool grew = false;
@@ -79,6 +79,7 @@ struct OnlineSoftmax {
     return poisoned ? NAN : sum;
   }
 
+  // What the softmax gives for a row after its last key.
   struct RowResult {
     float lse;     // In base 2, and -inf if the row saw no key.
     float factor;  // For the row's weighted sum of values.

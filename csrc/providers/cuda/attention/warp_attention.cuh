@@ -1,5 +1,5 @@
-// One warp's share of attention: scores, mask, online softmax and the weighted sum of values.
-// Prefill and decode differ only in how they feed it.
+// One warp's part of attention: scores, mask, online softmax and the weighted sum of values.
+// Prefill and decode differ only in how they load its operands.
 #pragma once
 
 #include "providers/cuda/attention/scores.cuh"
@@ -8,7 +8,8 @@
 
 namespace infiniops::cuda::attention {
 
-// `kRowTiles` tiles of 16 query rows. K and V are in `Cache`, and products in `T`.
+// The output accumulators and the softmax state of `kRowTiles` tiles of 16 query rows. K and V are
+// in `Cache`, and products in `T`.
 template <class T, class Cache, int kDim, int kRowTiles, int kKeys>
 struct WarpAttention {
   using Shared = SharedTile<Cache, kDim>;

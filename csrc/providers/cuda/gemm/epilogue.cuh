@@ -5,6 +5,7 @@
 
 namespace infiniops::cuda::gemm {
 
+// The last step of every gemm kernel: applies alpha, beta and the bias, and stores the result.
 template <class T>
 struct Epilogue {
   Rows<char> out;

@@ -1,11 +1,11 @@
-// gemm for one row of activations and [width, depth] weights.
+// GEMV: gemm for one row of activations and [width, K] weights.
 //
-// The grid is as large as the weights, so the hardware evens the work out. A block has a few
-// columns of the result, and a thread a few packets of the depth. It loads all its weights into
-// registers, and only then waits for the kernel before.
+// The grid covers all the weights, so the hardware's block scheduler balances the load. A block
+// computes a few columns of the result, and each thread takes a few packets along K. A thread loads
+// all its weights into registers before it waits for the previous kernel.
 //
-// Each lane gives mma its own weights and the activations at the same depths. So the products that
-// count lie on the diagonal, one for each four lanes.
+// Each lane gives mma its own weights and the activations at the same K indices. So the wanted
+// products lie on the diagonal of mma's result, one for every four lanes.
 #pragma once
 
 #include "providers/cuda/gate.cuh"
@@ -18,16 +18,17 @@ namespace infiniops::cuda::gemm {
 
 constexpr int kGemvMaxWarps = 16;
 
+// The parameters of GemvKernel.
 template <class T>
 struct GemvParams {
   Matrix<const uint4> weights;
   int64_t layer_stride;
   LayerIndex layer;
   EarlyReads early;  // Of the weights, the norm's too.
-  int packets;       // Of the depth.
+  int packets;       // Along K.
   int width;         // Of `out`.
   int block_columns;
-  bool gates;        // If so, a block's weights are each gate's, then its partner's.
+  bool gates;        // If so, a block's columns alternate between `gate` and `up`.
   int64_t steps[2];  // From the weights of a block's even and odd columns to the next.
   const uint4* activations;
   FoldedNorm<T> norm;
@@ -35,28 +36,31 @@ struct GemvParams {
   Epilogue<T> epilogue;
 };
 
+// The columns of a block, and the packets that each thread loads for each column.
 template <int kColumnsValue, int kLoadsValue>
 struct GemvTile {
   static constexpr int kColumns = kColumnsValue, kLoads = kLoadsValue;
   static constexpr int kMaxK = kGemvMaxWarps * kWarpSize * kLoads * kPacketK;
 };
 
-// The fastest on an H200, by depth.
+// The fastest tiles on an H200, for each range of K.
 using SmallKTile = GemvTile<8, 2>;
 using MediumKTile = GemvTile<4, 4>;
 using LargeKTile = GemvTile<2, 4>;
 using HugeKTile = GemvTile<2, 8>;
 constexpr int kMaxSmallK = 1024;    // Twice that with a norm, which more columns pay for.
-constexpr int kMaxMediumK = 10240;  // Past it, a multiprocessor has registers for one block.
+constexpr int kMaxMediumK = 10240;  // Past it, an SM has registers for one block.
 
+// One thread block's work in GemvKernel.
 template <class T, class Tile, bool kNorms>
 struct GemvBlock {
   using Activations = uint4[Tile::kLoads];
   static constexpr int kDiagonal = 8;
-  // Its weights, what a norm has beside the activations, and the rest.
+  // Registers for the weights, the activations, a norm's weight and residual, and the rest.
   static constexpr int kRegisters =
       4 * Tile::kLoads * (Tile::kColumns + 1 + 2 * kNorms) + 16 + 16 * kNorms;
 
+  // The warps' partial sums, in shared memory.
   struct Shared {
     float sums[kGemvMaxWarps][Tile::kColumns][kDiagonal];
     float squares[kGemvMaxWarps];
@@ -110,7 +114,8 @@ struct GemvBlock {
 
   __device__ __forceinline__ bool Has(int load) const { return PacketOf(load) < params.packets; }
 
-  // Of `out`. The last block moves back from the edge, and leaves the overlap to the one before.
+  // The block's first column of `out`. The last block moves back from the edge, and leaves the
+  // overlap to the one before.
   __device__ __forceinline__ int FirstColumn() const {
     return min(static_cast<int>(blockIdx.x) * params.block_columns,
                params.width - params.block_columns);

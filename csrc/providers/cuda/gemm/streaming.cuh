@@ -1,12 +1,13 @@
-// gemm for up to 16 rows of activations and [width, depth] weights. The time is that of reading
-// the weights once, so they go from memory straight into tensor-core operands.
+// gemm for up to 16 rows of activations and [width, K] weights. It is bound by the time to read the
+// weights once, so they go from global memory straight into tensor-core operands.
 //
-// A block owns a few rows of the weights, and its warps take turns along the depth. A sum does not
-// care about the order of its terms, so no lane needs the depths that mma's layout names: each
-// loads 16 adjacent bytes of weights and the same 16 of activations, and feeds them to two mma's.
+// A block owns a few rows of the weights, and its warps split K in interleaved ranges. A dot
+// product does not depend on the order of its terms, so a lane need not hold the K indices that
+// mma's layout assigns to it. Each lane loads 16 adjacent bytes of weights and the matching 16 of
+// activations, and passes them to two mma instructions.
 //
-// That gives a row to four lanes, which is half a cache line. So that a load takes whole lines, a
-// real row is two of the mma's, one for each half, and the products across halves are dropped.
+// An mma row belongs to four lanes, which load half a cache line. To load whole lines, each real
+// row takes two mma rows, one for each half, and the products of different halves are dropped.
 #pragma once
 
 #include "providers/cuda/gemm/epilogue.cuh"
@@ -15,6 +16,7 @@
 
 namespace infiniops::cuda::gemm {
 
+// The parameters of StreamingKernel.
 template <class T>
 struct StreamingParams {
   Epilogue<T> epilogue;
@@ -40,8 +42,9 @@ struct StreamingParams {
   }
 };
 
-// One load takes 128 bytes from each of four rows, a quad. A block has `kRowQuads` of activations
-// and `kColumnQuads` of weights, and a warp keeps `kLoads` loads of each in flight.
+// The shape of a block. One load takes 128 bytes from each of four rows, a quad. A block has
+// `kRowQuads` of activations and `kColumnQuads` of weights, and a warp keeps `kLoads` loads of each
+// in flight.
 template <int kRowQuadsValue, int kColumnQuadsValue, int kWarpsValue, int kLoadsValue>
 struct StreamingTile {
   static constexpr int kRowQuads = kRowQuadsValue, kColumnQuads = kColumnQuadsValue;
@@ -113,7 +116,7 @@ __global__ void __launch_bounds__(Tile::kThreads, 1)
     }
   }
 
-  ptx::WaitForPreviousKernel();  // This warp may have had no turn.
+  ptx::WaitForPreviousKernel();  // This warp may have had no part of K.
   // A lane has one half of a row of activations against both halves of a row of weights.
   const bool second_half = lane_packet >= 4;
 #pragma unroll

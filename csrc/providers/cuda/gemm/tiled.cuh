@@ -1,8 +1,8 @@
-// gemm for what the other kernels leave: the rows of a large decode batch, and [depth, width]
-// weights of any width.
+// gemm for what the other kernels leave: the rows of a large decode batch, and [K, width] weights
+// of any width.
 //
 // A block owns some columns of up to 64 rows. Both operands pass through a ring of shared memory,
-// and each warp multiplies a quarter of a stage's depths.
+// and each warp multiplies a quarter of a stage's range of K.
 #pragma once
 
 #include "providers/cuda/gemm/epilogue.cuh"
@@ -10,6 +10,7 @@
 
 namespace infiniops::cuda::gemm {
 
+// The parameters of TiledKernel.
 template <class T>
 struct TiledParams {
   Epilogue<T> epilogue;
@@ -20,8 +21,10 @@ struct TiledParams {
   int rows, width, size_k, row_blocks;
 };
 
+// The order of the weights' axes in memory, and whether their rows are aligned to 16 bytes.
 enum WeightLayout { kNByK, kKByN, kKByUnalignedN };
 
+// The tile sizes and the shared memory layout of TiledKernel.
 template <class T, int kRowTilesValue, int kLayout, int kColumnsValue = 32>
 struct TiledTile {
   static constexpr int kRowTiles = kRowTilesValue, kRows = 16 * kRowTiles;
@@ -34,7 +37,7 @@ struct TiledTile {
   using Unaligned = UnalignedTile<T, kTileK, kColumns>;
   static constexpr int kStageBytes =
       kRows * kTileK * sizeof(T) + (kUnaligned ? Unaligned::kBytes : kColumns * kTileK * sizeof(T));
-  // Three of the widest blocks share a multiprocessor.
+  // Three of the widest blocks fit an SM.
   static constexpr int kStages = (kColumns == 128 ? 72 : 96) * 1024 / kStageBytes;
   using WarpSums = float[kWarps][kRows][kColumns + 8];  // The padding spreads rows over the banks.
   static constexpr int kSharedBytes = std::max<int>(kStages * kStageBytes, sizeof(WarpSums));
@@ -175,7 +178,7 @@ Status LaunchTiled(const Gemm& op, const Context& context) {
   };
   if (op.trans_b) return launch(TiledTile<T, kRowTiles, kNByK>{});
   if (FitWholePackets(op.b)) return launch(TiledTile<T, kRowTiles, kKByN>{});
-  // Memory gives long pieces of a row much faster, so blocks are as wide as leaves enough of them.
+  // Long contiguous reads are much faster, so use the widest tile that still gives enough blocks.
   const int64_t columns_per_sm = op.width() / context.device.sm_count;
   if constexpr (kRowTiles <= 2) {
     if (columns_per_sm >= 2 * 128) return launch(TiledTile<T, kRowTiles, kKByUnalignedN, 128>{});

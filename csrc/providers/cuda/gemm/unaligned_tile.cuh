@@ -1,13 +1,14 @@
-// [depth, width] weights in shared memory, where their rows do not start on a packet.
+// Loads [K, width] weights whose rows are not aligned to 16 bytes.
 //
-// Each row is copied with the rest of its first packet, so it lies up to 7 values to the right. A
-// lane then picks its values one by one.
+// Each row is copied from the aligned address at or before its start, so in shared memory it lies
+// up to 7 values to the right. Each lane then reads its values one by one.
 #pragma once
 
 #include "providers/cuda/shared_tile.cuh"
 
 namespace infiniops::cuda::gemm {
 
+// A tile of such weights in shared memory.
 template <class T, int kRows, int kColumns>
 struct UnalignedTile {
   static constexpr int kPacketValues = kPacketBytes / sizeof(T),

@@ -1,4 +1,4 @@
-// cp.async: global to shared memory, past the registers.
+// cp.async: asynchronous copies from global to shared memory.
 #pragma once
 
 #include <cstdint>
@@ -52,8 +52,8 @@ __device__ __forceinline__ void CopySomeAsync(uint32_t target, const void* sourc
                : "memory");
 }
 
-// Brings the 32 bytes round `source` into the L1, by copying four of them to where nobody looks.
-// The instruction `prefetch` measured slower.
+// Brings the 32-byte sector of `source` into the L1, by copying four of its bytes to `sink`, which
+// nobody reads. The instruction `prefetch` measured slower.
 __device__ __forceinline__ void PrefetchToL1(const void* source, uint32_t sink) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(sink), "l"(source));
 }

@@ -1,4 +1,4 @@
-// Blocks that can read each other's shared memory, from sm_90 on.
+// Thread block clusters, whose blocks can read each other's shared memory, from sm_90 on.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -7,7 +7,7 @@
 
 namespace infiniops::cuda::ptx {
 
-// What a thread did before it arrived is done for all that have waited.
+// A thread's writes before it arrives are visible to every thread that has waited.
 __device__ __forceinline__ void ArriveInCluster() {
   asm volatile("barrier.cluster.arrive.release;" ::: "memory");
 }
@@ -21,7 +21,7 @@ __device__ __forceinline__ void WaitForCluster() {
   asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
 }
 
-// What the cluster's block `rank` has at this block's shared `address`.
+// Loads from distributed shared memory: `address`, in the cluster's block `rank`.
 __device__ __forceinline__ float4 LoadFromBlock(uint32_t address, int rank) {
   float4 v;
   asm volatile(

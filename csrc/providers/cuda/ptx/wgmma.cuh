@@ -9,18 +9,18 @@
 
 namespace infiniops::cuda::ptx {
 
-// An operand in shared memory, as the two halves of its descriptor.
+// The matrix descriptor of a wgmma operand in shared memory, as its two halves.
 struct WgmmaOperand {
   uint32_t low, high;
 
   // Panels of 128-byte rows under the 128-byte swizzle. `address` is a multiple of 1,024.
-  // `panel_bytes` counts only where a product spans panels.
+  // `panel_bytes` counts only where a product covers several panels.
   static __device__ __forceinline__ WgmmaOperand At(uint32_t address, int panel_bytes) {
     constexpr uint32_t kEightRows = 1024 / 16, kSwizzle128 = 1u << 30;
     return {Low(address, panel_bytes), kSwizzle128 | kEightRows};
   }
 
-  // Eight rows, whose packets of 16 bytes lie side by side, and `gap_bytes` from their next ones.
+  // Core matrices of eight rows by 16 bytes, with `gap_bytes` from each to the next.
   static __device__ __forceinline__ WgmmaOperand Unswizzled(uint32_t address, int gap_bytes) {
     return {Low(address, gap_bytes), static_cast<uint32_t>(gap_bytes / 16)};
   }
@@ -117,7 +117,7 @@ __device__ __forceinline__ void Wgmma(float (*sums)[4], WgmmaOperand a, WgmmaOpe
 #undef INFINIOPS_SUMS_16
 #undef INFINIOPS_SUMS_4
 
-// Comes between other instructions on a product's registers and the product.
+// Needed between other instructions that touch a wgmma's registers and that wgmma.
 __device__ __forceinline__ void WgmmaFence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }

@@ -1,4 +1,4 @@
-// What a block's threads work out together. All must call these, and all get the result.
+// Block-wide reductions. All threads must call them, and all get the result.
 #pragma once
 
 #include "common/sampling.h"
@@ -40,15 +40,16 @@ __device__ __forceinline__ int BlockPrefixSum(int value) {
   return in_warp + __reduce_add_sync(kFullWarp, Lane() < threadIdx.x / kWarpSize ? totals : 0);
 }
 
-// A floor that keeps exactly `k` standings, where at least that many are from `low` to `high` and
-// none is higher. `visit(cutoff, offer)` offers each one from `cutoff` up once, and may offer
-// others. Each pass counts them in a bin a thread, and narrows the range to the bin that has the
-// k-th.
+// Radix select: returns a cutoff that keeps exactly `k` sort keys. At least `k` must lie from `low`
+// to `high`, and none above. `visit(cutoff, offer)` offers each key at or above `cutoff` once, and
+// may offer others too. Each pass builds a histogram with one bin for each thread, and narrows the
+// range to the bin that holds the k-th key.
 template <class Visit>
 __device__ __forceinline__ SortKey SelectCutoff(int k, SortKey low, SortKey high, Visit visit) {
   constexpr int kBinBits = 10;
   static_assert(1 << kBinBits == kThreads);
   __shared__ int counts[kThreads];
+  // The bin that holds the k-th key.
   struct Bin {
     int index, count, wanted;
   };

@@ -13,13 +13,15 @@ __device__ __forceinline__ float Weight(float logit, float largest, float scale)
   return ptx::Exp2((logit - largest) * (scale * kLog2E));
 }
 
-// The masses are relative to the chunk's own largest logit.
+// The best token and the masses of one chunk. The masses are relative to the chunk's own largest
+// logit.
 struct alignas(16) ChunkSummary {
   SortKey best;
   float raw_mass, mass;
 };
 
-// A lane has the same tokens however the row is aligned, and -inf past the end of the row.
+// One chunk of logits in a warp's registers. A lane has the same tokens however the row is aligned,
+// and -inf past the end of the row.
 struct WarpLogits {
   static constexpr int kLaneTokens = kChunk / kWarpSize;
 
@@ -60,7 +62,7 @@ struct WarpLogits {
     return WarpHighest(SortKeyOf(top, start + first));
   }
 
-  // Compares floats, which is cheaper than making standings. Rows with a NaN never get here.
+  // Compares floats, which is cheaper than making sort keys. Rows with a NaN never get here.
   __device__ __forceinline__ void DropBelow(SortKey cutoff) {
     const uint32_t last_tie = IndexOf(cutoff);
     const float tie = ValueOf(cutoff), above = ValueOf(SortKeyOfRank(RankOf(cutoff) + 1, 0));

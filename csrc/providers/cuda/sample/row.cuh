@@ -1,11 +1,12 @@
-// The `LogitsRow` of common/sampling.h, for a block. Each chunk's summary belongs to one thread,
-// whose warp reads the chunk again only if a floor leaves something of it.
+// The CUDA side of the sampling algorithm in common/sampling.h.
 #pragma once
 
 #include "providers/cuda/sample/chunk.cuh"
 
 namespace infiniops::cuda::sampling {
 
+// One row of logits, as a thread block draws from it. Each chunk's summary belongs to one thread,
+// whose warp reads the chunk again only if the cutoff keeps some of its tokens.
 template <class T>
 struct LogitsRow {
   const T* logits;
@@ -25,7 +26,7 @@ struct LogitsRow {
     best = BlockHighest(best);
   }
 
-  // Neighbours go to different warps. Past the end, a thread gets a summary below every floor.
+  // Neighbours go to different warps. Past the end, a thread gets a summary below every cutoff.
   template <class Body>
   __device__ __forceinline__ void ForOwnChunks(Body body) const {
     for (int first = threadIdx.x / kWarpSize; first < chunks; first += kThreads) {
@@ -54,7 +55,7 @@ struct LogitsRow {
 
   __device__ __forceinline__ SortKey TopKCutoff(int k) const {
     SortKey bound = LowestCutoff();
-    if (k <= chunks) {  // The k best chunks have k tokens above their floor, so no other is read.
+    if (k <= chunks) {  // The k best chunks hold at least k tokens, so no other chunk is read.
       bound = SelectCutoff(k, bound, best, [&](SortKey, auto offer) {
         ForOwnChunks([&](int, const ChunkSummary& summary) { offer(summary.best); });
       });

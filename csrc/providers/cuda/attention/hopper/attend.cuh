@@ -6,6 +6,7 @@
 
 namespace infiniops::cuda::attention::hopper {
 
+// The operands of one call of Hopper's attention, from either operator.
 struct Call {
   const AttentionOperator& op;
   const Tensor &q, &k, &v;

@@ -7,11 +7,13 @@
 
 namespace infiniops::cuda::attention::hopper {
 
-// Q, K and V lie in shared memory as panels of this many channels, whose rows the swizzle spans.
+// Q, K and V lie in shared memory as panels of this many channels, so that a row is as wide as the
+// 128-byte swizzle.
 constexpr int kPanelChannels = 64, kPanelRowBytes = 128;
-constexpr int kPanelSteps = kPanelChannels / 16;  // A product sums over 16 at a time.
+constexpr int kPanelSteps = kPanelChannels / 16;  // One wgmma has a K of 16.
 constexpr int kWarpgroupSize = 4 * kWarpSize, kLoaders = 3;
 
+// The tile sizes, pipeline stages and register budgets for one head size.
 template <int kDimValue>
 struct AttentionShape {
   static constexpr int kDim = kDimValue, kPanels = kDim / kPanelChannels;
@@ -19,20 +21,23 @@ struct AttentionShape {
   static constexpr int kConsumers = kRows / 64, kConsumerWarps = 4 * kConsumers;
   static constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
   static constexpr int kKeyStages = kDim == 64 ? 4 : 2, kQueryStages = kDim == 64 ? 2 : 1;
-  // That saves reading them at every step. Only at this head size is there room.
+  // Keeping Q in registers saves reading it at every step. Only this head size has room for it.
   static constexpr bool kQueriesInRegisters = kDim == 128;
   static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : 40;
   static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kConsumers / 8 * 8;
 };
 
-// How K and V get to shared memory. Steps that TMA cannot take are gathered in any case.
+// The way that K and V get to shared memory: one TMA copy for each step, one for each segment, or a
+// cp.async gather. A step that TMA cannot take is gathered in any case.
 enum class LoadMethod { kTmaPerStep, kTmaPerSegment, kGather, kGatherE4M3, kGatherE5M2 };
 
+// One of K and V, described both for TMA and for a gather.
 struct KeysOrValues {
   CUtensorMap map;  // [layers, slots, heads, head_size]
   SlotArray<char> bytes;
 };
 
+// The parameters of AttentionKernel.
 template <class T>
 struct AttentionParams {
   KeysOrValues kv[2];
@@ -51,7 +56,8 @@ struct WorkItem : Task {
   int kv_head, layer;
 };
 
-// Buffers that one side fills and the other empties, in turn. `use` counts from 0.
+// A producer-consumer pipeline: a ring of shared memory buffers, each with a full and an empty
+// mbarrier. `use` counts the buffers that have passed through it, from 0.
 template <int kStages, int kStageBytes>
 struct Ring {
   static constexpr int kBytes = kStages * kStageBytes;
@@ -83,7 +89,8 @@ struct Ring {
   }
 };
 
-// Addresses that the compiler works out once would take registers for as long as the kernel runs.
+// Stops the compiler from hoisting a tile's addresses out of the main loop, where they would take
+// registers for as long as the kernel runs.
 template <class Tile>
 __device__ __forceinline__ Tile Unhoisted(Tile tile) {
   return {static_cast<uint32_t>(Uniform(tile.base))};
@@ -95,12 +102,14 @@ __device__ __forceinline__ void ArriveAsWarp(ptx::Barrier barrier) {
   if (ptx::ElectOne()) barrier.Arrive();
 }
 
+// The layout of a block's shared memory.
 template <class Shape>
 struct SharedMemory {
   using QueryRing = Ring<Shape::kQueryStages, Shape::kPanels * Shape::kRows * kPanelRowBytes>;
   using KeyRing = Ring<Shape::kKeyStages, Shape::kPanels * Shape::kKeys * kPanelRowBytes>;
 
-  // The scheduler is at most kQueryStages + 2 turns ahead of the one that a consumer is storing.
+  // The scheduler is at most kQueryStages + 2 work items ahead of the one that a consumer is
+  // storing.
   static constexpr int kItems = 8;
   static constexpr int kWarpStagingBytes = 16 * std::min(Shape::kPanels, 2) * kPanelRowBytes;
   static constexpr int kKeysAt = QueryRing::kBytes, kValuesAt = kKeysAt + KeyRing::kBytes;
@@ -132,7 +141,7 @@ struct SharedMemory {
   static __device__ __forceinline__ WorkItem& ItemAt(unsigned index) {
     return reinterpret_cast<WorkItem*>(Base() + kItemsAt)[index % kItems];
   }
-  // The loaders get their turns through these. Consumers get theirs with the queries.
+  // The loaders get their work items through these. Consumers get theirs with the queries.
   static __device__ __forceinline__ Ring<1, 0> Items() { return {0, Address(kItemBarriersAt)}; }
 
   static __device__ __forceinline__ void InitBarriers() {

@@ -1,8 +1,9 @@
-// A warpgroup that computes 64 query rows of each of its block's turns.
+// The consumer warpgroups, which follow FlashAttention-3's schedule.
 //
-// In each round it starts two products, this step's scores and the step before's values, and works
-// out the softmax while the second runs. The rounds go on from one turn into the next. Consumers
-// start their products in rotation, so that one's softmax also hides behind another's products.
+// In each round a consumer issues two wgmma products, Q K^T for this step and P V for the previous
+// one, and computes the softmax while the second runs (intra-warpgroup overlap). Named barriers
+// make the consumers issue their products one after another, so that one's softmax also overlaps
+// another's products (ping-pong). The rounds continue from one work item into the next.
 #pragma once
 
 #include "providers/cuda/attention/hopper/output.cuh"
@@ -12,6 +13,7 @@
 
 namespace infiniops::cuda::attention::hopper {
 
+// A warpgroup that computes 64 query rows of each of its block's work items.
 template <class T, class Shape>
 class Consumer {
  public:
@@ -42,7 +44,7 @@ class Consumer {
   using Panel = SharedTile<T, kPanelChannels>;
   using Softmax = OnlineSoftmax<1>;
   static constexpr int kDim = Shape::kDim, kKeys = Shape::kKeys;
-  // Under a causal mask, half of all turns see no more of their last step than this.
+  // Under a causal mask, half of all work items see at most this many keys of their last step.
   static constexpr int kShortKeys = 64;
   template <int kCount>
   using Scores = float[1][kCount / 8][4];
@@ -109,7 +111,8 @@ class Consumer {
     StartValues();
     SignalPingPong();
     AwaitScoresAndSoftmax</*pending=*/1>(scores);
-    // This wait is long over. Its loop keeps ptxas from moving the next one above the exponentials.
+    // This wait returns at once. It is here because its loop keeps ptxas from moving the next wait
+    // above the exponentials.
     Shared::Values().WaitUntilFull(use_ - 1);
     AwaitValues();
     Rescale();
@@ -228,7 +231,8 @@ class Consumer {
   unsigned items_ = 0;  // Begun so far.
   unsigned use_ = 0;    // Of K's ring, in this round. V's is one behind.
 
-  // Of the newest turn. A step that starts between the plain keys needs only `scale_`.
+  // The state of the newest work item. A step whose first key lies between the two plain keys needs
+  // no mask, softcap or bias, only `scale_`.
   int key_, first_key_, first_plain_key_, last_plain_key_;
   bool is_short_;  // Whether its last step has no more than kShortKeys for this warpgroup.
   float scale_;

@@ -1,12 +1,14 @@
-// Attention for many query rows on Hopper, in a build for sm_90a.
+// Prefill attention for sm_90a, a persistent warp-specialised kernel in the style of
+// FlashAttention-3.
 //
-//   tile   128 or 192 query rows of one sequence.
-//   step   128 or 64 keys, which a tile takes in at once.
-//   task   a tile and its steps; or some of them, a piece, if the tile is split.
-//   turn   a task for one KV head.
+//   tile        128 or 192 query rows of one sequence.
+//   step        the 128 or 64 keys that one iteration of the main loop takes.
+//   segment     16 adjacent keys, the unit in which pages are looked up and copied.
+//   task        a tile with all its steps or, under split-KV, with one split of them.
+//   work item   a task for one KV head.
 //
-// PlannerKernel lists the tasks. AttentionKernel has one block on each multiprocessor, which takes
-// turns until none is left. MergeKernel joins the pieces.
+// PlannerKernel lists the tasks. AttentionKernel has one block on each SM, which takes work items
+// until none is left. MergeKernel merges the splits.
 #pragma once
 
 #include "providers/cuda/attention/hopper/consumer.cuh"
@@ -15,12 +17,13 @@
 
 namespace infiniops::cuda::attention::hopper {
 
-// The first warpgroup only feeds the others, and hands them most of its registers.
+// The first warpgroup is the producer: one scheduler warp and three loader warps. It gives most of
+// its registers to the other warpgroups, the consumers.
 template <class T, class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, 1)
     AttentionKernel(const __grid_constant__ AttentionParams<T> params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  ptx::AllowNextKernel();  // The planner has seen to what the scheduler reads before its wait.
+  ptx::AllowNextKernel();  // The planner has waited for all that the scheduler reads early.
   const int warp = WarpIndex();
   if (threadIdx.x == 0) SharedMemory<Shape>::InitBarriers();
   if (warp == 1 && threadIdx.x % kWarpSize < 2 && params.load_method < LoadMethod::kGather) {

@@ -1,16 +1,18 @@
-// The warps that bring K and V to shared memory, a step at a time. They share its runs of keys.
+// The producer warps that copy K and V to shared memory, one step at a time. They divide each
+// step's segments among them.
 //
-// TMA copies the steps that are wholly readable. Any other is gathered row by row, with zeros for
-// the keys that are not, since even a weight of 0 would let a NaN in V through.
+// TMA copies a step if all its keys may be read. Any other step is gathered row by row, with zeros
+// for the keys that may not be, since even a weight of 0 would let a NaN in V through.
 //
-// A lone warp issues an instruction every five cycles or so, and a step lasts about 2,500. So these
-// loops are unrolled, and what a turn does not change is kept in registers.
+// A single warp issues an instruction about every five cycles, and a step lasts about 2,500. So
+// these loops are unrolled, and what stays the same during a work item is kept in registers.
 #pragma once
 
 #include "providers/cuda/attention/hopper/block.cuh"
 
 namespace infiniops::cuda::attention::hopper {
 
+// One of the producer warps that load K and V.
 template <class T, class Shape>
 class Loader {
  public:
@@ -52,7 +54,7 @@ class Loader {
                        kOwnSegments = CeilDiv(kSegments, kLoaders);
   static constexpr int kPanelBytes = Shape::kKeys * kPanelRowBytes;
   static constexpr int kSegmentBytes = kSegmentKeys * kPanelRowBytes;
-  // Taking the next turn, and loading its queries, lasts about this many steps.
+  // Fetching the next work item, and loading its queries, lasts about this many steps.
   static constexpr int kStepsOfNotice = 2;
 
   template <class Callback>
@@ -61,7 +63,7 @@ class Loader {
     callback(Shared::Values(), 1);
   }
 
-  // Calls back with the count among this warp's runs, and the run.
+  // Calls back for each of this warp's segments, with its index in the warp and in the step.
   template <class Callback>
   __device__ __forceinline__ void ForEachSegment(Callback callback) const {
 #pragma unroll
@@ -79,7 +81,8 @@ class Loader {
     return key >= item.first_readable && key <= item.keys - count;
   }
 
-  // Lane r looks up run r, a step ahead. For a gather, that at least brings the table into the L1.
+  // Lane r looks up segment r, a step ahead. For a gather, that at least brings the table into the
+  // L1.
   static __device__ __forceinline__ int LaneSegmentKey() {
     return threadIdx.x % kSegments * kSegmentKeys;
   }
@@ -159,7 +162,7 @@ class Loader {
     return Panel{segment}.Address(Panel::FilledRow(), threadIdx.x % Panel::kRowChunks, row, 0);
   }
 
-  // An fp8 chunk lands in the first half of its place.
+  // An fp8 chunk lands in the first half of the 16 bytes that it fills once it is converted.
   template <bool kFloat8>
   __device__ __forceinline__ void StartGathering(const HeadSlots<char>& head,
                                                  const int (&lane_slots)[kOwnSegments],
@@ -184,7 +187,7 @@ class Loader {
     });
   }
 
-  // Each lane widens the chunks that it copied, in place.
+  // Each lane converts the fp8 chunks that it copied to 16 bits, in place.
   template <class Cache>
   __device__ __forceinline__ void Widen(uint32_t buffer) const {
     constexpr int kChunks = kSegmentKeys / Panel::kFillRows;

@@ -1,4 +1,4 @@
-// Joins the partial results of the tiles that the planner split.
+// Merges the partial results of the tiles that the planner split.
 #pragma once
 
 #include "providers/cuda/attention/hopper/task.cuh"
@@ -6,6 +6,7 @@
 
 namespace infiniops::cuda::attention::hopper {
 
+// The parameters of MergeKernel.
 template <class T>
 struct MergeParams {
   AttentionOutputs<T> outputs;

@@ -6,8 +6,9 @@
 
 namespace infiniops::cuda::attention::hopper {
 
-// Output passes through shared memory, so that each lane stores 16 adjacent bytes. That also frees
-// its registers at once, and the stores can wait until the next turn's first product has started.
+// The epilogue of one consumer warp. The output passes through shared memory, so that each lane
+// stores 16 adjacent bytes. That also frees its registers at once, and the global stores can wait
+// until the next work item's first product has started.
 template <class T, class Shape>
 class WarpOutput {
  public:

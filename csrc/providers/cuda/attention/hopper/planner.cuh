@@ -1,5 +1,6 @@
-// One block that turns the real lengths into a list of tasks. It splits the tiles that would hold
-// the GPU up, and sorts the rest so that the longest start first and the L2 holds what they read.
+// A one-block kernel that makes the list of tasks from the real lengths. It splits the keys of any
+// tile that would finish long after the others. It sorts the tasks longest first, within sections:
+// groups of sequences and KV heads whose K and V fit the L2.
 #pragma once
 
 #include "providers/cuda/attention/hopper/sources.cuh"
@@ -7,6 +8,7 @@
 
 namespace infiniops::cuda::attention::hopper {
 
+// The parameters of PlannerKernel that both operators have.
 struct PlannerParams {
   Workspace workspace;
   LayerIndex layer;
@@ -19,14 +21,15 @@ struct PlannerParams {
   EarlyReads early;
 };
 
-// A thread for each bin of the sort: sections of the batch, and in each, classes of length.
+// The sort is a counting sort, with one thread for each bin. A bin is a section of the batch and a
+// class of lengths.
 constexpr int kSections = 16, kLengthClasses = 32, kPlannerThreads = kSections * kLengthClasses;
 constexpr int kPlannerWarps = kPlannerThreads / kWarpSize;
 
-// Sums over the tiles of one KV head.
+// Statistics of the lengths of one KV head's tiles.
 struct TileStats {
   float steps = 0;
-  float fourth_powers = 0;   // Over the longest's, it counts the tiles that are about that long.
+  float fourth_powers = 0;   // Divided by longest^4, it counts the tiles about that long.
   float distinct_steps = 0;  // Of each sequence's last tile: what there is to read.
   int longest = 0;
 
@@ -38,7 +41,7 @@ struct TileStats {
 
 __device__ __forceinline__ float FourthPower(float x) { return x * x * (x * x); }
 
-// What follows from a census. Every warp works it out alike.
+// The choice of split length and of sections, from the statistics. Every warp computes the same.
 struct SplitStrategy {
   int split_steps;  // The most that a task has.
   int section_heads, sections;
@@ -59,17 +62,17 @@ struct SplitStrategy {
   }
 
  private:
-  // Estimates the time, in steps, for each number of pieces of the longest tile.
+  // Estimates the time, in steps, for each number of splits of the longest tile.
   static __device__ __forceinline__ int ChooseSplitSteps(const PlannerParams& params,
                                                          const TileStats& stats, float fair) {
     constexpr int kStepsToStart = 2, kStepsToMerge = 2, kSplitsBits = 8;
-    // Cut to n steps, a longer tile has under twice its steps over n pieces, so all have a place
-    // in the workspace. The factor's excess covers the rounding of the census.
+    // With splits of n steps, a tile of s > n steps has fewer than 2s / n splits. So this minimum
+    // length makes all splits fit the workspace. The extra 0.01 covers rounding in the statistics.
     const float least = fmaxf(2.01f * __fdividef(stats.steps, params.partials),
                               params.step_keys.Quotient(TaskBounds::kMinSplitKeys));
     if ((stats.longest + 1) / 2 < least) return stats.longest;
     const float long_tiles = rintf(__fdividef(stats.fourth_powers, FourthPower(stats.longest)));
-    unsigned best = UINT_MAX;  // A time's leading bits, then its pieces.
+    unsigned best = UINT_MAX;  // A time's leading bits, then its number of splits.
     for (int splits = 1 + threadIdx.x % kWarpSize; splits <= params.max_splits;
          splits += kWarpSize) {
       const int steps = CeilDiv(stats.longest, splits);
@@ -84,6 +87,7 @@ struct SplitStrategy {
   }
 };
 
+// A tile before it is split.
 struct PlannedTile {
   Task task;       // With all its keys. It has no steps if the tile has no rows.
   int first_tile;  // Of its sequence.
@@ -111,6 +115,7 @@ __device__ __forceinline__ PlannedTile PlanTile(const PlannerParams& params, int
           rows_left <= params.tile_rows};
 }
 
+// All the parameters of PlannerKernel.
 template <class Source>
 struct SourcedPlannerParams : PlannerParams {
   Source source;
@@ -180,7 +185,7 @@ __global__ void __launch_bounds__(kPlannerThreads)
   });
   __syncthreads();
 
-  // A warp has a section's bins. Each becomes its first place within the section.
+  // A warp has a section's bins. A prefix sum gives each bin's offset within the section.
   static_assert(kLengthClasses == kWarpSize);
   const int own = bins[threadIdx.x], through = WarpPrefixSum(own);
   bins[threadIdx.x] = through - own;

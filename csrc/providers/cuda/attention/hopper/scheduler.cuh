@@ -1,4 +1,5 @@
-// The warp that takes a block's next turn, and loads its queries.
+// The tile scheduler: the producer warp that fetches a block's next work item from an atomic
+// counter, and loads its queries.
 #pragma once
 
 #include "providers/cuda/attention/hopper/block.cuh"

@@ -5,6 +5,7 @@
 
 namespace infiniops::cuda::attention::hopper {
 
+// The sequence that a tile belongs to.
 struct TileOwner {
   SequenceKind kind;
   int sequence;
@@ -12,7 +13,8 @@ struct TileOwner {
   int tile;  // Within the sequence. It may be past the last.
 };
 
-// In both, the `tail` of `Find` is the first sequence that `HasInvalidBounds`, or the batch size.
+// The sequences of flash_attn_varlen_func. The `tail` of `Find` is the first sequence that
+// `HasInvalidBounds`, or the batch size if there is none.
 struct PackedSource {
   PackedSequences sequences;
   Divisor tile_rows;
@@ -45,6 +47,7 @@ struct PackedSource {
   }
 };
 
+// The sequences of flash_attn_with_kvcache, with the same interface.
 struct CachedSource {
   CachedSequences sequences;
   Divisor sequence_tiles;

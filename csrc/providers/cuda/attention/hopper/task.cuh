@@ -6,14 +6,14 @@
 
 namespace infiniops::cuda::attention::hopper {
 
-// Keys are copied, and a task's first key is aligned, in runs of this many.
+// Keys are copied, and a task's first key is aligned, in segments of this many.
 constexpr int kSegmentKeys = 16;
 
 // A tile of query rows and a range of its keys, for any KV head.
 struct alignas(16) Task {
   int sequence;
   int first_row, rows;  // As QueryRows counts them.
-  int position;         // Plus a row's token.
+  int position;         // Adding a row's token index gives its position.
   int first_key;
   int steps;  // 0 ends a block's work.
   // The sequence's keys that may be read. Junk lies on both sides.
@@ -25,14 +25,16 @@ struct alignas(16) Task {
 };
 static_assert(sizeof(Task) == TaskBounds::kTaskBytes);
 
+// The counts that the planner leaves, and the scheduler's atomic counter.
 struct alignas(16) WorkspaceHeader {
   int next_item;      // The first that no block has taken.
-  int tasks;          // Each is a turn for every KV head.
+  int tasks;          // Each is a work item for every KV head.
   int section_heads;  // KV heads that run side by side.
   int split_tiles;
 };
 static_assert(sizeof(WorkspaceHeader) == TaskBounds::kHeaderBytes);
 
+// The parts of the workspace of Hopper's attention.
 struct Workspace {
   WorkspaceHeader* header;
   Task* tasks;        // In the order in which blocks take them.

@@ -1,11 +1,13 @@
-// gemm for up to 64 rows on Hopper, in a build for sm_90a. The time is that of reading the weights.
+// Warp-specialised split-K gemm for up to 64 rows, for sm_90a. It is bound by the time to read the
+// weights.
 //
-//   tile    64 columns of the result. Their weights are wgmma's rows, in either layout.
-//   panel   64 depths of a block's tile, and of the activations.
-//   split   a block's part of the depth. A cluster has all the splits of its tile.
+//   tile    64 columns of the result. The operands are swapped, so these are wgmma's 64 rows.
+//   panel   64 values along K, of a block's weights and of the activations.
+//   split   one block's part of K. A cluster has all the splits of its tile.
 //
-// One thread has TMA fill a ring of panels, and fills it with weights before it waits for the
-// kernel before. So memory stays busy while that kernel ends. Four warps, the consumers, multiply.
+// One producer thread fills a ring of panels by TMA, from weights in either layout. It requests the
+// first weights before it waits for the previous kernel, so memory stays busy while that kernel
+// ends. Four consumer warps run wgmma.
 #pragma once
 
 #include "providers/cuda/gemm/hopper/norm.cuh"
@@ -14,6 +16,7 @@
 
 namespace infiniops::cuda::gemm::hopper {
 
+// The parameters of GemmKernel.
 template <class T>
 struct GemmParams {
   CUtensorMap weights, activations;

@@ -1,4 +1,5 @@
-// How Hopper's gemm cuts up a product, and a block's shared memory. kernel.cuh explains the terms.
+// How Hopper's gemm divides a product among blocks, and lays out their shared memory. kernel.cuh
+// explains the terms.
 #pragma once
 
 #include "providers/cuda/gemm/folded_norm.cuh"
@@ -16,8 +17,9 @@ constexpr int kMaxSplits = 8;  // The largest cluster that every Hopper GPU take
 constexpr int kMaxStages = 16;
 constexpr int kMaxNormRows = 2;  // With more, a kernel of its own is faster.
 
-// A second tile is a gate's partner, or else the next. `kKMajor` says that the weights are
-// [width, depth].
+// The compile-time shape of a block. With a folded activation, the second tile holds the `up`
+// columns that match the first tile's gates. Otherwise it holds the next 64 columns. `kKMajor` says
+// that the weights are [width, K].
 template <int kRowsValue, int kTilesValue, bool kKMajorValue>
 struct GemmShape {
   static constexpr int kRows = kRowsValue, kTiles = kTilesValue;
@@ -28,17 +30,19 @@ struct GemmShape {
 // The floats of one row of a block's sums. The padding spreads rows over the banks.
 INFINIOPS_HOST_DEVICE constexpr int SumsRowFloats(int tiles) { return tiles * kTileColumns + 4; }
 
+// The run-time shape of a block, and the offsets within its shared memory.
 struct Layout {
   int block_columns;  // Of the result.
   int tile_step;      // In the weights' columns.
   int panels;
   Divisor splits;
 
-  // The ring comes first, and later holds the sums. Then the norm's part, and the Controls.
+  // The ring comes first, and later holds the sums. Then the norm's part, and the SharedState.
   int stage_panels, stages, panel_bytes;
   int norm_at, state_at;
 };
 
+// The ring's mbarriers, and the partial sums of a folded norm.
 struct SharedState {
   uint64_t full[kMaxStages], empty[kMaxStages];
   float warp_squares[kMaxNormRows][kConsumerWarps];
@@ -46,7 +50,7 @@ struct SharedState {
 
 __device__ __forceinline__ void SyncConsumers() { ptx::WaitAtNamedBarrier(1, kConsumers); }
 
-// What one block does.
+// The columns and the range of K that one block computes.
 struct BlockWork {
   int split, first_column, first_panel, panels;
 
@@ -58,7 +62,7 @@ struct BlockWork {
   }
 };
 
-// A place in the ring.
+// A position in the ring: a stage and its phase.
 struct Stage {
   const Layout& layout;
   int index = 0, phase = 0;

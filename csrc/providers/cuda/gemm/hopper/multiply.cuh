@@ -1,4 +1,4 @@
-// How gemm calls Hopper's kernel, with or without its neighbours.
+// How gemm calls Hopper's kernel, with or without folded operators.
 #pragma once
 
 #include "providers/cuda/provider.h"

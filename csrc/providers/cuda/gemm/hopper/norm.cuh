@@ -1,7 +1,7 @@
-// Puts a folded norm's result in shared memory, for a block's own depths.
+// Puts a folded norm's result in shared memory, for a block's own range of K.
 //
-// In shared memory, the rows' packets take turns, and the weight follows. wgmma reads eight rows
-// where there are fewer: it gets the next packets, and the sums of those rows are dropped.
+// In shared memory, the rows' packets are interleaved, and the weight follows. wgmma reads eight
+// rows where there are fewer: it gets the next packets, and the sums of those rows are dropped.
 #pragma once
 
 #include "providers/cuda/gemm/hopper/layout.cuh"

@@ -1,4 +1,5 @@
-// Adds up the sums of a cluster's blocks, in a fixed order, and stores the result.
+// The split-K reduction. It adds up the partial sums of a cluster's blocks through distributed
+// shared memory, in a fixed order, and stores the result.
 #pragma once
 
 #include "providers/cuda/gate.cuh"
@@ -8,6 +9,7 @@
 
 namespace infiniops::cuda::gemm::hopper {
 
+// The result of Hopper's gemm, and the steps that write it.
 template <class T>
 struct Output {
   static constexpr int kQuad = 4, kTileQuads = kTileColumns / kQuad;
@@ -17,7 +19,7 @@ struct Output {
   int rows, width;
   bool quads_are_aligned;
 
-  // For the consumers. Otherwise the kernel would end with a wait for memory.
+  // The consumers call this first. Without it the kernel would end with a wait for memory.
   template <class Shape>
   __device__ __forceinline__ void PrefetchBias(const Layout& layout, const BlockWork& work) const {
     const int column = work.first_column + threadIdx.x;
@@ -27,7 +29,7 @@ struct Output {
     ptx::PrefetchToL2(epilogue.bias.data + (width + column) * epilogue.bias_step);
   }
 
-  // For the consumers, once all are done with the ring.
+  // The consumers call this once all of them are done with the ring.
   template <class Shape>
   __device__ __forceinline__ void StorePartialSums(const typename Shape::Sums& sums) const {
     const int lane = threadIdx.x % kWarpSize, first_column = 16 * WarpIndex() + lane / 4;
@@ -41,7 +43,7 @@ struct Output {
     }
   }
 
-  // For the consumers, once every block has published.
+  // The consumers call this once every block of the cluster has stored its partial sums.
   template <class Shape>
   __device__ __forceinline__ void ReduceSplits(const Layout& layout, const BlockWork& work,
                                                bool poisoned) const {
