@@ -5,7 +5,9 @@ import io
 import json
 import signal
 import sys
+import threading
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -125,6 +127,8 @@ def test_a_model_with_no_tokenizer_takes_ids_and_stops_where_it_has_no_room(job,
     assert (len(record["token_ids"]), record["text"], record["finish_reason"]) == (5, None, "length")
     assert "cut at the end of the model's context of 8 tokens" in err
     assert "cut at the end of the KV cache of 4 tokens" in job(*flags, "--json", "--kv-cache-tokens", 4)[2]
+    _, out, err = job(*flags, "--json", "--max-model-len", 5)
+    assert (len(as_records(out)[0]["token_ids"]), "cut at --max-model-len 5." in err) == (2, True)
 
 
 @pytest.mark.parametrize(
@@ -174,31 +178,48 @@ def ctrl_c_in_the_collector():
     time.sleep(20)  # Until the signal comes again.
 
 
-def device_error():
-    raise RuntimeError("The device is gone.")
+@pytest.fixture
+def in_main_thread():
+    """Gives a function that has the main thread call an action, wherever it is."""
+    previous = signal.getsignal(signal.SIGUSR1)
+
+    def wrap(action):
+        signal.signal(signal.SIGUSR1, lambda *_: action())
+        return partial(signal.pthread_kill, threading.main_thread().ident, signal.SIGUSR1)
+
+    yield wrap
+    signal.signal(signal.SIGUSR1, previous)
 
 
-@pytest.mark.parametrize(
-    ("action", "status"),
-    [
-        (ctrl_c, 130),
-        (ctrl_c_in_the_collector, 130),
-        (lambda: signal.raise_signal(signal.SIGTERM), 143),
-        (device_error, 1),
-    ],
-)
-def test_all_that_finished_behind_a_long_answer_is_written(job, llm, monkeypatch, action, status):
-    after_step(monkeypatch, llm, 20, action)
+def assert_the_short_answers_are_written(job, status):
     code, out, err = job(LONG_FIRST, "--max-new-tokens", 2, "--json")
     assert (code, [record["index"] for record in as_records(out)]) == (status, [1, 2])
     assert "2/3" in err
     assert "Traceback" not in err
 
 
-def test_results_of_the_interrupted_step_are_written_and_keep_their_lines(job, llm, monkeypatch):
+@pytest.mark.parametrize(
+    ("action", "status"),
+    [(ctrl_c, 130), (ctrl_c_in_the_collector, 130), (partial(signal.raise_signal, signal.SIGTERM), 143)],
+)
+def test_all_that_finished_before_a_signal_is_written(job, llm, monkeypatch, in_main_thread, action, status):
+    after_step(monkeypatch, llm, 20, in_main_thread(action), then_stall=True)
+    assert_the_short_answers_are_written(job, status)
+
+
+def test_all_that_finished_before_a_device_error_is_written(job, llm, monkeypatch):
+    def read():
+        raise RuntimeError("The device is gone.")
+
+    after_step(monkeypatch, llm, 20, lambda: monkeypatch.setattr(llm._engine.runner, "read", read))
+    assert_the_short_answers_are_written(job, 1)
+
+
+def test_results_that_were_not_read_yet_are_written_and_keep_their_lines(job, llm, monkeypatch):
     flags = "--max-new-tokens", 1, "--no-chat-template"
     first, second = (result.text for result in llm.generate(["A", "B"], max_new_tokens=1))
-    after_step(monkeypatch, llm, 1, ctrl_c)
+    after_step(monkeypatch, llm, 20, ctrl_c, then_stall=True)  # The engine's thread takes this signal.
+    monkeypatch.setattr(llm._thread, "_wake_the_ready", lambda call: None)
     assert job(LONG_FIRST, *flags)[:2] == (130, f"\n{first}\n{second}\n")
 
 
@@ -210,6 +231,7 @@ def test_ctrl_c_while_a_result_is_written_neither_drops_nor_repeats_it(job, llm,
             ctrl_c()
         return dumps(value, **options)
 
+    after_step(monkeypatch, llm, 20, then_stall=True)
     monkeypatch.setattr(json, "dumps", interrupted_dumps)
     code, out, _ = job(LONG_FIRST[::-1], "--max-new-tokens", 1, "--json")
     assert (code, [record["index"] for record in as_records(out)]) == (130, [0, 1])

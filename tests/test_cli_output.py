@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -94,6 +95,12 @@ def test_a_rerun_after_a_kill_adds_what_is_missing_with_the_same_seeds(job, line
     assert f" {whole}/3 " in err
 
 
+def test_a_rerun_names_a_bad_prompt_by_its_line_and_leaves_the_file(job, lines):
+    OUTPUT.write_bytes(content := lines[0] + lines[1][:40])
+    code, _, err = job(entries=[*ENTRIES, {"token_ids": [999]}])
+    assert (code, "Line 4 of p.jsonl: token ids must be" in err, OUTPUT.read_bytes()) == (1, True, content)
+
+
 def test_a_last_line_that_lacks_only_its_newline_is_kept(job, lines):
     expected, marked = answers(), lines[0].replace(b'"error"', b'"mine": 1, "error"')
     OUTPUT.write_bytes(marked.strip())
@@ -160,10 +167,14 @@ def test_a_job_holds_a_lock_that_refuses_another(job, lines, llm, monkeypatch):
         fcntl.flock(held, fcntl.LOCK_EX)
         assert_one_error_line(*job(), "Another job is writing to out.jsonl")
 
+    was_free = []
+
     def try_the_lock():
-        with OUTPUT.open() as file:
+        with OUTPUT.open() as file, suppress(BlockingIOError):
+            was_free.append(False)
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            was_free[-1] = True
 
     OUTPUT.write_bytes(lines[0].replace(b'"length"', b'"error"'))  # So that the job replaces the file.
     after_step(monkeypatch, llm, 1, try_the_lock)
-    assert "temporarily unavailable" in job()[2]
+    assert (job()[0], was_free) == (0, [False])

@@ -13,6 +13,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -81,6 +82,19 @@ def test_log_lines_wait_for_the_end_of_a_streamed_answer(cli, screen, llm, monke
     after_step(monkeypatch, llm, 20, log)
     shown = screen("generate", "--prompt", "Hi", *RANDOM_BYTES)
     assert f"{answer}Compiling a step\ninfiniops-jax: warning: Take care\n" in shown
+
+
+def test_a_write_that_blocks_does_not_raise_the_reported_rate(cli, llm, monkeypatch):
+    """The engine runs on meanwhile. The clock stands still but for the 10 seconds of that write."""
+    clock = SimpleNamespace(perf_counter=lambda: 1)
+
+    def write(text):
+        if text:
+            clock.perf_counter = lambda: 11
+
+    monkeypatch.setattr("infiniops_jax.cli.generate.time", clock)
+    monkeypatch.setattr("infiniops_jax.cli.terminal.write", write)
+    assert "[100 tokens, 9.9 tokens/s]" in cli("generate", "--prompt", "Hi", *RANDOM_BYTES)[2]
 
 
 def test_several_answers_have_headings(screen, llm, tmp_path, monkeypatch):

@@ -18,6 +18,8 @@ from infiniops_jax.cli.terminal import PROGRAM, LogHandler, say, visible
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser whose errors take one line."""
+
     def __init__(self, **settings: object) -> None:
         # An abbreviation would stop working when a flag is added.
         super().__init__(allow_abbrev=False, **settings)  # type: ignore[arg-type]

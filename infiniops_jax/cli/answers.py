@@ -35,7 +35,7 @@ def _shortened(text: str) -> str:
 
 
 class OrderedPrinter:
-    """Prints each result as soon as those before it have been."""
+    """A printer that keeps input order: it prints each result as soon as those before it have been."""
 
     def __init__(self, entries: Sequence[Entry], as_json: bool) -> None:
         self._entries, self._as_json = entries, as_json
@@ -66,6 +66,8 @@ class OrderedPrinter:
 
 
 class Summary:
+    """The warnings and errors that stderr gets at the end of a job."""
+
     def __init__(self, job: Job, is_plain: bool) -> None:
         self._job, self._total = job, len(job.entries)
         self._needs_single_lines = is_plain and self._total > 1 and not sys.stdout.isatty()

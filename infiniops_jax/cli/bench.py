@@ -39,7 +39,7 @@ def measure(
     llm: LLM, batch_size: int, input_len: int, output_len: int, repeats: int = 3, **options: Any
 ) -> dict[str, float | None]:
     """Prefill is a call that makes one token. Decode is what more tokens add to that call."""
-    prompts = np.random.default_rng(0).integers(llm._config.vocabulary, size=(batch_size, input_len)).tolist()
+    prompts = np.random.default_rng(0).integers(llm.model.vocab_size, size=(batch_size, input_len)).tolist()
 
     def seconds(tokens: int) -> float:
         start = time.perf_counter()

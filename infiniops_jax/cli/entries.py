@@ -8,12 +8,14 @@ from functools import lru_cache
 from typing import Any
 
 from infiniops_jax.checkpoint.json_text import parse_json
-from infiniops_jax.llama.options import Options
-from infiniops_jax.llama.prompts import Chat, is_conversation
+from infiniops_jax.llama import Chat, SamplingParams
+from infiniops_jax.text.messages import is_conversation
 
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """One prompt of a job, with its own id and options."""
+
     place: str  # How a message names it, such as "Line 3 of job.csv".
     prompt: str | Chat | list[int]
     id: Any = None
@@ -30,7 +32,7 @@ def to_entry(place: str, value: Any) -> Entry:
 
 
 class _Expected(Exception):
-    """Says what a key's value must be."""
+    """The error for a bad value. Its message says what the value must be."""
 
 
 def _text(value: Any) -> str:
@@ -236,7 +238,7 @@ def _options(given: dict[str, Any]) -> dict[str, Any]:
     if options.get("top_k") == -1:  # vLLM's other spelling of "off".
         options["top_k"] = 0
     if options:
-        Options(**options)  # Checks the ranges while the place is known.
+        SamplingParams(**options)  # Checks the ranges while the place is known.
     return options
 
 

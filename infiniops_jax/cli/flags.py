@@ -18,11 +18,20 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
+        "--model",
+        default=DEFAULT_MODEL,
+        help="a hub name or a folder that holds a Llama, Qwen2 or 2.5, Qwen3, Mistral, Gemma 3, Phi-3 or 4, "
+        "OLMo 2, Granite or MiniCPM4 (default: %(default)s)",
     )
     parser.add_argument("--revision", help="a branch, tag or commit on the hub (default: main)")
     parser.add_argument(
         "--dtype", default="auto", choices=list(DTYPE_NAMES), help="default: the checkpoint's"
+    )
+    parser.add_argument(
+        "--max-model-len",
+        type=positive,
+        metavar="N",
+        help="the most tokens of a prompt and its answer together (default: the model's context)",
     )
     parser.add_argument("--implementation", choices=list(PROVIDERS), help="default: the best for the device")
     parser.add_argument(
@@ -32,16 +41,27 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "--kv-cache-tokens", type=positive, metavar="N", help="default: grows as far as memory allows"
     )
     parser.add_argument(
-        "--tensor-parallel-size", type=positive, default=1, metavar="N", help="devices that share the model"
+        "--tensor-parallel-size",
+        type=positive,
+        default=1,
+        metavar="N",
+        help="devices to shard the model over",
     )
 
 
 def load_model(flags: argparse.Namespace, **settings: Any) -> LLM:
     _keep_compiled_steps()
-    names = "dtype", "implementation", "kv_cache_dtype", "kv_cache_tokens", "tensor_parallel_size"
     with Interrupts() as interrupts, interrupts.allowed():  # So that a download removes its partial file.
         return LLM(
-            flags.model, revision=flags.revision, **{name: getattr(flags, name) for name in names}, **settings
+            flags.model,
+            revision=flags.revision,
+            dtype=flags.dtype,
+            max_model_len=flags.max_model_len,
+            tensor_parallel_size=flags.tensor_parallel_size,
+            kv_cache_tokens=flags.kv_cache_tokens,
+            kv_cache_dtype=flags.kv_cache_dtype,
+            implementation=flags.implementation,
+            **settings,
         )
 
 

@@ -1,11 +1,10 @@
-"""Answer prompts with a Llama or Qwen3."""
+"""Answer prompts with a language model."""
 
 import argparse
 import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from typing import Any
 
 from tqdm import tqdm
 
@@ -14,11 +13,10 @@ from infiniops_jax.cli.answers import OrderedPrinter, Summary, as_record, headin
 from infiniops_jax.cli.entries import Entry
 from infiniops_jax.cli.flags import add_model_flags, load_model, positive
 from infiniops_jax.cli.interrupts import Interrupts
-from infiniops_jax.cli.job import Job
+from infiniops_jax.cli.job import Job, sampling_flags
 from infiniops_jax.cli.prompts_file import FORMATS, read_prompts
 from infiniops_jax.cli.results_file import ResultsFile, request_hash
-from infiniops_jax.llama import Result
-from infiniops_jax.llama.options import Options
+from infiniops_jax.llama import Result, SamplingParams
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
-    Options(**_flag_options(flags))  # Checks them before any file is read.
+    SamplingParams(**sampling_flags(flags))  # Checks them before any file is read.
     if flags.prompt and flags.format:
         raise ValueError("--format describes a --prompts-file, and cannot go with --prompt.")
     entries = (
@@ -63,12 +61,7 @@ def run(flags: argparse.Namespace) -> int:
     return _answer_to_stdout(entries, flags) if flags.output is None else _answer_to_file(entries, flags)
 
 
-def _flag_options(flags: argparse.Namespace) -> dict[str, Any]:
-    names = "max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop"
-    return {name: getattr(flags, name) for name in names}
-
-
-def _load(entries: list[Entry], flags: argparse.Namespace) -> tuple[Job, Summary]:
+def _load(entries: list[Entry], indices: Sequence[int], flags: argparse.Namespace) -> tuple[Job, Summary]:
     terminal.log(f"Loading {flags.model}")
     llm, is_plain = load_model(flags), not (flags.json or flags.output)
     if llm.tokenizer is None and (flags.prompt or is_plain):
@@ -76,12 +69,12 @@ def _load(entries: list[Entry], flags: argparse.Namespace) -> tuple[Job, Summary
             f"The model {flags.model!r} has no tokenizer.json, so it cannot take or give text. "
             "It needs --json or --output, and token_ids in a .jsonl file."
         )
-    job = Job(llm, entries, _flag_options(flags), flags.no_chat_template)
+    job = Job(llm, entries, indices, flags)
     return job, Summary(job, is_plain)
 
 
 def _answer_to_stdout(entries: list[Entry], flags: argparse.Namespace) -> int:
-    job, summary = _load(entries, flags)
+    job, summary = _load(entries, range(len(entries)), flags)
     with Interrupts() as interrupts, ExitStack() as at_end:
         at_end.callback(summary.say)
         if flags.prompt and not flags.json:
@@ -90,12 +83,12 @@ def _answer_to_stdout(entries: list[Entry], flags: argparse.Namespace) -> int:
         else:
             printer = OrderedPrinter(entries, flags.json)
             at_end.callback(printer.print_the_rest)
-            _run_batch(job, range(len(entries)), printer.add, summary, interrupts, not flags.prompt)
+            _run_batch(job, printer.add, summary, interrupts, not flags.prompt)
     return 1 if summary.errors else 0
 
 
 def _answer_to_file(entries: list[Entry], flags: argparse.Namespace) -> int:
-    options = _flag_options(flags)
+    options = sampling_flags(flags)
     hashes = [request_hash(entry, options, flags.no_chat_template) for entry in entries]
     with closing(ResultsFile(flags.output, hashes, flags.model, flags.revision)) as file:
         missing = [index for index in range(len(entries)) if index not in file.done]
@@ -108,37 +101,38 @@ def _answer_to_file(entries: list[Entry], flags: argparse.Namespace) -> int:
         def append(index: int, result: Result) -> None:
             file.append(as_record(index, entries[index], result))
 
-        job, summary = _load(entries, flags)
+        job, summary = _load(entries, missing, flags)
         with Interrupts() as interrupts, ExitStack() as at_end:
             at_end.callback(summary.say)
             file.prepare_to_append()
-            _run_batch(job, missing, append, summary, interrupts, shows_bar=True)
+            _run_batch(job, append, summary, interrupts, shows_bar=True)
     return 1 if summary.errors else 0
 
 
 def _stream(job: Job, index: int, interrupts: Interrupts) -> Result:
     terminal.write(heading(job.entries, index))
     first_token_time, has_text = 0.0, False
-    with closing(job.pieces(index)) as pieces, ExitStack() as line:
-        for piece in interrupts.allowed_in(pieces):
-            if piece and not has_text:
+    with ExitStack() as at_end:
+        handle = job.submit(index)
+        at_end.callback(handle.abort)
+        for update in interrupts.allowed_in(iter(handle)):
+            # Before the write, because the engine runs on while a write blocks.
+            first_token_time = first_token_time or time.perf_counter()
+            if update.text and not has_text:
                 has_text = True
-                line.enter_context(terminal.holding_stderr())
-                line.callback(terminal.write, "\n")
-            terminal.write(piece)
-            if job.tokens_so_far(index) and not first_token_time:
-                first_token_time = time.perf_counter()
+                at_end.enter_context(terminal.holding_stderr())
+                at_end.callback(terminal.write, "\n")
+            terminal.write(update.text or "")
+    seconds, result = time.perf_counter() - first_token_time, handle.result()
     if not has_text:
         terminal.write("\n")
-    if (tokens := job.tokens_so_far(index)) > 1:
-        rate = (tokens - 1) / (time.perf_counter() - first_token_time)
-        terminal.log(f"[{tokens} tokens, {rate:.1f} tokens/s]")
-    return job.result(index)
+    if (tokens := len(result.token_ids)) > 1:
+        terminal.log(f"[{tokens} tokens, {(tokens - 1) / seconds:.1f} tokens/s]")
+    return result
 
 
 def _run_batch(
     job: Job,
-    indices: Sequence[int],
     save: Callable[[int, Result], None],
     summary: Summary,
     interrupts: Interrupts,
@@ -147,14 +141,14 @@ def _run_batch(
     start, tokens, total = time.perf_counter(), 0, len(job.entries)
     bar = tqdm(
         total=total,
-        initial=total - len(indices),
+        initial=total - len(job.indices),
         unit="prompt",
         mininterval=0 if sys.stderr.isatty() else 10,  # A log needs few lines.
         miniters=1,
         smoothing=0,  # Prompts end in bursts.
         disable=not shows_bar,
     )
-    with bar, closing(job.results(indices, interrupts)) as results:
+    with bar, closing(job.results(interrupts)) as results:
         for index, result in results:
             save(index, result)
             summary.add(index, result)

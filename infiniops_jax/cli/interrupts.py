@@ -15,12 +15,14 @@ _GRACE_SECONDS = 2
 
 
 class Interrupted(KeyboardInterrupt):
+    """The exception for SIGINT or SIGTERM."""
+
     def __init__(self, signal_number: int) -> None:
         self.signal_number = signal_number
 
 
 class Interrupts:
-    """Within it, a signal raises `Interrupted` where that is allowed, or else when the block ends."""
+    """A block in which a signal raises `Interrupted` where that is allowed, or else at the block's end."""
 
     def __enter__(self) -> Self:
         self._signal_number, self._deadline, self._is_allowed = 0, 0.0, False

@@ -1,7 +1,8 @@
-"""Runs a job's prompts on a model. `generate` makes its private calls of `LLM` here alone."""
+"""Runs a job's prompts on a model."""
 
+import argparse
 import warnings
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from itertools import islice
@@ -9,79 +10,82 @@ from typing import Any
 
 from infiniops_jax.cli.entries import Entry
 from infiniops_jax.cli.interrupts import Interrupts
-from infiniops_jax.llama import LLM, Result
-from infiniops_jax.llama.options import Options
-from infiniops_jax.llama.prompts import Chat
+from infiniops_jax.llama import LLM, Chat, PromptError, RequestHandle, Result, SamplingParams
+
+
+def sampling_flags(flags: argparse.Namespace) -> dict[str, Any]:
+    names = "max_new_tokens", "temperature", "top_k", "top_p", "seed", "stop"
+    return {name: getattr(flags, name) for name in names}
 
 
 class Job:
-    """Checks every prompt, and starts no work."""
+    """The prompts of one `generate` command, of which those at `indices` are still to be answered.
+
+    Making it checks those prompts, and starts no work.
+    """
 
     def __init__(
-        self, llm: LLM, entries: Sequence[Entry], flag_options: Mapping[str, Any], no_chat_template: bool
+        self, llm: LLM, entries: Sequence[Entry], indices: Sequence[int], flags: argparse.Namespace
     ) -> None:
-        self.entries, self._llm = entries, llm
-        prompts = [entry.prompt if no_chat_template else self._as_chat(entry.prompt) for entry in entries]
-        self._options = _options_of_each(entries, flag_options)
-        # Even those that a rerun skips, since a prompt's index is a part of its seed.
-        self._completions = llm._prepare(prompts, self._options, name=lambda index: entries[index].place)
+        self.entries, self.indices, self._llm, self._flags = entries, indices, llm, flags
+        self._flag_options = sampling_flags(flags)
+        self._flag_params = SamplingParams(**self._flag_options)
+        try:
+            self._completed = llm.as_completed(
+                [self._prompt(index) for index in indices],
+                sampling_params=[self._params(index) for index in indices],
+            )
+        except PromptError as error:
+            raise ValueError(f"{entries[indices[error.index]].place}: {error.reason}.") from None
         self._warn_of_unused_tools()
 
-    def results(
-        self, indices: Sequence[int], interrupts: Interrupts
-    ) -> Generator[tuple[int, Result], None, None]:
-        """Each one as it ends. Before it raises, it yields every result that there is."""
-        missing = dict.fromkeys(indices)
+    def results(self, interrupts: Interrupts) -> Generator[tuple[int, Result], None, None]:
+        """Each result as its prompt ends. Before it raises, it yields every result that there is."""
+        unread = set(range(len(self.indices)))
         try:
-            with closing(self._llm._as_completed([self._completions[index] for index in indices])) as ended:
-                for position, result in interrupts.allowed_in(ended):
-                    del missing[indices[position]]
-                    yield indices[position], result
+            with closing(self._completed):
+                for position, result in interrupts.allowed_in(self._completed):
+                    unread.remove(position)
+                    yield self.indices[position], result
         except (Exception, KeyboardInterrupt):
-            yield from ((index, self.result(index)) for index in missing if self._completions[index].finished)
+            for position, result in self._completed.finished(sorted(unread)).items():
+                yield self.indices[position], result
             raise
 
-    def pieces(self, index: int) -> Generator[str, None, None]:
-        """The text that each step adds, which may be none."""
-        return self._llm._pieces(self._completions[index])
-
-    def tokens_so_far(self, index: int) -> int:
-        return len(self._completions[index].request.logprobs)
-
-    def result(self, index: int) -> Result:
-        return self._completions[index].result()
+    def submit(self, index: int) -> RequestHandle:
+        """Runs one prompt alone."""
+        return self._llm.submit(self._prompt(index), sampling_params=self._params(index))
 
     def limit_that_cut(self, index: int, result: Result) -> str:
-        if len(result.token_ids) == (asked := self._options[index].max_new_tokens):
+        if len(result.token_ids) == (asked := self._params(index).max_new_tokens):
             is_own = "max_new_tokens" in self.entries[index].options
             return "the prompt's own `max_tokens`" if is_own else f"--max-new-tokens {asked}"
-        context, pool = self._llm._config.context, self._llm._pool_tokens
-        if context <= pool:
-            return f"the end of the model's context of {context:,} tokens"
-        return f"the end of the KV cache of {pool:,} tokens (see --kv-cache-tokens)"
+        if self._llm.kv_cache_tokens < self._llm.max_model_len:
+            return f"the end of the KV cache of {self._llm.kv_cache_tokens:,} tokens (see --kv-cache-tokens)"
+        if self._flags.max_model_len:
+            return f"--max-model-len {self._flags.max_model_len}"
+        return f"the end of the model's context of {self._llm.max_model_len:,} tokens"
 
-    def _as_chat(self, prompt: Any) -> Any:
+    def _prompt(self, index: int) -> Any:
         """A text is one user message, if the model has a template."""
-        tokenizer = self._llm.tokenizer
-        if isinstance(prompt, str) and tokenizer and tokenizer.chat_template is not None:
+        prompt, tokenizer = self.entries[index].prompt, self._llm.tokenizer
+        has_template = tokenizer is not None and tokenizer.chat_template is not None
+        if isinstance(prompt, str) and has_template and not self._flags.no_chat_template:
             return Chat([{"role": "user", "content": prompt}], {})
         return prompt
 
+    def _params(self, index: int) -> SamplingParams:
+        """A prompt's own seed gives the same draws on any line. `--seed` is hashed with its index."""
+        own = self.entries[index].options
+        params = SamplingParams(**{**self._flag_options, **own}) if own else self._flag_params
+        return params if params.seed is None or "seed" in own else params.for_prompt(index)
+
     def _warn_of_unused_tools(self) -> None:
-        chats = ((entry.place, entry.prompt) for entry in self.entries if isinstance(entry.prompt, Chat))
+        pending = (self.entries[index] for index in self.indices)
+        chats = ((entry.place, entry.prompt) for entry in pending if isinstance(entry.prompt, Chat))
         for place, (messages, variables) in islice((c for c in chats if c[1].variables.get("tools")), 1):
             assert self._llm.tokenizer
             token_ids = partial(self._llm.tokenizer.apply_chat_template, messages, **variables)
             with suppress(ValueError):  # A template that needs tools does use them.
                 if token_ids() == token_ids(tools=None):
                     warnings.warn(f"{place} has `tools`, which the chat template leaves out.", stacklevel=1)
-
-
-def _options_of_each(entries: Sequence[Entry], flag_options: Mapping[str, Any]) -> list[Options]:
-    shared = Options(**flag_options)
-    # Seeds in a list are not hashed with an index, so a prompt's own gives the same draws on any line.
-    own_seeds = {"seed": [entry.options.get("seed", 0) for entry in entries]}
-    return [
-        Options(**{**flag_options, **own, **(own_seeds if "seed" in own else {})}) if own else shared
-        for own in (entry.options for entry in entries)
-    ]

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 
 from infiniops_jax.checkpoint.json_text import parse_json
 from infiniops_jax.cli.entries import Entry
-from infiniops_jax.llama.prompts import Chat
+from infiniops_jax.llama import Chat
 
 VERSION = 1
 MAX_LINE_BYTES = 100_000_000  # A million new tokens take about 35 MB.
@@ -44,7 +44,7 @@ def request_hash(entry: Entry, flag_options: Mapping[str, Any], no_chat_template
 
 
 class ResultsFile:
-    """Locks and checks the file. Nothing in it changes before `prepare_to_append`."""
+    """An open `--output` file, locked and checked. Nothing in it changes before `prepare_to_append`."""
 
     def __init__(self, name: str, hashes: Sequence[str], model: str, revision: str | None) -> None:
         self.name, self._path, self._hashes = name, Path(name).expanduser().resolve(), hashes

@@ -4,7 +4,7 @@ import io
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stderr
+from contextlib import contextmanager, nullcontext
 
 from tqdm import tqdm
 
@@ -28,7 +28,8 @@ def write(text: str) -> None:
 
 def log(message: str) -> None:
     """One line to stderr, above any progress bar."""
-    tqdm.write(visible(message).partition("\n")[0], file=sys.stderr)
+    with tqdm.get_lock():  # The engine's thread logs too, and `holding_stderr` replaces `sys.stderr`.
+        tqdm.write(visible(message).partition("\n")[0], file=sys.stderr)
 
 
 def say(message: str) -> None:
@@ -36,6 +37,8 @@ def say(message: str) -> None:
 
 
 class LogHandler(logging.Handler):
+    """A logging handler that writes each record with `log`."""
+
     def emit(self, record: logging.LogRecord) -> None:
         log(record.getMessage())
 
@@ -44,8 +47,11 @@ class LogHandler(logging.Handler):
 def holding_stderr() -> Iterator[None]:
     """Delays log lines and warnings until the block ends."""
     held = io.StringIO()
+    with tqdm.get_lock():
+        stderr, sys.stderr = sys.stderr, held
     try:
-        with redirect_stderr(held):
-            yield
+        yield
     finally:
-        sys.stderr.write(held.getvalue())
+        with tqdm.get_lock():
+            sys.stderr = stderr
+            stderr.write(held.getvalue())

@@ -1,6 +1,7 @@
 import functools
 import json
 import signal
+import time
 from contextlib import contextmanager
 
 from infiniops_jax.llama import LLM
@@ -52,13 +53,23 @@ def handling_ctrl_c():
         signal.signal(signal.SIGINT, previous)
 
 
-def after_step(monkeypatch, llm, step, action):
-    """Calls `action` inside the engine, before the results of that step have been handed on."""
-    advance, steps = llm._engine.advance, iter(range(1, 10**6))
+def after_step(monkeypatch, llm, step, action=lambda: None, then_stall=False):
+    """Holds the engine after that step until the command has read all there is, and then calls `action`.
 
-    def advance_and_act():
-        advance()
-        if next(steps) == step:
+    `action` runs on the engine's thread. With `then_stall`, the engine takes no further step.
+    """
+    take_step, steps_taken, has_acted = llm._engine.step, 0, False
+
+    def held_step():
+        nonlocal steps_taken, has_acted
+        if steps_taken == step and not has_acted and llm._thread._waiters:
+            has_acted = True
             action()
+        if steps_taken == step and (then_stall or not has_acted):
+            time.sleep(0.001)
+            return []
+        steps_taken += 1
+        return take_step()
 
-    monkeypatch.setattr(llm._engine, "advance", advance_and_act)
+    llm._thread.run(lambda: None)  # So that no step of an earlier call is counted.
+    monkeypatch.setattr(llm._engine, "step", held_step)
