@@ -1,7 +1,7 @@
-"""`fuse` on a decoder of your own. This one is no Llama, and has random weights.
+"""`fuse` on a decoder of your own. This one is not a Llama, and has random weights.
 
-Attention and the MLP read the same norm and run side by side, as in GPT-J and Falcon. It has one KV
-head, a dense cache, biases, rotary on half of each head, and `[in, out]` weights, as Flax keeps them.
+Attention and the MLP read the same normalised input, in parallel, as in GPT-J and Falcon. It has one KV
+head, a dense cache, biases, RoPE on half of each head, and `[in, out]` weights, as Flax keeps them.
 """
 
 import logging
@@ -18,28 +18,28 @@ LAYERS, HIDDEN, MLP, HEADS, HEAD_SIZE, VOCABULARY, STEPS = 4, 512, 1024, 8, 64, 
 rng = np.random.default_rng(0)
 
 
-def draw(*shape: int) -> jax.Array:
+def normal(*shape: int) -> jax.Array:
     return jnp.asarray(rng.normal(0, shape[0] ** -0.5, shape), jnp.float16)
 
 
 def linear(inputs: int, outputs: int) -> tuple[jax.Array, jax.Array]:
-    return draw(inputs, outputs), draw(outputs)
+    return normal(inputs, outputs), normal(outputs)
 
 
 angles = np.outer(np.arange(STEPS), 1e4 ** -np.linspace(0, 1, HEAD_SIZE // 4, endpoint=False))
 weights = {
-    "embedding": draw(VOCABULARY, HIDDEN),
-    "angles": jnp.asarray(np.hstack([np.cos(angles), np.sin(angles)]), jnp.float32),
+    "embedding": normal(VOCABULARY, HIDDEN),
+    "cos_sin": jnp.asarray(np.hstack([np.cos(angles), np.sin(angles)]), jnp.float32),
     "layers": [
         (
             linear(HIDDEN, (HEADS + 2) * HEAD_SIZE),
-            draw(HEADS * HEAD_SIZE, HIDDEN),
+            normal(HEADS * HEAD_SIZE, HIDDEN),
             linear(HIDDEN, 2 * MLP),
-            draw(MLP, HIDDEN),
+            normal(MLP, HIDDEN),
         )
         for _ in range(LAYERS)
     ],
-    "head": draw(HIDDEN, VOCABULARY),
+    "head": normal(HIDDEN, VOCABULARY),
 }
 
 
@@ -50,9 +50,9 @@ def step(weights: Any, state: Any) -> Any:
         normed = ops.rms_norm(x, None)
         heads = ops.gemm(normed, *qkv).reshape(1, 1, HEADS + 2, HEAD_SIZE)
         q, k, v = jnp.split(heads, [HEADS, HEADS + 1], axis=2)
-        q, k = ops.rotary_embedding(length[None], q, k, HEAD_SIZE, weights["angles"], is_neox=False)
+        q, k = ops.rotary_embedding(length[None], q, k, HEAD_SIZE, weights["cos_sin"], is_neox=False)
         out, *cache = ops.flash_attn_with_kvcache(q, cache[0], cache[1], k, v, cache_seqlens=length)
-        # `x + ...` would end the run, so each product adds x as its `c`.
+        # `x + ...` would end the run, so each gemm adds x as its `c`.
         x = ops.gemm(out.reshape(1, -1), attention_out, x)
         x = ops.gemm(ops.silu_and_mul(ops.gemm(normed, *gate_up)), down, x)
         new_caches.append(cache)

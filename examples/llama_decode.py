@@ -1,4 +1,4 @@
-"""A Llama decode loop with its own `jax.jit` and donation, in the operators alone.
+"""A Llama decode loop with its own `jax.jit` and donation, written with the operators alone.
 
 Usage: python examples/llama_decode.py [PROMPT] [MODEL]
 
@@ -44,26 +44,26 @@ cos_sin = jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1)
 
 @partial(jax.jit, donate_argnames="caches")
 def step(weights: dict[str, jax.Array], caches: Any, tokens: jax.Array, length: jax.Array) -> Any:
-    """Feed `tokens` to a sequence of `length`. Returns the next token, the caches and the new length."""
+    """Append `tokens` to a sequence of `length`. Return the next token, the caches and the new length."""
     positions = length + jnp.arange(len(tokens))
     x = ops.embedding(tokens, weights["model.embed_tokens.weight"])
     residual = jnp.zeros_like(x)
     for layer in range(layers):
-        own = {name.split(".")[-2]: array for name, array in weights.items() if f".{layer}." in name}
+        params = {name.split(".")[-2]: array for name, array in weights.items() if f".{layer}." in name}
 
-        x, residual = ops.fused_add_rms_norm(x, residual, own["input_layernorm"], epsilon)
-        q, k, v = (ops.gemm(x, own[f"{name}_proj"], trans_b=True) for name in "qkv")
+        x, residual = ops.fused_add_rms_norm(x, residual, params["input_layernorm"], epsilon)
+        q, k, v = (ops.gemm(x, params[f"{name}_proj"], trans_b=True) for name in "qkv")
         q, k = ops.rotary_embedding(positions, q, k, head_size, cos_sin, is_neox=True)
         q, k, v = (array.reshape(1, len(tokens), -1, head_size) for array in (q, k, v))
         k_cache, v_cache = caches
         x, *caches = ops.flash_attn_with_kvcache(
             q, k_cache, v_cache, k, v, cache_seqlens=length, block_table=block_table, causal=True, layer=layer
         )
-        x = ops.gemm(x.reshape(len(tokens), -1), own["o_proj"], trans_b=True)
+        x = ops.gemm(x.reshape(len(tokens), -1), params["o_proj"], trans_b=True)
 
-        x, residual = ops.fused_add_rms_norm(x, residual, own["post_attention_layernorm"], epsilon)
-        gate_up = [ops.gemm(x, own[name], trans_b=True) for name in ("gate_proj", "up_proj")]
-        x = ops.gemm(ops.silu_and_mul(jnp.concatenate(gate_up, axis=1)), own["down_proj"], trans_b=True)
+        x, residual = ops.fused_add_rms_norm(x, residual, params["post_attention_layernorm"], epsilon)
+        gate_up = [ops.gemm(x, params[name], trans_b=True) for name in ("gate_proj", "up_proj")]
+        x = ops.gemm(ops.silu_and_mul(jnp.concatenate(gate_up, axis=1)), params["down_proj"], trans_b=True)
 
     x, _ = ops.fused_add_rms_norm(x, residual, weights["model.norm.weight"], epsilon)
     logits = ops.gemm(
@@ -75,8 +75,8 @@ def step(weights: dict[str, jax.Array], caches: Any, tokens: jax.Array, length: 
 # One stacked array holds all layers. `layer=` picks one with no copy.
 shape = (layers, pages, PAGE_SIZE, config["num_key_value_heads"], head_size)
 caches = [jnp.zeros(shape, weights["model.norm.weight"].dtype) for _ in "kv"]
-tokens, length, made = jnp.array(prompt), jnp.int32(0), []
-for _ in range(NEW_TOKENS):  # Each token feeds the next step on the device. The host never waits.
+tokens, length, generated = jnp.array(prompt), jnp.int32(0), []
+for _ in range(NEW_TOKENS):  # Each token stays on the device for the next step, so the host never waits.
     tokens, caches, length = step(weights, caches, tokens, length)
-    made.append(tokens)
-print(PROMPT + tokenizer.decode([token.item() for token in made]))
+    generated.append(tokens)
+print(PROMPT + tokenizer.decode([token.item() for token in generated]))

@@ -1,4 +1,4 @@
-"""One model over several devices, in one process or in several.
+"""One model sharded over several devices, in one process or in several.
 
     JAX_NUM_CPU_DEVICES=3 python examples/tensor_parallel.py --size 3
 
@@ -15,7 +15,7 @@ from infiniops_jax.llama import LLM
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--size", type=int, required=True, help="how many devices share the model")
+parser.add_argument("--size", type=int, required=True, help="how many devices to shard the model over")
 parser.add_argument("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
 parser.add_argument("--processes", type=int)
 parser.add_argument("--process-id", type=int)
