@@ -1,6 +1,6 @@
 """How callers read what the engine makes: a request at a time, as a stream, or as requests end."""
 
-from collections.abc import AsyncIterator, Generator, Iterator, Sequence
+from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -17,7 +17,9 @@ class RequestHandle:
     """
 
     def __init__(self, ticket: Ticket, completion: Completion) -> None:
-        self._ticket, self._completion = ticket, completion
+        self._ticket, self._completion, call = ticket, completion, ticket.call
+        # The engine's thread holds this during a wait, so it must not keep the ticket from being dropped.
+        self._has_ended = lambda: call.has_ended
 
     def done(self) -> bool:
         """Whether `result` would return or raise at once."""
@@ -47,9 +49,6 @@ class RequestHandle:
     def __await__(self) -> Generator[Any, None, Result]:
         yield from self._ticket.wait_async(self._has_ended).__await__()
         return self._completion.result()
-
-    def _has_ended(self) -> bool:
-        return self._ticket.call.has_ended
 
 
 class _UpdateReader:
@@ -109,10 +108,15 @@ class CompletedRequests:
     def close(self) -> None:
         self._items.close()
 
-    def finished(self) -> dict[int, Result]:
-        """Every result that there is, by index, yielded or not. After Ctrl-C, this is what can be saved."""
+    def finished(self, indices: Iterable[int] | None = None) -> dict[int, Result]:
+        """Every result that there is, by index, yielded or not. After Ctrl-C, this is what can be saved.
+
+        With `indices`, only those are looked at, which spares a long job decoding its answers again.
+        """
         ended = {request for request in self._call.ended[:] if request.finish_reason != "abort"}
-        return {i: each.result() for i, each in enumerate(self._completions) if each.request in ended}
+        completions = self._completions
+        wanted = range(len(completions)) if indices is None else indices
+        return {index: completions[index].result() for index in wanted if completions[index].request in ended}
 
 
 def _as_ended(ticket: Ticket, completions: Sequence[Completion]) -> Generator[tuple[int, Result], None, None]:
