@@ -7,6 +7,8 @@ from infiniops_jax.ops.embedding import embedding
 from infiniops_jax.ops.flash_attn_varlen_func import flash_attn_varlen_func
 from infiniops_jax.ops.flash_attn_with_kvcache import flash_attn_with_kvcache
 from infiniops_jax.ops.fused_add_rms_norm import fused_add_rms_norm
+from infiniops_jax.ops.gelu_and_mul import gelu_and_mul
+from infiniops_jax.ops.gelu_tanh_and_mul import gelu_tanh_and_mul
 from infiniops_jax.ops.gemm import gemm
 from infiniops_jax.ops.reshape_and_cache_flash import reshape_and_cache_flash
 from infiniops_jax.ops.rms_norm import rms_norm
@@ -24,6 +26,8 @@ __all__ = [
     "flash_attn_with_kvcache",
     "fuse",
     "fused_add_rms_norm",
+    "gelu_and_mul",
+    "gelu_tanh_and_mul",
     "gemm",
     "reshape_and_cache_flash",
     "rms_norm",

@@ -43,6 +43,12 @@ def test_a_wrong_call_is_an_error(implementation, result, operands, settings, te
         call(implementation, "rms_norm", array(*result), *arrays, **{"epsilon": np.float32(0)} | settings)
 
 
+def test_a_norm_s_weight_has_the_input_s_dtype_or_float32(implementation):
+    x, weight = array(2, 8), array(8, dtype="float16")
+    with pytest.raises(jax.errors.JaxRuntimeError, match="`weight` must be bfloat16 or float32, got float16"):
+        call(implementation, "rms_norm", x, x, weight, epsilon=np.float32(0))
+
+
 def test_an_operand_written_in_place_needs_no_alias(implementation):
     x, residual = 3 * array(2, 8), array(2, 8)
     out, total = call(implementation, "fused_add_rms_norm", [x, x], x, residual, epsilon=np.float32(0))
@@ -50,7 +56,7 @@ def test_an_operand_written_in_place_needs_no_alias(implementation):
 
 
 def test_rotary_with_no_alias_carries_the_other_channels_over(implementation):
-    query, quarter_turn = jnp.arange(6.0)[None], jnp.array([[0.0, 1.0]])
+    query, right_angle = jnp.arange(6.0)[None], jnp.array([[0.0, 1.0]])
     options = {"head_size": np.int64(6), "rope_dim_offset": np.int64(2), "is_neox": True, "inverse": False}
     out = call(
         implementation,
@@ -58,7 +64,7 @@ def test_rotary_with_no_alias_carries_the_other_channels_over(implementation):
         query,
         jnp.zeros(1, int),
         query,
-        quarter_turn,
+        right_angle,
         present=0b1011,
         **options,
     )

@@ -30,6 +30,8 @@ struct GemmFold {
     } else if (const auto* fused = steps.template Take<FusedAddRmsNorm>()) {
       fold.norm = *fused;
     }
+    // The kernels read a norm's weight in the dtype of its input.
+    if (fold.norm && HasWiderWeight(fold.norm->weight, fold.norm->input)) return {};
     const auto* gemm = steps.template Take<Gemm>();
     if (!gemm) return {};
     fold.gemm = *gemm;

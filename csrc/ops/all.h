@@ -11,6 +11,8 @@
 #include "ops/flash_attn_varlen_func.h"
 #include "ops/flash_attn_with_kvcache.h"
 #include "ops/fused_add_rms_norm.h"
+#include "ops/gelu_and_mul.h"
+#include "ops/gelu_tanh_and_mul.h"
 #include "ops/gemm.h"
 #include "ops/reshape_and_cache_flash.h"
 #include "ops/rms_norm.h"
@@ -23,8 +25,9 @@ namespace infiniops {
 template <class... Ops>
 struct OperatorList {};
 
-using AllOperators = OperatorList<Argmax, Copy, Embedding, FlashAttnVarlenFunc,
-                                  FlashAttnWithKvcache, FusedAddRmsNorm, Gemm, ReshapeAndCacheFlash,
-                                  RmsNorm, RotaryEmbedding, Sample, SiluAndMul>;
+using AllOperators =
+    OperatorList<Argmax, Copy, Embedding, FlashAttnVarlenFunc, FlashAttnWithKvcache,
+                 FusedAddRmsNorm, GeluAndMul, GeluTanhAndMul, Gemm, ReshapeAndCacheFlash, RmsNorm,
+                 RotaryEmbedding, Sample, SiluAndMul>;
 
 }  // namespace infiniops

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/expect.h"
+#include "ops/rms_norm.h"
 
 namespace infiniops {
 
@@ -23,7 +23,7 @@ struct FusedAddRmsNorm {
   Status Validate() const {
     INFINIOPS_TRY(ExpectFloats("input", input, 1));
     INFINIOPS_TRY(Expect("residual", residual, input.dtype, input.shape));
-    return Expect("weight", weight, input.dtype, {input.shape[-1]});
+    return ExpectNormWeight(weight, input);
   }
 
   bool empty() const { return input.empty(); }

@@ -4,6 +4,21 @@
 
 namespace infiniops {
 
+// A norm's weight has the dtype of its input, or is float32.
+inline Status ExpectNormWeight(const Tensor& weight, const Tensor& input) {
+  if (weight.present && weight.dtype != input.dtype && weight.dtype != DType::kFloat32) {
+    return InvalidArgument("`weight` must be ", input.dtype,
+                           input.dtype == DType::kFloat32 ? "" : " or float32", ", got ",
+                           weight.dtype);
+  }
+  return Expect("weight", weight, weight.dtype, {input.shape[-1]});
+}
+
+// Whether a 16-bit input has a float32 weight.
+inline bool HasWiderWeight(const Tensor& weight, const Tensor& input) {
+  return weight.present && weight.dtype != input.dtype;
+}
+
 // out = input * rsqrt(mean(input^2) + epsilon) * weight, over the last axis.
 struct RmsNorm {
   static constexpr const char* kName = "rms_norm";
@@ -21,7 +36,7 @@ struct RmsNorm {
 
   Status Validate() const {
     INFINIOPS_TRY(ExpectFloats("input", input, 1));
-    INFINIOPS_TRY(Expect("weight", weight, input.dtype, {input.shape[-1]}));
+    INFINIOPS_TRY(ExpectNormWeight(weight, input));
     return Expect("out", out, input.dtype, input.shape);
   }
 

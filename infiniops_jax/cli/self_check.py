@@ -114,6 +114,8 @@ def _cases(page_size: int) -> list[partial[Any]]:
         partial(ops.copy, weight, x),
         partial(ops.copy, weight.astype(np.float32) / 3, x),
         partial(ops.silu_and_mul, x),
+        partial(ops.gelu_and_mul, x),
+        partial(ops.gelu_tanh_and_mul, x),
         partial(ops.argmax, x, -1),
         partial(ops.sample, normal(5, 1000), np.array([0, 1], np.uint32), top_k=indices, top_p=0.8),
     ]

@@ -31,7 +31,7 @@ def fused_add_rms_norm(
     Args:
         input: `[..., hidden]`, in float32, float16 or bfloat16.
         residual: With the shape and dtype of `input`.
-        weight: `[hidden]`, in the dtype of `input`, or `None` for ones.
+        weight: `[hidden]`, in the dtype of `input` or in float32, or `None` for ones.
         epsilon: Keeps an all-zero row finite. Static under `jit`.
         implementation: Who runs it. `None` picks the best one for the device.
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from infiniops_jax._primitive import Operand, Operator, as_leading_axis, row_by_row
-from infiniops_jax.ops._checks import Checks, like
+from infiniops_jax.ops._checks import Checks, is_weak, like
 
 
 def rms_norm(
@@ -16,7 +16,7 @@ def rms_norm(
 
     Args:
         input: `[..., hidden]`, in float32, float16 or bfloat16.
-        weight: `[hidden]`, in the dtype of `input`, or `None` for ones.
+        weight: `[hidden]`, in the dtype of `input` or in float32, or `None` for ones.
         epsilon: Keeps an all-zero row finite. Static under `jit`.
         implementation: Who runs it. `None` picks the best one for the device.
 
@@ -33,7 +33,9 @@ def check_norm(check: Checks, input: Any, weight: Any) -> tuple[jax.Array, jax.A
     input = check.floats("input", input)
     check.require(input.ndim > 0, "`input` must be [..., hidden], got a scalar")
     if weight is not None:
-        weight = check.floats("weight", weight, input.dtype)
+        weight = check.array("weight", weight)
+        weight = weight.astype(input.dtype) if is_weak(weight) else weight
+        check.of_dtype("weight", weight, list(dict.fromkeys([input.dtype, jnp.dtype(jnp.float32)])))
         check.shape("weight", weight, input.shape[-1:])
     return input, weight
 

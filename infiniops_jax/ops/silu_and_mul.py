@@ -1,10 +1,7 @@
-from typing import Any
-
 import jax
-import jax.numpy as jnp
 
-from infiniops_jax._primitive import Operand, Operator, as_leading_axis, row_by_row
-from infiniops_jax.ops._checks import Checks
+from infiniops_jax._primitive import Operand
+from infiniops_jax.ops._gated_activation import apply_gated, gated_operator
 
 
 def silu_and_mul(input: Operand, *, implementation: str | None = None) -> jax.Array:
@@ -19,22 +16,7 @@ def silu_and_mul(input: Operand, *, implementation: str | None = None) -> jax.Ar
     Returns:
         `[..., width]`, in the dtype of `input`.
     """
-    check = Checks("silu_and_mul")
-    input = check.floats("input", input)
-    check.require(
-        input.ndim > 0 and input.shape[-1] % 2 == 0,
-        f"`input` must be [..., 2 * width], got {list(input.shape)}",
-    )
-    return _OPERATOR(implementation, {"input": input})[0]
+    return apply_gated(_OPERATOR, input, implementation)
 
 
-def _outputs(input: Any) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct((*input.shape[:-1], input.shape[-1] // 2), input.dtype)]
-
-
-def _definition(input: jax.Array) -> list[jax.Array]:
-    gate, up = jnp.split(input.astype(jnp.float32), 2, -1)
-    return [(jax.nn.silu(gate) * up).astype(input.dtype)]
-
-
-_OPERATOR = Operator("silu_and_mul", _definition, _outputs, axes=row_by_row, batched=as_leading_axis("input"))
+_OPERATOR = gated_operator("silu_and_mul", jax.nn.silu)

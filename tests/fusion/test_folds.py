@@ -67,6 +67,34 @@ def test_a_gate_sees_rounded_products_and_so_gives_the_same_bits(implementation,
     )
 
 
+@pytest.mark.parametrize("gate", [ops.gelu_and_mul, ops.gelu_tanh_and_mul])
+@pytest.mark.parametrize("rows", [pytest.param(1, marks=smoke), 2, 40])
+def test_a_gelu_is_in_the_run_and_never_in_the_silu_fold(implementation, rng, gate, rows):
+    def function(x, weight):
+        return gate(ops.gemm(x, weight, alpha=0.0123, trans_b=True))
+
+    # Small integers, so that every sum is exact in float32, in any order.
+    x, weight = (rng.integers(-3, 4, shape).astype("bfloat16") for shape in [(rows, 512), (208, 512)])
+    lowered = jax.jit(ops.fuse(function)).lower(x, weight)
+    (run,) = runs_of(lowered)
+    assert [(step.operator, step.folds) for step in run] == [("gemm", False), (gate.__name__, False)]
+    assert_same_bits(*jax.device_get((lowered.compile()(x, weight), jax.jit(function)(x, weight))))
+
+
+@pytest.mark.parametrize("adds_residual", [False, True])
+@pytest.mark.parametrize("trans_b", [True, False])
+@pytest.mark.parametrize("rows", [pytest.param(1, marks=smoke), 2, 33])
+def test_a_float32_norm_weight_before_a_gemm(implementation, normal, rows, trans_b, adds_residual):
+    def function(x, scale, weight):
+        x = ops.fused_add_rms_norm(x, x, scale)[0] if adds_residual else ops.rms_norm(x, scale)
+        return ops.silu_and_mul(ops.gemm(x, weight, alpha=1 / 16, trans_b=trans_b)), x
+
+    arguments = normal("bfloat16", rows, 256), 1 + normal("float32", 256), normal("bfloat16", 256, 256)
+    fused, plain = both_ways(function, *arguments)
+    assert_close_to_plain(fused, plain, implementation)
+    assert_same_bits(fused[1], plain[1])
+
+
 @pytest.mark.parametrize("rows", [1, 2])
 def test_a_gemm_sees_the_rounded_norm(implementation, normal, rows):
     def function(x, scale, identity):
@@ -94,9 +122,11 @@ def test_a_bad_layer_spoils_the_product_and_not_the_norm(implementation, normal,
     assert_close_to_plain(fused, plain, implementation)
 
 
-def attention_arguments(normal, rng, dtype, size, lengths, tokens=1, group=4, turned=None, cache_dtype=None):
+def attention_arguments(
+    normal, rng, dtype, size, lengths, tokens=1, group=4, rotary_dim=None, cache_dtype=None
+):
     pages, batch = -(-(max(lengths) + tokens) // 16), len(lengths)
-    angles = rng.uniform(0, 7, (50, (turned or size) // 2))
+    angles = rng.uniform(0, 7, (50, (rotary_dim or size) // 2))
     return {
         "packed": normal(dtype, batch, tokens, 2 * (group + 2), size),
         "scales": [normal(dtype, size) for _ in "qk"],
@@ -139,10 +169,21 @@ def test_head_norms_rotary_and_attention(implementation, normal, rng, shape, opt
     assert_same_bits(fused[2], plain[2])
 
 
+@pytest.mark.parametrize(
+    "dtypes",
+    [pytest.param(("float32", "float32"), marks=smoke), ("float32", "bfloat16"), ("bfloat16", "float32")],
+)
+def test_float32_weights_of_head_norms(implementation, normal, rng, dtypes):
+    arguments = attention_arguments(normal, rng, "bfloat16", 128, [160, 3])
+    arguments["scales"] = [normal(dtype, 128) for dtype in dtypes]
+    fused, plain = both_ways(lambda given: attend(**given, norms="qk"), arguments)
+    assert_close_to_plain(fused, plain, implementation)
+
+
 @pytest.mark.arbitrary_indices
 @pytest.mark.parametrize("position", [-1, 50, 2**31 - 1, -(2**31)])
 def test_a_bad_position_spoils_its_own_row_alone(implementation, normal, rng, position):
-    arguments = attention_arguments(normal, rng, "float16", 72, [3, 20, 9], turned=32)
+    arguments = attention_arguments(normal, rng, "float16", 72, [3, 20, 9], rotary_dim=32)
     arguments["positions"][1] = position
     fused, plain = both_ways(lambda given: attend(**given, norms="qk"), arguments)
     assert np.isnan(fused[0]).mean((1, 2, 3)).tolist() == [0, 1, 0]

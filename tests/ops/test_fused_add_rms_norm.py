@@ -15,6 +15,15 @@ def test_normalises_the_rounded_sum(run, normal, dtype, shape):
     assert_rounded(out, normalized(total, weight, epsilon=0.01), dtype)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("shape", [(3, 31), pytest.param((2, 264), marks=pytest.mark.smoke), (1, 16392)])
+def test_a_float32_weight_is_not_rounded(run, normal, dtype, shape):
+    x, residual, weight = normal(dtype, *shape), normal(dtype, *shape), 1 + normal("float32", shape[-1])
+    out, total = run(fused_add_rms_norm, x, residual, weight)
+    assert_same_bits(total, x + residual)
+    assert_rounded(out, normalized(total, weight, epsilon=1e-6), dtype)
+
+
 @pytest.mark.smoke
 def test_one_array_as_both_operands(implementation, normal):
     x = normal("bfloat16", 3, 4096)

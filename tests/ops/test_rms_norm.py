@@ -13,6 +13,13 @@ def test_matches_reference(run, normal, dtype, shape):
     assert_rounded(run(rms_norm, x, weight, 0.01), normalized(x, weight, epsilon=0.01), dtype)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("shape", NORM_SHAPES)
+def test_a_float32_weight_is_not_rounded(run, normal, dtype, shape):
+    x, weight = normal(dtype, *shape), 1 + normal("float32", shape[-1])
+    assert_rounded(run(rms_norm, x, weight), normalized(x, weight, epsilon=1e-6), dtype)
+
+
 @pytest.mark.smoke
 def test_without_a_weight(run, normal):
     x = normal("bfloat16", 9, 128)

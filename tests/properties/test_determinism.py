@@ -23,7 +23,7 @@ pytestmark = pytest.mark.providers("cpu", "cuda")
 
 @cache
 def calls(dtype):
-    """Every operator, with enough work to be shared out among threads or blocks."""
+    """Every operator, with enough work to be divided among threads or blocks."""
     rng = np.random.default_rng(0)
     normal = partial(draws.normal, rng, dtype)
     x, heads, ids = normal(64, 4096), normal(512, 4, 64), rng.integers(64, size=512)
@@ -49,6 +49,8 @@ def calls(dtype):
         ),
         "copy": partial(ops.copy, x[0], x),
         "silu_and_mul": partial(ops.silu_and_mul, x),
+        "gelu_and_mul": partial(ops.gelu_and_mul, x),
+        "gelu_tanh_and_mul": partial(ops.gelu_tanh_and_mul, x),
         "argmax": partial(ops.argmax, x.astype(np.float32).round(), -1),
         "sample": partial(ops.sample, x, np.uint32([1, 2]), top_k=10 * np.arange(64), top_p=0.8),
     }

@@ -1,5 +1,7 @@
 """The operators other than attention, in float64 NumPy."""
 
+import math
+
 import numpy as np
 
 
@@ -13,10 +15,23 @@ def normalized(x, weight, epsilon):
     return scaled if weight is None else scaled * wide(weight)
 
 
-def gated(x):
+def sigmoid(x):
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-x))
+
+
+# What each operator multiplies its gate by. (1 + tanh(u)) / 2 is sigmoid(2 * u), which keeps the tail.
+GATES = {
+    "silu_and_mul": sigmoid,
+    "gelu_and_mul": np.vectorize(lambda x: math.erfc(-x / math.sqrt(2)) / 2, otypes=[np.float64]),
+    "gelu_tanh_and_mul": lambda x: sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+}
+
+
+def gated(x, operator="silu_and_mul"):
     gate, up = np.split(wide(x), 2, -1)
-    with np.errstate(over="ignore", invalid="ignore"):
-        return gate / (1 + np.exp(-gate)) * up
+    with np.errstate(invalid="ignore"):
+        return gate * GATES[operator](gate) * up
 
 
 def product(a, b, c=None, alpha=1.0, beta=1.0):

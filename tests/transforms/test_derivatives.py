@@ -11,6 +11,7 @@ from calls import CALLS
 import infiniops_jax as ops
 from support import assert_same_bits
 from support.hlo import kernel_calls
+from support.references import GATES, gated
 from support.sampling import log_softmax
 
 # Tangents come from the definitions, whichever provider makes the results.
@@ -25,7 +26,7 @@ def norm(x, weight):
     return x / np.sqrt(np.mean(x * x, -1, keepdims=True) + 1e-6) * weight
 
 
-def turned(x, table):
+def rotated(x, table):
     cos, sin = np.split(table[POSITIONS, None], 2, -1)
     z = (x[..., :2] + 1j * x[..., 2:4]) * (cos + 1j * sin)
     return np.concatenate([z.real, z.imag, x[..., 4:]], -1)
@@ -40,6 +41,8 @@ FUNCTIONS = {
         lambda x, r, w: [norm(x + r, w), x + r],
     ),
     "silu_and_mul": ([(3, 8)], ops.silu_and_mul, lambda x: [x[:, :4] / (1 + np.exp(-x[:, :4])) * x[:, 4:]]),
+    "gelu_and_mul": ([(3, 8)], ops.gelu_and_mul, lambda x: [gated(x, "gelu_and_mul")]),
+    "gelu_tanh_and_mul": ([(3, 8)], ops.gelu_tanh_and_mul, lambda x: [gated(x, "gelu_tanh_and_mul")]),
     "linear": (
         [(2, 3, 8), (2, 5, 8), (5,)],
         partial(ops.gemm, alpha=2.0, beta=0.5, trans_b=True, layer=1),
@@ -49,7 +52,7 @@ FUNCTIONS = {
     "rotary_embedding": (
         [(3, 2, 6), (3, 1, 6), (4, 4)],
         lambda q, k, table, **options: ops.rotary_embedding(POSITIONS, q, k, 6, table, True, **options),
-        lambda q, k, table: [turned(q, table), turned(k, table)],
+        lambda q, k, table: [rotated(q, table), rotated(k, table)],
     ),
     "embedding": ([(5, 4)], partial(ops.embedding, IDS, sparse=True), lambda weight: [weight[IDS]]),
     "copy": ([(4,), (3, 4)], ops.copy, lambda src, out: [src + 0 * out]),
@@ -124,6 +127,20 @@ def test_second_derivatives(implementation, normal):
 
     gradient = jax.grad(lambda x: ops.silu_and_mul(x, implementation=implementation).sum())
     check_derivatives(lambda x: [gradient(x)], exact_gradient, [normal("float32", 8)], normal)
+
+
+@native
+@pytest.mark.parametrize("name", GATES)
+def test_a_gate_s_derivative_is_finite_in_the_tails(implementation, name):
+    gradient = jax.grad(lambda x: getattr(ops, name)(x, implementation=implementation).sum())
+    assert jax.jit(gradient)(np.float32([-1e30, -200, 200, 1e30, 3, 3, 3, 3]))[:4].tolist() == [0, 0, 3, 3]
+
+
+@native
+def test_a_float32_norm_weight_has_a_float32_gradient(implementation, normal):
+    x = normal("bfloat16", 3, 8)
+    gradient = jax.grad(lambda w: ops.rms_norm(x, w, implementation=implementation).sum(dtype="float32"))
+    assert_close(jax.jit(gradient)(normal("float32", 8)), norm(x.astype(np.float64), 1).sum(0))
 
 
 @native

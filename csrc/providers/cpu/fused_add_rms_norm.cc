@@ -4,7 +4,7 @@
 namespace infiniops::cpu {
 
 Status Run(const FusedAddRmsNorm& op, const Context& context) {
-  return DispatchFloat(op.input.dtype, [&](auto element) {
+  return DispatchNorm(op.input, op.weight, [&](auto element, const auto* weight) {
     using T = decltype(element);
     const auto inputs = op.input.rows<const T>(), residuals = op.residual.rows<const T>();
     const auto outs = op.input_out.rows<T>(), sums = op.residual_out.rows<T>();
@@ -15,7 +15,7 @@ Status Run(const FusedAddRmsNorm& op, const Context& context) {
       ForEachVector(width, [&](int64_t i, int count) {
         Store(sum + i, Load(input + i, count) + Load(residual + i, count), count);
       });
-      NormalizeRow(sum, op.weight.as<const T>(), width, op.epsilon, outs[row]);
+      NormalizeRow(sum, weight, width, op.epsilon, outs[row]);
     });
   });
 }

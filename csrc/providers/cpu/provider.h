@@ -13,6 +13,8 @@ Status Run(const Embedding& op, const Context& context);
 Status Run(const FlashAttnVarlenFunc& op, const Context& context);
 Status Run(const FlashAttnWithKvcache& op, const Context& context);
 Status Run(const FusedAddRmsNorm& op, const Context& context);
+Status Run(const GeluAndMul& op, const Context& context);
+Status Run(const GeluTanhAndMul& op, const Context& context);
 Status Run(const Gemm& op, const Context& context);
 Status Run(const ReshapeAndCacheFlash& op, const Context& context);
 Status Run(const RmsNorm& op, const Context& context);

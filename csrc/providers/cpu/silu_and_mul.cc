@@ -1,23 +1,10 @@
-#include "providers/cpu/provider.h"
-#include "providers/cpu/simd/elements.h"
+#include "providers/cpu/gated_activation.h"
 
 namespace infiniops::cpu {
 
 Status Run(const SiluAndMul& op, const Context& context) {
-  return DispatchFloat(op.out.dtype, [&](auto element) {
-    using T = decltype(element);
-    const auto outs = op.out.rows<T>();
-    const auto inputs = op.input.rows<const T>();
-    const int64_t half = op.out.shape[-1];
-    return ForEach(context, op.out.shape.DropLast().count(), 2 * half, [&](int64_t row) {
-      const T* input = inputs[row];
-      T* out = outs[row];
-      ForEachVector(half, [&](int64_t i, int count) {
-        const Floats gate = Load(input + i, count);
-        Store(out + i, gate / (1.0f + Exp(-gate)) * Load(input + half + i, count), count);
-      });
-    });
-  });
+  return RunGated(op, context,
+                  [](Floats gate) INFINIOPS_INLINE { return gate / (1.0f + Exp(-gate)); });
 }
 
 }  // namespace infiniops::cpu

@@ -10,16 +10,40 @@ namespace infiniops::cuda::norm {
 constexpr int kMaxThreads = 512;
 constexpr int kShortRowsPerBlock = 8;
 
-template <class T>
+template <class T, class W>
 struct NormParams {
   Rows<T> out;
   Rows<const T> input;
   Rows<const T> residual;  // Unused by the plain norm, as is `sum`.
   Rows<T> sum;
-  const T* weight;  // May be null.
+  const W* weight;  // May be null.
   int64_t rows, width;
   float epsilon;
   EarlyReads early;  // Of the weight.
+};
+
+// The weights of one packet of input. Float32 weights for a 16-bit input take two loads.
+template <class W, int kWidth>
+struct WeightPackets {
+  static constexpr int kParts = sizeof(W) * kWidth > kPacketBytes ? 2 : 1;
+  static constexpr int kPartWidth = kWidth / kParts;
+  using Part = Packet<W, kPartWidth>;
+
+  Part parts[kParts];
+
+  static __device__ __forceinline__ WeightPackets Load(const W* base, int64_t index) {
+    WeightPackets loaded;
+#pragma unroll
+    for (int i = 0; i < kParts; ++i) loaded.parts[i] = Part::Load(base, index * kParts + i);
+    return loaded;
+  }
+
+  __device__ __forceinline__ float operator[](int i) const {
+    return parts[i / kPartWidth][i % kPartWidth];
+  }
+  __device__ __forceinline__ void Set(int i, float value) {
+    parts[i / kPartWidth].Set(i % kPartWidth, value);
+  }
 };
 
 // Over threadIdx.x. A block with rows longer than a warp has only one row.
@@ -33,10 +57,11 @@ __device__ __forceinline__ float RowSum(float value) {
   return WarpSum(lane < blockDim.x / kWarpSize ? warp_sums[lane] : 0.0f);
 }
 
-template <class T, int kWidth, bool kAddsResidual>
+template <class T, class W, int kWidth, bool kAddsResidual>
 __global__ void __launch_bounds__(kMaxThreads)
-    NormKernel(const __grid_constant__ NormParams<T> params) {
+    NormKernel(const __grid_constant__ NormParams<T, W> params) {
   using Values = Packet<T, kWidth>;
+  using Weight = WeightPackets<W, kWidth>;
   params.early.Begin();
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (row >= params.rows) return;
@@ -60,8 +85,8 @@ __global__ void __launch_bounds__(kMaxThreads)
     return values;
   };
   const auto load_weight = [&](int64_t index) {
-    if (params.weight) return Values::Load(params.weight, index);
-    Values ones;
+    if (params.weight) return Weight::Load(params.weight, index);
+    Weight ones;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) ones.Set(i, 1.0f);
     return ones;
@@ -69,7 +94,8 @@ __global__ void __launch_bounds__(kMaxThreads)
 
   // A thread's first packet stays in registers, so a row of up to 8 KB takes one trip to memory.
   const bool has_first = threadIdx.x < packets;
-  Values first = {}, first_weight = {};
+  Values first = {};
+  Weight first_weight = {};
   if (has_first) first_weight = load_weight(threadIdx.x);
   ptx::WaitForPreviousKernel();
   if (has_first) first = gather(threadIdx.x);
@@ -77,7 +103,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     gather(index);
 
   const float scale = rsqrtf(RowSum(squares) / static_cast<float>(params.width) + params.epsilon);
-  const auto scatter = [&](int64_t index, Values values, const Values& weight) {
+  const auto scatter = [&](int64_t index, Values values, const Weight& weight) {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) values.Set(i, values[i] * scale * weight[i]);
     values.Store(out, index);
@@ -91,23 +117,28 @@ __global__ void __launch_bounds__(kMaxThreads)
 template <bool kAddsResidual>
 Status Normalize(const Tensor& out, const Tensor& input, const Tensor& residual, const Tensor& sum,
                  const Tensor& weight, float epsilon, const Context& context) {
-  const bool wide = FitWholePackets(out, input, residual, sum, weight);
-  return DispatchPackets(out.dtype, wide, [&](auto type, auto width) {
+  const auto launch = [&](auto type, auto weight_type, auto width) {
     using T = typename decltype(type)::type;
-    const NormParams<T> params{out.rows<T>(),
-                               input.rows<const T>(),
-                               residual.rows<const T>(),
-                               sum.rows<T>(),
-                               weight.as<const T>(),
-                               out.shape.DropLast().count(),
-                               out.shape[-1],
-                               epsilon,
-                               EarlyReads::Of(context, weight)};
+    using W = typename decltype(weight_type)::type;
+    const NormParams<T, W> params{out.rows<T>(),
+                                  input.rows<const T>(),
+                                  residual.rows<const T>(),
+                                  sum.rows<T>(),
+                                  weight.as<const W>(),
+                                  out.shape.DropLast().count(),
+                                  out.shape[-1],
+                                  epsilon,
+                                  EarlyReads::Of(context, weight)};
     const unsigned threads =
         std::min<int64_t>(RoundUp(params.width / width, kWarpSize), kMaxThreads);
     const unsigned rows_per_block = threads == kWarpSize ? kShortRowsPerBlock : 1;
-    return Launch<NormKernel<T, decltype(width)::value, kAddsResidual>>(
+    return Launch<NormKernel<T, W, decltype(width)::value, kAddsResidual>>(
         context, {CeilDiv(params.rows, rows_per_block), dim3(threads, rows_per_block)}, params);
+  };
+  const bool wide = FitWholePackets(out, input, residual, sum, weight);
+  return DispatchPackets(out.dtype, wide, [&](auto type, auto width) {
+    return HasWiderWeight(weight, input) ? launch(type, Type<float>{}, width)
+                                         : launch(type, type, width);
   });
 }
 

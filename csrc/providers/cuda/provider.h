@@ -14,8 +14,8 @@ namespace infiniops::cuda {
 
 struct Device {
   int ordinal = 0;
-  int multiprocessors = 0;
-  int shared_bytes_per_multiprocessor = 0;
+  int sm_count = 0;
+  int shared_bytes_per_sm = 0;
   int l2_bytes = 0;
   // These follow the code that was built, not the card: PTX for sm_80 on an H100 has neither.
   bool dependent_launch = false;
@@ -25,7 +25,7 @@ struct Device {
 // Fails if this build has no code for the device.
 Status CurrentDevice(Device& device);
 
-struct RehearsedLaunch {
+struct RecordedLaunch {
   int shared_bytes;
   bool dependent, reads_early;
 };
@@ -37,7 +37,7 @@ struct Context {
   Device device;
   std::vector<Extent> written;  // By the operators before this one.
   mutable bool has_launched = false;
-  std::vector<RehearsedLaunch>* rehearsal = nullptr;  // If set, launches are only listed there.
+  std::vector<RecordedLaunch>* dry_run = nullptr;  // If set, launches are only listed there.
 };
 
 Status Run(const Argmax& op, const Context& context);
@@ -46,6 +46,8 @@ Status Run(const Embedding& op, const Context& context);
 Status Run(const FlashAttnVarlenFunc& op, const Context& context);
 Status Run(const FlashAttnWithKvcache& op, const Context& context);
 Status Run(const FusedAddRmsNorm& op, const Context& context);
+Status Run(const GeluAndMul& op, const Context& context);
+Status Run(const GeluTanhAndMul& op, const Context& context);
 Status Run(const Gemm& op, const Context& context);
 Status Run(const ReshapeAndCacheFlash& op, const Context& context);
 Status Run(const RmsNorm& op, const Context& context);
