@@ -1,7 +1,6 @@
 """The engine's core: add a call, abort one, and take a step. It has no thread and no lock."""
 
 from collections import OrderedDict, deque
-from collections.abc import Iterable
 from typing import Protocol
 
 from infiniops_jax.engine.pool import PagePool
@@ -18,7 +17,6 @@ class StepRunner(Protocol):
 
     pool_pages: int  # The size of the last cache that it allocated, or 0.
 
-    def keeps_cache_at(self, pool_pages: int) -> bool: ...
     def launch(self, step: Step, pool_pages: int) -> None: ...
     def read(self) -> tuple[list[int], list[float]]: ...
     def free_cache(self) -> None: ...
@@ -69,30 +67,26 @@ class Engine:
     def step(self) -> list[Call]:
         """Launch as many steps as may be in flight, and record the oldest. Gives the calls that changed."""
         self._count_step()
-        updated: dict[Call, None] = {}
         step = None
         try:
             while self._may_launch() and (step := self.scheduler.plan()):
-                if self.runner.keeps_cache_at(pages := self.scheduler.pool.size):
-                    self.runner.launch(step, pages)
-                    self._in_flight.append(step)
-                else:
-                    while self._in_flight:
-                        self._record(self._in_flight.popleft(), updated)
-                    self._start_over(pages)
-            if self._in_flight:
-                self._record(step := self._in_flight.popleft(), updated)
-        except Exception as error:
-            updated |= dict.fromkeys(self._fail(step, error))
-        return list(updated)
+                self.runner.launch(step, self.scheduler.pool.size)
+                self._in_flight.append(step)
+            return self._record(step := self._in_flight.popleft()) if self._in_flight else []
+        except BaseException as error:  # A model's own code may raise anything.
+            return self._fail(step, error)
 
     def reset_prefix_cache(self) -> None:
         """With no call open."""
         self.scheduler.pool.forget_all()
 
     def free_cache(self) -> None:
-        """The next step allocates one of the same size, so it compiles nothing."""
-        self._start_over(self.runner.pool_pages)
+        """Open requests are recomputed from their tokens so far, in a new cache of the same size."""
+        self.runner.free_cache()
+        self._in_flight.clear()
+        self._new_scheduler(max(self.runner.pool_pages, self._least_pages))
+        for call in self.calls:
+            self.scheduler.add(call)
 
     def _count_step(self) -> None:
         self._steps_taken += 1
@@ -104,7 +98,8 @@ class Engine:
             return False
         return len(self._in_flight) < self._limits.steps_in_flight
 
-    def _record(self, step: Step, updated: dict[Call, None]) -> None:
+    def _record(self, step: Step) -> list[Call]:
+        updated: dict[Call, None] = {}
         for progress in self.scheduler.record(step, *self.runner.read()):
             updated[call := progress.call] = None
             if progress.request.finish_reason:
@@ -112,8 +107,9 @@ class Engine:
                 if call.has_ended:
                     self._forget(call)
         self._has_just_failed = False
+        return list(updated)
 
-    def _fail(self, step: Step | None, error: Exception) -> Iterable[Call]:
+    def _fail(self, step: Step | None, error: BaseException) -> list[Call]:
         """Give a step's error to its newest call, which brought what was new in it, and recompute the rest.
 
         If that has just been tried, all calls of the step get the error.
@@ -131,14 +127,6 @@ class Engine:
         del self.calls[call]
         self._grace_ends.pop(call, None)
         self.scheduler.waiting.remove(call)
-
-    def _start_over(self, pages: int) -> None:
-        """With an empty cache. The open requests are recomputed from their tokens so far."""
-        self.runner.free_cache()
-        self._in_flight.clear()
-        self._new_scheduler(max(pages, self._least_pages))
-        for call in self.calls:
-            self.scheduler.add(call)
 
     def _new_scheduler(self, pages: int) -> None:
         self.scheduler = Scheduler(PagePool(pages, self._most_pages), self._limits, self._prefix_caching)

@@ -1,7 +1,9 @@
 """The KV cache's arrays: their layout, how many tokens they may hold, and how they grow."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +23,7 @@ class CacheLayout:
     layers: tuple[KVLayer, ...]
     dtypes: tuple[np.dtype, ...]  # Of each layer.
     # One K and one V array hold all layers, so that a traced index can pick one. Otherwise each layer has
-    # its own, which can grow one at a time.
+    # its own.
     is_stacked: bool
 
     @property
@@ -65,26 +67,57 @@ def allocate(layout: CacheLayout, pages: int, page_size: int, devices: Devices) 
     caches: list[Cache] = []
     for layer, dtype in list(zip(layout.layers, layout.dtypes, strict=True))[: 1 if stack else None]:
         shape = *stack, pages, page_size, layer.kv_heads * devices.size, layer.head_size
-        caches.append((_zeros(sharding)(shape, dtype), _zeros(sharding)(shape, dtype)))
+        caches.append((_zeros(shape, dtype, sharding), _zeros(shape, dtype, sharding)))
     return caches
 
 
-def grow(caches: list[Cache], pages: int) -> None:
-    """Replaces a layer at a time, so that the old pool and the new are never both whole."""
+def grow(caches: list[Cache], layout: CacheLayout, pages: int, devices: Devices) -> None:
+    """Replaces them with larger ones, so that a GPU never holds both the old pool and the new."""
+    if layout.is_stacked and not devices.on_cpu:
+        caches[0] = grown_through_host(caches[0], pages)
+        return
     for index, (keys, values) in enumerate(caches):
-        pad = _pad(keys.sharding)
+        pad = _jit(_padded, keys.sharding, static_argnums=1)
         caches[index] = jax.block_until_ready((pad(keys, pages), pad(values, pages)))
 
 
-@cache
-def _zeros(sharding: Sharding) -> jax.stages.Wrapped:
-    return jax.jit(jnp.zeros, static_argnums=(0, 1), out_shardings=sharding)
+def grown_through_host(stacks: Cache, pages: int) -> Cache:
+    """Deletes the stacks. They travel a layer at a time, because JAX keeps a transfer's pinned memory."""
+    saved = [[_to_host(_layer_of(stack, layer)) for layer in range(len(stack))] for stack in stacks]
+    for stack in stacks:
+        stack.delete()
+    grown = []
+    for old, layers in zip(stacks, saved, strict=True):
+        stack = _zeros((len(old), pages, *old.shape[2:]), old.dtype, old.sharding)
+        write = _jit(_with_layer, old.sharding, donate_argnums=0)
+        for layer, shards in enumerate(layers):
+            arrays = [jax.device_put(shard, device) for device, shard in shards.items()]
+            block = jax.make_array_from_single_device_arrays((1, *old.shape[1:]), old.sharding, arrays)
+            stack = jax.block_until_ready(write(stack, block, layer))
+        grown.append(stack)
+    return tuple(grown)
 
 
 @cache
-def _pad(sharding: Sharding) -> jax.stages.Wrapped:
-    return jax.jit(_padded, static_argnums=1, out_shardings=sharding)
+def _jit(function: Callable[..., jax.Array], sharding: Sharding, **options: Any) -> Callable[..., jax.Array]:
+    return jax.jit(function, out_shardings=sharding, **options)
+
+
+def _zeros(shape: tuple[int, ...], dtype: np.dtype, sharding: Sharding) -> jax.Array:
+    return _jit(jnp.zeros, sharding, static_argnums=(0, 1))(shape, dtype)
 
 
 def _padded(array: jax.Array, pages: int) -> jax.Array:
-    return jnp.pad(array, [(0, pages - len(array)), (0, 0), (0, 0), (0, 0)])
+    return jnp.pad(array, [*[(0, 0)] * (array.ndim - 4), (0, pages - array.shape[-4]), *[(0, 0)] * 3])
+
+
+def _layer_of(stack: jax.Array, layer: int) -> jax.Array:
+    return _jit(jax.lax.dynamic_index_in_dim, stack.sharding)(stack, layer)
+
+
+def _with_layer(stack: jax.Array, block: jax.Array, layer: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(stack, block, layer, axis=0)
+
+
+def _to_host(array: jax.Array) -> dict[Any, np.ndarray]:
+    return {shard.device: np.asarray(shard.data) for shard in array.addressable_shards}

@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax
 
 import infiniops_jax as ops
-from infiniops_jax.engine.protocol import Model, check_members, checked_layer, window_size
+from infiniops_jax.engine.protocol import KVLayer, Model, check_members, checked_layer, window_size
 
 
 @jax.tree_util.register_pytree_node_class
@@ -21,6 +21,10 @@ class PackedKV:
             It may be traced. Rows past its end are padding.
         max_seqlen: A static bound on the sequences' lengths.
     """
+
+    _layers: tuple[KVLayer, ...]
+    _max_seqlen: int
+    _cu_seqlens: Any
 
     def __init__(self, model: Model, cu_seqlens: Any, max_seqlen: int) -> None:
         check_members(model)

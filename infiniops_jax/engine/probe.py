@@ -69,8 +69,8 @@ def probe(model: Model, weights: PlacedWeights, devices: Devices) -> CacheLayout
     for layer, count in enumerate(np.asarray(visits).tolist()):
         if count != 1:
             raise ValueError(
-                f"`forward` must call `kv.attend` once for each of its {len(findings.layers)} `kv_layers`, and "
-                f"pass on the `kv` that each call returns. It attended {count} times for layer {layer}."
+                f"`forward` must call `kv.attend` once for each of its {len(findings.layers)} `kv_layers`, "
+                f"and pass on the `kv` that each call returns. It attended {count} times for layer {layer}."
             )
     if None not in findings.dtypes:
         return CacheLayout(findings.layers, tuple(findings.dtypes[i] for i in range(len(visits))), False)
@@ -87,7 +87,8 @@ def _checked_outputs(outputs: Any) -> tuple[jax.Array, _ProbeKV]:
         raise ValueError(f"`forward` must return `(hidden, kv)`, got {outputs!r:.200}.")
     if not (_is_float_matrix(hidden := outputs[0]) and len(hidden) == _TOKENS):
         raise ValueError(
-            f"For {_TOKENS} tokens, `forward` must return floats of shape [{_TOKENS}, width], got {hidden!r:.200}."
+            f"For {_TOKENS} tokens, `forward` must return floats of shape [{_TOKENS}, width], "
+            f"got {hidden!r:.200}."
         )
     return hidden, outputs[1]
 
@@ -95,8 +96,8 @@ def _checked_outputs(outputs: Any) -> tuple[jax.Array, _ProbeKV]:
 def _check_logits(logits: Any, vocab_size: int) -> None:
     if not (_is_float_matrix(logits) and logits.shape == (_LOGIT_ROWS, vocab_size)):
         raise ValueError(
-            f"For {_LOGIT_ROWS} rows and a `vocab_size` of {vocab_size}, `logits` must return floats of shape "
-            f"[{_LOGIT_ROWS}, {vocab_size}], got {logits!r:.200}."
+            f"For {_LOGIT_ROWS} rows and a `vocab_size` of {vocab_size}, `logits` must return floats "
+            f"of shape [{_LOGIT_ROWS}, {vocab_size}], got {logits!r:.200}."
         )
 
 

@@ -65,7 +65,7 @@ class Call:
     def __init__(self, requests: Sequence[Request]) -> None:
         self.requests = requests
         self.ended: list[Request] = []  # In the order in which they did.
-        self.error: Exception | None = None  # Of a step that failed. The other requests then never end.
+        self.error: BaseException | None = None  # Of a step that failed. The other requests then never end.
         self.is_awaited = False  # Its caller waits for it, or did a few steps ago.
 
     @property

@@ -56,10 +56,6 @@ class Runner:
         self._reports: deque[tuple[jax.Array, int]] = deque()  # Each with its number of new steps.
         self._unread: list[tuple[list[int], list[float]]] = []  # Newest first.
 
-    def keeps_cache_at(self, pool_pages: int) -> bool:
-        """A stacked cache is dropped to grow, because the old one and the new may not fit together."""
-        return not (self.steps.layout.is_stacked and self.state.caches and pool_pages > self.pool_pages)
-
     def launch(self, step: Step, pool_pages: int) -> None:
         if pool_pages != self.pool_pages or not self.state.caches:
             self._resize_cache(pool_pages)
@@ -135,7 +131,7 @@ class Runner:
     def _resize_cache(self, pages: int) -> None:
         self.pool_pages = 0  # If there is no room for it, the engine starts again with its smallest pool.
         if self.state.caches:
-            kv_cache.grow(self.state.caches, pages)
+            kv_cache.grow(self.state.caches, self.steps.layout, pages, self._devices)
         else:
             results = np.zeros((self._limits.steps_per_report, 2, self._limits.max_rows), np.int32)
             caches = kv_cache.allocate(self.steps.layout, pages, self._limits.page_size, self._devices)

@@ -95,7 +95,7 @@ class Scheduler:
         return step
 
     def record(self, step: Step, tokens: Sequence[int], logprobs: Sequence[float]) -> list[Progress]:
-        """Take a step's results, a row each, in the order of planning. Gives those that got a token or ended."""
+        """Take the oldest step's results, a row each. Gives the requests that got a token or ended."""
         updated = []
         for row, token, logprob in zip(step.rows, tokens, logprobs, strict=False):
             progress, request, is_finite = row.progress, row.progress.request, math.isfinite(logprob)
@@ -167,14 +167,16 @@ class Scheduler:
         self.waiting.prepend(progress)
 
     def _provide_pages(self) -> None:
-        """Give each decoding row room for its next token. If need be, preempt the newest, awaited ones last."""
+        """Give each decoding row room for its next token. If need be, preempt the newest not awaited."""
         short = [
             progress for progress in self.running if progress.length > len(progress.pages) * self._page_size
         ]
         if not short:
             return
         if not self.waiting:
-            ahead = {p: min(p.length + _TOKENS_AHEAD, p.request.max_length - 1) for p in self.running}
+            # Within the table's reach, or the step at which it widens would depend on the pool's size.
+            reach = self._limits.table_reach(max(self._longest, *(p.length for p in self.running)))
+            ahead = {p: min(p.length + _TOKENS_AHEAD, p.request.max_length - 1, reach) for p in self.running}
             if sum(self._lacking(*pair) for pair in ahead.items()) <= self.pool.available_without_growing:
                 for progress, length in ahead.items():
                     self._extend(progress, length)

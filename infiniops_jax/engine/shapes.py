@@ -61,9 +61,13 @@ class Limits:
     def padded_tokens(self, tokens: int) -> int:
         return bucket(tokens, self.least_tokens)
 
+    def table_reach(self, longest: int) -> int:
+        """How many tokens a row of the block table holds, when it must hold `longest`."""
+        return bucket(longest, max(1024, self.page_size), factor=4)
+
     def shape(self, rows: int, tokens: int, longest: int) -> StepShape:
         """For a step of `tokens` in all, whose table must have room for `longest` tokens a row."""
-        table_width = bucket(longest, max(1024, self.page_size), factor=4) // self.page_size
+        table_width = self.table_reach(longest) // self.page_size
         if rows == tokens:
             return StepShape(bucket(rows), 0, table_width)
         # Beside a prompt's tokens, a spare row costs only its logits.

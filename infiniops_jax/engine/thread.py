@@ -83,25 +83,15 @@ class EngineThread:
     # The rest runs on the engine's thread.
 
     def count_open_requests(self) -> int:
-        """A stream is open until it is closed, even if the engine has finished it, so timing plays no part."""
+        """A stream is open until it is closed, even if it has been computed, so timing plays no part."""
         return sum(len(call.requests) for call in self._unclosed.union(self.engine.calls))
 
-    def _work_until_idle(self, command: Any) -> bool:
-        """Gives whether the thread is to go on."""
-        while command is not _STOP:
-            if isinstance(command, _TicketRef):
-                self._close(command.call)
-            elif command:
-                command(self)
-            if not self.commands.empty():
-                command = self.commands.get()
-            elif self.engine.calls and (self._waiters or not self.in_lockstep):
-                command = None
-                for call in self.engine.step():
-                    self._wake_the_ready(call)
-            else:
-                return True
-        return False
+    def _has_work(self) -> bool:
+        return bool(self.engine.calls) and (bool(self._waiters) or not self.in_lockstep)
+
+    def _step(self) -> None:
+        for call in self.engine.step():
+            self._wake_the_ready(call)
 
     def _open(self, call: Call, until_closed: bool, ticket: _TicketRef) -> None:
         self._tickets[call] = ticket
@@ -210,15 +200,26 @@ def _jax_config() -> list[tuple[Any, Any]]:
 def _serve(
     owner: weakref.ref[EngineThread], commands: SimpleQueue[Any], config: list[tuple[Any, Any]]
 ) -> None:
-    def work(command: Any) -> bool:
-        thread = owner()
-        return thread is not None and thread._work_until_idle(command)
+    def take_step() -> bool:
+        if (thread := owner()) and commands.empty() and thread._has_work():
+            thread._step()
+            return True
+        return False
+
+    def run_command(command: Any) -> bool:
+        if command is _STOP or not (thread := owner()):
+            return False
+        if isinstance(command, _TicketRef):
+            thread._close(command.call)
+        else:
+            command(thread)
+        return True
 
     try:
         with ExitStack() as stack:
             for option, value in config:
                 stack.enter_context(option(value))
-            while work(commands.get()):
+            while take_step() or run_command(commands.get()):
                 pass
     finally:
         del _queues[threading.current_thread()]

@@ -16,7 +16,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Update:
-    """What a request has added since the update before. Joined together, a request's updates are its result."""
+    """A request's progress since the update before. Joined together, its updates are its result."""
 
     token_ids: list[int]
     text: str | None  # Never half a character or a part of a stop string, so it may be empty.

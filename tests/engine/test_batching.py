@@ -22,8 +22,8 @@ from support.results import (
     held_pages,
     mixed_job,
     plain_logprobs,
+    preemptions,
     random_prompts,
-    times_put_back,
 )
 
 
@@ -38,7 +38,7 @@ def test_500_requests_in_a_small_pool_each_give_what_they_give_alone(
     results = llm.generate(prompts, max_new_tokens=48)
 
     assert sum(sorted(len(p) + len(r.token_ids) for p, r in zip(prompts, results, strict=True))[:50]) > 640
-    assert times_put_back(steps) > 0
+    assert preemptions(steps) > 0
     assert {result.finish_reason for result in results} == {"stop", "length"}
     assert held_pages(llm) == 0
     single = LLM(folder, implementation=implementation, prefix_caching=False)
@@ -47,14 +47,14 @@ def test_500_requests_in_a_small_pool_each_give_what_they_give_alone(
     )
 
 
-def test_requests_that_are_put_back_match_a_plain_model(implementation, checkpoint, rng, monkeypatch):
+def test_requests_that_are_preempted_match_a_plain_model(implementation, checkpoint, rng, monkeypatch):
     llm = LLM(checkpoint, implementation=implementation, kv_cache_tokens=128)
     prompts, steps = mixed_job(rng, 8, longest=24), count_steps(llm, monkeypatch)
     for prompt, result in zip(
         prompts, llm.generate(prompts, max_new_tokens=40, ignore_eos=True), strict=True
     ):
         assert_greedy(checkpoint, prompt, result)
-    assert times_put_back(steps) > 0
+    assert preemptions(steps) > 0
 
 
 @pytest.mark.providers("cpu")
@@ -98,7 +98,7 @@ def test_a_prefix_is_shared_within_and_between_calls(checkpoint, rng, monkeypatc
     for prompts in ([[*prefix, 1], [*prefix, 2]], [[*prefix, 3]]):
         for prompt, result in zip(prompts, llm.generate(prompts, max_new_tokens=1), strict=True):
             assert_greedy(checkpoint, prompt, result)
-    starts = [piece.start for step in steps for piece in step.pieces]
+    starts = [row.start for step in steps for row in step.rows]
     assert starts == ([0, 48, 48] if prefix_caching else [0, 0, 0])
 
 
@@ -152,7 +152,11 @@ def test_after_an_error_the_model_and_an_open_stream_still_work(checkpoint, monk
     (expected,), stream = llm.generate("Hi", **options), llm.stream("Hi", **options)
     first = next(stream)
 
-    def lose_the_cache(*_):
+    launch = llm._runner.launch
+
+    def lose_the_cache(step, pages):
+        if all(row.progress.request.max_length == 33 for row in step.rows):  # The stream's alone.
+            return launch(step, pages)
         llm._runner.state.caches[0][0].delete()  # As a step does that fails after the donation.
         raise error
 
@@ -178,7 +182,7 @@ def test_an_fp8_cache_matches_a_plain_model_that_rounds_its_keys_and_values(
     implementation, tmp_path, rng, name, dtype
 ):
     # In float16, a value near the middle of two fp8 values may round the other way, so some error stays.
-    precision, share_left = ("float16", 0.5) if implementation == "cuda" else ("float32", 0.01)
+    precision, error_left = ("float16", 0.5) if implementation == "cuda" else ("float32", 0.01)
     folder, (prompt,) = write_checkpoint(tmp_path, precision, num_hidden_layers=1), random_prompts(rng, 20)
     llm = LLM(folder, implementation=implementation, kv_cache_dtype=name)
     (result,) = llm.generate([prompt], max_new_tokens=40, ignore_eos=True)
@@ -186,4 +190,4 @@ def test_an_fp8_cache_matches_a_plain_model_that_rounds_its_keys_and_values(
         np.abs(plain_logprobs(folder, prompt, result, stored)[1] - result.logprobs).mean()
         for stored in (dtype, None)
     )
-    assert rounded < share_left * unrounded
+    assert rounded < error_left * unrounded

@@ -1,15 +1,12 @@
 """The decode step that `LLM` runs: what is in it, what it copies, and how it is replayed."""
 
-from functools import partial
 
 import jax
 import numpy as np
 import pytest
 
 from infiniops_jax import providers
-from infiniops_jax.engine import steps
 from infiniops_jax.llama import LLM
-from infiniops_jax.llama.options import Options
 from support.checkpoints import QWEN3, reference_logprobs, write_checkpoint
 from support.hlo import custom_calls, makers_of, operator_calls
 
@@ -21,15 +18,14 @@ LAYERS = 3
 def start(folder, implementation, prompts, **options):
     """The runner, its compiled decode step and the requests, once each has 12 new tokens."""
     llm = LLM(folder, implementation=implementation)
-    prepared = llm._prepare(prompts, Options(max_new_tokens=40, ignore_eos=True, **options))
-    requests = [completion.request for completion in prepared]
+    ticket, _ = llm._prepare(prompts, None, None, {"max_new_tokens": 40, "ignore_eos": True, **options})
     runner, scheduler = llm._runner, llm._engine.scheduler
-    scheduler.submit(requests)
+    scheduler.add(ticket.call)
     for _ in range(12):
         step = scheduler.plan()
         runner.launch(step, scheduler.pool.size)
         scheduler.record(step, *runner.read())
-    return runner, list(runner.compiled.values())[-1], requests
+    return runner, list(runner.compiled.values())[-1], ticket.call.requests
 
 
 @pytest.mark.parametrize("changes", [{"head_dim": 64}, QWEN3], ids=["llama", "qwen3"])
@@ -37,7 +33,7 @@ def start(folder, implementation, prompts, **options):
 def test_it_is_the_diagram_and_copies_no_cache_or_weight(implementation, tmp_path, changes, batch):
     folder = write_checkpoint(tmp_path, "bfloat16", num_hidden_layers=LAYERS, **changes)
     runner, decode, _ = start(folder, implementation, [[1, 2, 3]] * batch)
-    state, feed = runner.state, runner._feed
+    state, inputs = runner.state, runner._inputs
 
     diagram = {
         "embedding": 1,
@@ -53,7 +49,7 @@ def test_it_is_the_diagram_and_copies_no_cache_or_weight(implementation, tmp_pat
     assert operator_calls(decode) == {f"infiniops_{implementation}_{name}": n for name, n in diagram.items()}
 
     caches = jax.tree.leaves(state.caches)
-    matrices = [array for array in jax.tree.leaves(runner.weights) if array.ndim == 2]
+    matrices = [array for array in jax.tree.leaves(runner.weights.arrays) if array.ndim == 2]
     assert not makers_of(decode, [array.shape for array in caches + matrices])
     memory = decode.memory_analysis()
     assert memory.alias_size_in_bytes >= sum(cache.nbytes for cache in caches)
@@ -61,7 +57,7 @@ def test_it_is_the_diagram_and_copies_no_cache_or_weight(implementation, tmp_pat
 
     addresses = [cache.unsafe_buffer_pointer() for cache in caches]
     for _ in range(3):
-        state, feed = decode(runner.weights, state, feed)
+        state, inputs = decode(runner.weights.arrays, state, inputs)
     assert [cache.unsafe_buffer_pointer() for cache in jax.tree.leaves(state.caches)] == addresses
 
 
@@ -77,8 +73,8 @@ def test_sampling_takes_the_place_of_argmax_and_sorts_nothing(implementation, ch
 
 def test_the_search_for_copies_finds_one_when_nothing_is_donated(implementation, checkpoint):
     runner, _, _ = start(checkpoint, implementation, [[1, 2, 3]])
-    step = jax.jit(partial(steps.decode, runner._config, runner._ops))
-    compiled = step.lower(runner.weights, runner.state, runner._feed).compile()
+    step = jax.jit(runner.steps.decode)
+    compiled = step.lower(runner.weights.arrays, runner.state, runner._inputs).compile()
     assert makers_of(compiled, [runner.state.caches[0][0].shape])
 
 
@@ -87,26 +83,26 @@ def test_a_replay_reads_new_lengths_and_a_new_table_and_calls_no_handler(impleme
     prompts = [rng.integers(256, size=length).tolist() for length in (700, 20)]
     runner, decode, requests = start(checkpoint, implementation, prompts)
     sequences = [request.tokens.tolist() for request in requests]
-    state, feed, handler_calls = runner.state, runner._feed, providers.CUDA.module.handler_calls
+    state, inputs, handler_calls = runner.state, runner._inputs, providers.CUDA.module.handler_calls
     # The two sequences change rows, in the buffers that the graph has recorded.
-    swap = jax.jit(lambda feed: jax.tree.map(lambda rows: rows[::-1], feed), donate_argnums=0)
-    swap = swap.lower(feed).compile()
+    swap = jax.jit(lambda inputs: jax.tree.map(lambda rows: rows[::-1], inputs), donate_argnums=0)
+    swap = swap.lower(inputs).compile()
 
-    def swap_and_step(state, feed):
-        state, feed = decode(runner.weights, state, swap(feed))
+    def swap_and_step(state, inputs):
+        state, inputs = decode(runner.weights.arrays, state, swap(inputs))
         sequences.reverse()
-        for sequence, token in zip(sequences, feed.tokens.tolist(), strict=True):
+        for sequence, token in zip(sequences, inputs.tokens.tolist(), strict=True):
             sequence.append(token)
-        return state, feed
+        return state, inputs
 
     assert handler_calls() > 0
     for _ in range(4):
-        state, feed = swap_and_step(state, feed)
+        state, inputs = swap_and_step(state, inputs)
     recorded = handler_calls()
-    state, feed = swap_and_step(state, feed)
+    state, inputs = swap_and_step(state, inputs)
     assert handler_calls() == recorded
 
-    assert feed.lengths.tolist() == [36, 716]
+    assert inputs.lengths.tolist() == [36, 716]
     for sequence, logprob in zip(sequences, np.asarray(state.results)[0, 1].view(np.float32), strict=False):
         expected = reference_logprobs(checkpoint, sequence[:-1])[-1]
         np.testing.assert_allclose([expected[sequence[-1]], expected.max()], logprob, atol=0.03)

@@ -5,7 +5,7 @@ import pytest
 
 from infiniops_jax.llama import LLM
 from support.checkpoints import reference_logprobs, write_checkpoint
-from support.results import TOLERANCE, count_steps, mixed_job, plain_logprobs, random_prompts, times_put_back
+from support.results import TOLERANCE, count_steps, mixed_job, plain_logprobs, preemptions, random_prompts
 
 WARM = {"temperature": 0.9, "top_k": 40, "top_p": 0.95, "max_new_tokens": 24, "ignore_eos": True}
 
@@ -20,7 +20,7 @@ def test_draws_depend_only_on_seed_and_position(implementation, tmp_path, rng, m
     llm, seeds = LLM(folder, implementation=implementation, kv_cache_tokens=128), list(range(100, 112))
     steps = count_steps(llm, monkeypatch)
     together = tokens_of(llm.generate(prompts, seed=seeds, **WARM))
-    assert times_put_back(steps) > 0
+    assert preemptions(steps) > 0
     for prompt, seed, tokens in zip(prompts, seeds, together, strict=True):
         assert tokens_of(llm.generate([prompt], seed=[seed], **WARM)) == [tokens]
     resumed = llm.generate([prompts[0] + together[0][:5]], seed=seeds[:1], **WARM)

@@ -1,27 +1,32 @@
-"""The scheduler, its feeds and the engine, on a device with no model."""
-
-from contextlib import ExitStack, suppress
+"""The scheduler, its batch inputs and the engine, on a device with no model."""
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from infiniops_jax.engine.request import GREEDY, Request, Sampling
+from infiniops_jax.engine.request import GREEDY, Call, Request, Sampling
 from infiniops_jax.engine.shapes import Limits
 from support.paper_device import NO_OVERFLOW, VOCABULARY, Overflow, alone, paper_engine
 
 
-def finish(engine, requests):
+def add(engine, requests, awaited=False):
+    call = Call(requests)
+    engine.add(call)
+    engine.set_awaited(call, awaited)
+    return call
+
+
+def finish(engine, *calls):
     for _ in range(20_000):
-        if all(request.finish_reason for request in requests):
+        if all(call.has_ended or call.error for call in calls):
             return
-        engine.advance()
+        engine.step()
     raise AssertionError("the requests never ended")
 
 
 def serve(engine, requests):
-    with engine.serving(requests):
-        finish(engine, requests)
+    finish(engine, call := add(engine, requests))
+    assert call.error is None
     assert_as_alone(requests, engine.runner.overflow)
     assert_no_page_is_held(engine)
 
@@ -29,10 +34,10 @@ def serve(engine, requests):
 def assert_as_alone(requests, overflow):
     for request in requests:
         tokens, logprobs = alone(request, overflow)
-        made = len(request.logprobs) if request.finish_reason == "cancelled" else len(logprobs)
+        made = len(request.logprobs) if request.finish_reason == "abort" else len(logprobs)
         assert request.tokens.tolist() == tokens[: request.prompt_length + made]
         assert request.logprobs.tolist() == logprobs[:made]
-        if request.finish_reason != "cancelled":
+        if request.finish_reason != "abort":
             unless_stopped = "length" if len(tokens) == request.max_length else "error"
             assert request.finish_reason == (
                 "stop" if made and tokens[-1] in request.end_tokens else unless_stopped
@@ -41,7 +46,11 @@ def assert_as_alone(requests, overflow):
 
 def assert_no_page_is_held(engine):
     pool = engine.scheduler.pool
-    assert (pool.available, engine.scheduler.running, list(engine.scheduler.waiting)) == (pool.limit, [], [])
+    assert (pool.available, engine.scheduler.running, engine.scheduler.waiting.head()) == (
+        pool.limit,
+        [],
+        None,
+    )
 
 
 def draw_requests(random, stems, room):
@@ -58,7 +67,7 @@ def draw_requests(random, stems, room):
 @settings(max_examples=250, derandomize=True, deadline=None)
 @given(st.randoms(use_true_random=True))
 def test_any_calls_in_any_pool_give_each_request_what_it_gets_alone(random):
-    """Calls overlap, are dropped, are interrupted and overflow, at any point of each other's work."""
+    """Calls overlap, are awaited, aborted, fail and overflow, at any point of each other's work."""
     page_size, pages, rows = random.choice([1, 2, 4, 16]), random.randint(2, 24), random.choice([1, 2, 8])
     tokens = random.choice([8, 16, 64])
     engine = paper_engine(
@@ -73,27 +82,30 @@ def test_any_calls_in_any_pool_give_each_request_what_it_gets_alone(random):
         steps_in_flight=random.randint(1, 4),
         awaits_prompts=random.random() < 0.3,
     )
-    room, calls, everything = min(page_size * pages, 70), [], []
+    room, calls, everything, were_aborted = min(page_size * pages, 70), [], [], set()
     stems = [random.choices(range(VOCABULARY), k=room) for _ in range(2)]
     for _ in range(random.randint(1, 5)):
-        calls.append((ExitStack(), draw_requests(random, stems, room)))
-        calls[-1][0].enter_context(engine.serving(calls[-1][1]))
-        everything += calls[-1][1]
+        calls.append(add(engine, draw_requests(random, stems, room), awaited=random.random() < 0.5))
+        everything += calls[-1].requests
         for _ in range(random.choice([0, 1, 3, 40])):
-            engine.advance()
+            engine.step()
+            if random.random() < 0.2:
+                engine.set_awaited(random.choice(calls), random.random() < 0.5)
         stems.append(random.choice(everything).tokens.tolist())  # A chat's next turn.
         if random.random() < 0.3:
-            calls.pop(random.randrange(len(calls)))[0].close()
+            engine.abort(aborted := random.choice(calls))
+            were_aborted.add(aborted)
         if random.random() < 0.15:
             engine.runner.read = lambda: 1 / 0
-            with suppress(ZeroDivisionError):
-                engine.advance()
+            engine.step()
             del engine.runner.read
-    finish(engine, everything)
-    assert all(request.finish_reason != "cancelled" for _, requests in calls for request in requests)
-    for stack, _ in calls:
-        stack.close()
-    engine.advance()
+    finish(engine, *calls)
+    assert not engine.calls
+    for call in calls:
+        assert isinstance(call.error, ZeroDivisionError | None)
+        assert sorted(map(id, call.ended)) == sorted(id(each) for each in call.requests if each.finish_reason)
+        assert call in were_aborted or all(each.finish_reason != "abort" for each in call.requests)
+    everything = [request for request in everything if request.finish_reason]
     assert_as_alone(everything, engine.runner.overflow)
     assert_no_page_is_held(engine)
     assert all(step.shape.rows <= rows and step.shape.tokens <= tokens for step in engine.runner.steps)
@@ -102,23 +114,23 @@ def test_any_calls_in_any_pool_give_each_request_what_it_gets_alone(random):
 def test_a_waiting_request_joins_as_soon_as_one_ends():
     engine = paper_engine(100, max_rows=2)
     serve(engine, [Request([1], 40), *(Request([2, 3], 4) for _ in range(10))])
-    assert [len(step.pieces) for step in engine.runner.steps] == [2] * 40
+    assert [len(step.rows) for step in engine.runner.steps] == [2] * 40
 
 
 def test_a_long_prompt_takes_chunks_while_another_request_decodes():
     engine = paper_engine(100, max_tokens=16)
     serve(engine, [Request([1], 9), Request([2] * 60, 1)])
-    counts = [[piece.end - piece.start for piece in step.pieces] for step in engine.runner.steps]
+    counts = [[row.end - row.start for row in step.rows] for step in engine.runner.steps]
     assert counts == [[1, 15]] * 4 + [[1]] * 5
 
 
 def test_on_a_cpu_the_first_token_comes_before_a_decode_step_is_sent():
     engine, request = paper_engine(100, awaits_prompts=Limits.of_cpu(16).awaits_prompts), Request([1, 2], 9)
-    with engine.serving([request]):
-        engine.advance()
-        assert (len(request.logprobs), len(engine.runner.steps)) == (1, 1)
-        engine.advance()
-        assert (len(request.logprobs), len(engine.runner.steps)) == (2, 4)
+    call = add(engine, [request])
+    assert engine.step() == [call]
+    assert (len(request.logprobs), len(engine.runner.steps)) == (1, 1)
+    engine.step()
+    assert (len(request.logprobs), len(engine.runner.steps)) == (2, 4)
 
 
 def test_a_prompt_that_gets_one_token_a_step_is_not_taken_for_decoding():
@@ -131,11 +143,11 @@ def test_beside_decoding_rows_a_prompt_is_cut_to_spare_padding():
     assert [step.shape.tokens for step in engine.runner.steps[:3]] == [32, 8, 0]
 
 
-def test_the_newest_request_is_put_back_and_recomputed():
+def test_the_newest_request_is_preempted_and_recomputed():
     engine = paper_engine(10, prefix_caching=False)
     old, new = Request([1, 2], 30), Request([3, 4], 30)
     serve(engine, [old, new])
-    starts = [p.progress.request for step in engine.runner.steps for p in step.pieces if p.start == 0]
+    starts = [p.progress.request for step in engine.runner.steps for p in step.rows if p.start == 0]
     assert starts == [old, new, new]
 
 
@@ -161,10 +173,11 @@ def test_pages_that_a_failed_request_wrote_serve_no_other(max_tokens, new_tokens
     assert failed.finish_reason == "error"
 
 
-def test_pages_that_a_cancelled_request_spoiled_serve_no_other():
+def test_pages_that_an_aborted_request_spoiled_serve_no_other():
     engine, stem = paper_engine(100, overflow=OVERFLOWS, max_tokens=8), [1, 2, 3] * 5
-    with engine.serving([Request([*stem, VOCABULARY, *stem], 9)]):
-        engine.advance()
+    call = add(engine, [Request([*stem, VOCABULARY, *stem], 9)])
+    engine.step()
+    engine.abort(call)
     serve(engine, [Request([*stem, 5], 9)])
 
 
@@ -180,14 +193,80 @@ def test_a_failure_recomputes_no_request_that_shares_only_sound_pages():
     engine, stem = paper_engine(100, overflow=OVERFLOWS), [1] * 8
     first, sound = Request([*stem, 2], 9), Request([*stem, 3], 9)
     serve(engine, [first, Request([*stem, VOCABULARY], 9), sound])
-    starts = [p.start for step in engine.runner.steps for p in step.pieces if p.progress.request is sound]
+    starts = [p.start for step in engine.runner.steps for p in step.rows if p.progress.request is sound]
     assert starts == list(range(8, 17))
 
 
 def test_results_come_as_requests_end():
     engine, requests = paper_engine(100, max_rows=2), [Request([1], count) for count in (30, 2, 0, 3, 40)]
-    with engine.serving(requests):
-        assert list(engine.as_ended(requests)) == [2, 1, 3, 0, 4]
+    finish(engine, call := add(engine, requests))
+    assert list(map(requests.index, call.ended)) == [2, 1, 3, 0, 4]
+
+
+@pytest.mark.parametrize(("pages", "rows"), [(1000, 8), (40, 16)], ids=["no row", "no page"])
+def test_an_awaited_call_does_not_wait_for_calls_that_nobody_reads(pages, rows):
+    engine = paper_engine(pages, max_rows=rows, prefix_caching=False)
+    streams = [add(engine, [Request([1, index], 150)]) for index in range(12)]
+    for _ in range(20):
+        engine.step()
+    before = len(engine.runner.steps)
+    finish(engine, call := add(engine, [Request([2] * 30, 3), Request([3], 3)], awaited=True))
+    assert len(engine.runner.steps) - before <= 8
+    assert not any(stream.has_ended for stream in streams)
+    finish(engine, *streams)
+    assert_as_alone([each for one in (call, *streams) for each in one.requests], NO_OVERFLOW)
+
+
+def test_readers_who_keep_up_are_served_in_order_and_never_preempted():
+    engine = paper_engine(1000, max_rows=2)
+    calls = [add(engine, [Request([1, index], 60)], awaited=True) for index in range(4)]
+    for step in range(130):
+        for index, call in enumerate(calls):  # Each is away for 9 steps in 10.
+            engine.set_awaited(call, (step + index) % 10 == 0)
+        engine.step()
+    starts = [
+        row.progress.call for step in engine.runner.steps for row in step.rows if row.end - row.start > 1
+    ]
+    assert starts == calls
+    assert all(call.has_ended for call in calls)
+
+
+def test_an_error_in_a_callback_ends_that_request_alone_and_its_pages_serve_no_other():
+    engine, broken, sound = paper_engine(100), Request([1] * 9, 9), Request([2] * 9, 9)
+    broken.stops_at = lambda _: 1 / (3 - len(broken.logprobs)) < 0
+    calls, scheduler = [add(engine, [broken]), add(engine, [sound])], engine.scheduler
+    finish(engine, *calls)
+    assert (broken.finish_reason, broken.logprobs.tolist()) == ("error", alone(broken)[1][:3])
+    assert broken.error == "The check of new token 4 raised ZeroDivisionError('division by zero')."
+    assert ([call.error for call in calls], engine.scheduler) == ([None, None], scheduler)
+    assert_as_alone([sound], NO_OVERFLOW)
+    for token, computed in [(1, 9), (2, 1)]:
+        before = engine.runner.tokens_computed
+        serve(engine, [Request([token] * 9, 1)])
+        assert engine.runner.tokens_computed - before == computed
+
+
+@pytest.mark.parametrize(("failures", "failed"), [(1, [2]), (2, [0, 1, 2])])
+def test_a_failed_step_goes_to_its_newest_call_and_if_it_fails_again_to_all_of_its_calls(failures, failed):
+    engine = paper_engine(100, max_rows=3)
+    calls = [add(engine, [Request([1, index], 9)]) for index in range(3)]
+    engine.runner.launch = lambda *_: 1 / 0
+    for _ in range(failures):
+        engine.step()
+    del engine.runner.launch
+    finish(engine, *calls)
+    assert [index for index, call in enumerate(calls) if call.error] == failed
+    assert_as_alone([call.requests[0] for call in calls if not call.error], NO_OVERFLOW)
+
+
+def test_a_calls_shapes_do_not_depend_on_how_large_the_pool_was():
+    engine, shapes = paper_engine(1000, least_pages=1, page_size=16, prefix_caching=False), []
+    for _ in range(2):
+        finish(engine, add(engine, [Request([1] * 7, 1030), Request([2] * 90, 950)]))
+        shapes.append([step.shape for step in engine.runner.steps])
+        engine.runner.steps.clear()
+    assert shapes[0] == shapes[1]
+    assert len({shape.table_width for shape in shapes[0]}) == 2
 
 
 def test_an_answer_is_a_prefix_for_the_next_turn():
@@ -198,7 +277,7 @@ def test_an_answer_is_a_prefix_for_the_next_turn():
     assert engine.runner.tokens_computed - before <= 8
 
 
-def test_rows_that_stay_are_seldom_sent_a_new_feed():
+def test_rows_that_stay_are_seldom_sent_new_inputs():
     engine = paper_engine(1000, page_size=16, least_tokens=64)
     serve(engine, [Request([1] * length, 300) for length in range(1, 9)])
     assert (

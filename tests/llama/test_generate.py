@@ -1,5 +1,6 @@
 import logging
 
+import jax
 import pytest
 from tokenizers import Tokenizer
 
@@ -84,15 +85,28 @@ def test_short_answers_to_long_requests_take_a_small_pool(checkpoint, rng, max_n
 
 @pytest.mark.parametrize(("name", "dtype"), [("half", "float16"), ("float", "float32")])
 def test_dtype_takes_vllms_names(tmp_path, name, dtype):
-    assert LLM(write_checkpoint(tmp_path, "bfloat16"), dtype=name)._runner.weights.head.dtype == dtype
+    weights = LLM(write_checkpoint(tmp_path, "bfloat16"), dtype=name).weights
+    assert {leaf.dtype.name for leaf in jax.tree.leaves(weights)} == {dtype}
 
 
-def test_the_caches_dtype_may_be_given_by_the_name_of_the_models(checkpoint):
-    llm = LLM(checkpoint, kv_cache_dtype="float16")
-    llm.generate([[1]], max_new_tokens=1)
+@pytest.mark.parametrize("model_dtype", ["float16", "float32"])
+def test_the_caches_dtype_may_be_given_by_name(tmp_path, rng, model_dtype):
+    folder, (prompt,) = write_checkpoint(tmp_path, model_dtype), random_prompts(rng, 20)
+    llm = LLM(folder, kv_cache_dtype="float16")
+    assert_greedy(folder, prompt, llm.generate([prompt], max_new_tokens=9)[0])
     assert llm._runner.state.caches[0][0].dtype == "float16"
-    with pytest.raises(ValueError, match=r"`kv_cache_dtype` must be .* float16, got 'bfloat16'"):
-        LLM(checkpoint, kv_cache_dtype="bfloat16")
+
+
+def test_max_model_len_bounds_a_prompt_and_its_answer(checkpoint):
+    llm = LLM(checkpoint, max_model_len=10)
+    (result,) = llm.generate([[1, 2, 3]], ignore_eos=True)
+    assert (len(result.token_ids), result.finish_reason, llm.max_model_len) == (7, "length", 10)
+    with pytest.raises(ValueError, match=r"Prompt 0: its 10 tokens leave no room .* context of 10"):
+        llm.generate([[1] * 10])
+    with pytest.raises(
+        ValueError, match="`max_model_len` must be at most the model's context of 4096, got 4097"
+    ):
+        LLM(checkpoint, max_model_len=4097)
 
 
 def test_an_end_token_stops_its_request_alone(checkpoint, rng):

@@ -5,7 +5,7 @@ import zlib
 from collections import deque
 from typing import NamedTuple
 
-from infiniops_jax.engine.batch_inputs import DecodeFeed, lay_out
+from infiniops_jax.engine.batch_inputs import DecodeInputs, lay_out
 from infiniops_jax.engine.core import Engine
 from infiniops_jax.engine.shapes import Limits
 
@@ -13,7 +13,7 @@ VOCABULARY = 7
 
 
 class Overflow(NamedTuple):
-    """A token whose key is NaN. As in attention's kernels, it spoils the earlier keys of its piece."""
+    """A token whose key is NaN. As in attention's kernels, it spoils the earlier keys of its chunk."""
 
     token: int | None = None
     window: int = 10**6  # A row's result is NaN if one of its last keys is.
@@ -47,14 +47,15 @@ def alone(request, overflow=NO_OVERFLOW):
 
 
 class PaperDevice:
-    """Like the real one, it sees only the feeds, and gets none for a step that repeats."""
+    """Like the real one, it sees only the batch inputs, and gets none for a step that repeats."""
 
     def __init__(self, limits, overflow):
         self.limits, self.overflow, self.steps, self.tokens_computed = limits, overflow, [], 0
-        self.reset()
+        self.pool_pages = 0
+        self.free_cache()
 
-    def reset(self):
-        self.slots, self.newest, self.feed, self.reports = {}, [], None, deque()
+    def free_cache(self):
+        self.slots, self.newest, self.inputs, self.reports = {}, [], None, deque()
         self.is_nan = {}
 
     def read(self):
@@ -62,12 +63,13 @@ class PaperDevice:
 
     def launch(self, step, pool_pages):
         self.steps.append(step)
+        self.pool_pages = pool_pages
         size = self.limits.page_size
-        feed = self.feed if step.repeats else lay_out(step, size)
-        tokens = [token if token >= 0 else self.newest[~token] for token in feed.tokens]
+        inputs = self.inputs if step.repeats else lay_out(step, size)
+        tokens = [token if token >= 0 else self.newest[~token] for token in inputs.tokens]
         results, written = [], set()
-        for row, entries in enumerate(self._rows(feed, tokens)):
-            pages, keys, slots = feed.block_table[row].tolist(), [], []
+        for row, entries in enumerate(self._rows(inputs, tokens)):
+            pages, keys, slots = inputs.block_table[row].tolist(), [], []
             for position in range(entries[-1][1] + 1 if entries else 0):
                 slot = pages[position // size] * size + position % size
                 assert slot < pool_pages * size
@@ -82,14 +84,14 @@ class PaperDevice:
                         self._spoil(slots[entries[0][1] :])
                 keys.append(self.slots[slot])
                 slots.append(slot)
-            token, logprob = _pick(keys, int(feed.draws.seeds[row, 0]) if feed.draws else 0)
+            token, logprob = _pick(keys, int(inputs.sampling.seeds[row, 0]) if inputs.sampling else 0)
             sees_nan = any(self.is_nan[slot] for slot in slots[-self.overflow.window :])
             results.append((token, math.nan if sees_nan else logprob))
         self.tokens_computed += len(written)
         self.newest, logprobs = zip(*results, strict=True)
         self.reports.append((self.newest, logprobs))
-        if isinstance(feed, DecodeFeed):
-            self.feed = feed._replace(tokens=self.newest, lengths=feed.lengths + (feed.lengths >= 0))
+        if isinstance(inputs, DecodeInputs):
+            self.inputs = inputs._replace(tokens=self.newest, lengths=inputs.lengths + (inputs.lengths >= 0))
 
     def _spoil(self, slots):
         for slot in slots:
@@ -98,18 +100,18 @@ class PaperDevice:
             else:
                 self.is_nan[slot] = True
 
-    def _rows(self, feed, tokens):
+    def _rows(self, inputs, tokens):
         """Each row's new (token, position, slot)."""
-        if isinstance(feed, DecodeFeed):
+        if isinstance(inputs, DecodeInputs):
             return [
-                [(t, n, None)] if n >= 0 else [] for t, n in zip(tokens, feed.lengths.tolist(), strict=True)
+                [(t, n, None)] if n >= 0 else [] for t, n in zip(tokens, inputs.lengths.tolist(), strict=True)
             ]
-        entries = list(zip(tokens, feed.positions.tolist(), feed.slots.tolist(), strict=True))
-        assert all(slot == -1 for _, _, slot in entries[feed.query_bounds[-1] :])
-        rows = [entries[a:b] for a, b in zip(feed.query_bounds, feed.query_bounds[1:], strict=False)]
+        entries = list(zip(tokens, inputs.positions.tolist(), inputs.slots.tolist(), strict=True))
+        assert all(slot == -1 for _, _, slot in entries[inputs.query_bounds[-1] :])
+        rows = [entries[a:b] for a, b in zip(inputs.query_bounds, inputs.query_bounds[1:], strict=False)]
         for row, own in enumerate(rows):
-            assert feed.key_bounds[row + 1] - feed.key_bounds[row] == (own[-1][1] + 1 if own else 0)
-            assert not own or feed.last_tokens[row] == feed.query_bounds[row + 1] - 1
+            assert inputs.key_bounds[row + 1] - inputs.key_bounds[row] == (own[-1][1] + 1 if own else 0)
+            assert not own or inputs.last_tokens[row] == inputs.query_bounds[row + 1] - 1
         return rows
 
 

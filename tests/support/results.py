@@ -61,14 +61,14 @@ def count_steps(llm, monkeypatch):
     return steps
 
 
-def times_put_back(steps):
+def preemptions(steps):
     last_end, count = {}, 0
-    for piece in (piece for step in steps for piece in step.pieces):
-        count += piece.start < last_end.get(piece.progress, 0)
-        last_end[piece.progress] = piece.end
+    for row in (row for step in steps for row in step.rows):
+        count += row.start < last_end.get(row.progress, 0)
+        last_end[row.progress] = row.end
     return count
 
 
 def held_pages(llm):
     pool = llm._engine.scheduler.pool
-    return pool.limit - pool.available
+    return llm._thread.run(lambda: pool.limit - pool.available)
