@@ -1,6 +1,7 @@
-"""Time SmolLM2 on the CPU, in infiniops_jax and in llama.cpp by turns, and print a Markdown table."""
+"""Time SmolLM2 on the CPU, in infiniops_jax and in llama.cpp alternately, and print a Markdown table."""
 
 import argparse
+import json
 import os
 import statistics
 import subprocess
@@ -17,30 +18,56 @@ from infiniops_jax import providers
 from infiniops_jax.checkpoint.files import ModelFiles
 from infiniops_jax.cli.flags import DEFAULT_MODEL, positive
 from infiniops_jax.llama import LLM
-from infiniops_jax.models.config import Config, read_config
 
 Seconds = dict[str, list[float]]  # Of ours, and of each of the peer's settings.
 
 
+class ModelSizes(NamedTuple):
+    """The sizes of a Llama that its roofline depends on."""
+
+    layers: int
+    hidden: int
+    mlp: int
+    query_width: int
+    kv_width: int
+    vocabulary: int
+
+
+def read_sizes(model: str) -> ModelSizes:
+    config = json.loads(ModelFiles(model).require("config.json").read_text())
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    head_size = config.get("head_dim") or hidden // heads
+    return ModelSizes(
+        layers=config["num_hidden_layers"],
+        hidden=hidden,
+        mlp=config["intermediate_size"],
+        query_width=heads * head_size,
+        kv_width=config["num_key_value_heads"] * head_size,
+        vocabulary=config["vocab_size"],
+    )
+
+
 class Scenario(NamedTuple):
+    """One timed case: a batch of prompts of one length, and how many tokens each gets."""
+
     name: str
     batch: int
     prompt: int
-    output: int  # 1 times the prompt. More time what the further tokens add.
+    output: int  # With 1, the prompt is timed. With more, what the further tokens add is.
 
     @property
     def tokens(self) -> int:
         return self.batch * (self.output - 1 or self.prompt)
 
-    def work(self, config: Config) -> tuple[float, float]:
+    def work(self, model: ModelSizes) -> tuple[float, float]:
         """The least bytes read, in a 16-bit type, and float operations."""
-        query, kv = config.heads * config.head_size, config.kv_heads * config.head_size
-        body = config.layers * config.hidden * (2 * query + 2 * kv + 3 * config.mlp)
-        head, steps = config.vocabulary * config.hidden, self.output - 1
+        query, kv = model.query_width, model.kv_width
+        body = model.layers * model.hidden * (2 * query + 2 * kv + 3 * model.mlp)
+        head, steps = model.vocabulary * model.hidden, self.output - 1
         keys = self.prompt + self.output / 2 if steps else self.prompt / 2  # That a token sees, on average.
-        flops = 2 * self.tokens * (body + 2 * config.layers * query * keys)
+        flops = 2 * self.tokens * (body + 2 * model.layers * query * keys)
         flops += 2 * head * self.batch * (steps or 1)
-        cached = 2 * config.layers * kv * keys * self.batch * steps
+        cached = 2 * model.layers * kv * keys * self.batch * steps
         return 2 * ((body + head) * (steps or 1) + cached), flops
 
 
@@ -52,9 +79,9 @@ SCENARIOS = [
 ]
 
 
-def our_seconds(llm: LLM, config: Config, scenario: Scenario) -> float:
+def our_seconds(llm: LLM, scenario: Scenario) -> float:
     """Through `generate`, host work included."""
-    prompts = np.random.default_rng(0).integers(config.vocabulary, size=(scenario.batch, scenario.prompt))
+    prompts = np.random.default_rng(0).integers(llm.model.vocab_size, size=(scenario.batch, scenario.prompt))
 
     def call(tokens: int) -> float:
         start = time.perf_counter()
@@ -64,8 +91,8 @@ def our_seconds(llm: LLM, config: Config, scenario: Scenario) -> float:
     return call(scenario.output) - (call(1) if scenario.output > 1 else 0)
 
 
-class Probe:
-    """Keeps the best bytes and operations a second that it has seen."""
+class RooflineProbe:
+    """The probe of the roofline. It keeps the best bytes and operations a second that it has seen."""
 
     def __init__(self, folder: Path, threads: int, size: int, avx2_only: bool) -> None:
         self._command = [str(folder / "cpu_probe"), str(threads), str(size)]
@@ -90,8 +117,8 @@ def row(scenario: Scenario, seconds: Seconds, least_seconds: float) -> str:
         return f"{middle:,.0f} ({low:,.0f} to {high:,.0f})"
 
     sizes = scenario.batch, f"{scenario.prompt:,}", scenario.output if scenario.output > 1 else ""
-    shares = f"{medians[best] / ours:.2f}", f"{least_seconds / ours:.0%}"
-    return f"| {' | '.join(map(str, (scenario.name, *sizes, rate('ours'), rate(best), *shares, best)))} |"
+    ratios = f"{medians[best] / ours:.2f}", f"{least_seconds / ours:.0%}"
+    return f"| {' | '.join(map(str, (scenario.name, *sizes, rate('ours'), rate(best), *ratios, best)))} |"
 
 
 def main() -> None:
@@ -108,33 +135,35 @@ def main() -> None:
     os.environ["PJRT_NPROC"] = str(flags.threads)  # The size of XLA's pool.
     llm = LLM(DEFAULT_MODEL, dtype="bfloat16", prefix_caching=False, implementation="cpu")
     files, instruction_set = ModelFiles(DEFAULT_MODEL), providers.CPU.instruction_set
-    config, checkpoint = read_config(files), files.require("model.safetensors")
+    model, checkpoint = read_sizes(DEFAULT_MODEL), files.require("model.safetensors")
     avx2_only = os.environ.get("INFINIOPS_CPU_ISA") == "avx2"
     folder = flags.folder.resolve()
     folder.mkdir(parents=True, exist_ok=True)
     peer = LlamaCpp(folder, checkpoint.parent, avx2_only)
-    probe = Probe(folder, flags.threads, checkpoint.stat().st_size, avx2_only)
+    probe = RooflineProbe(folder, flags.threads, checkpoint.stat().st_size, avx2_only)
 
     results: dict[Scenario, Seconds] = {scenario: defaultdict(list) for scenario in scenarios}
     for scenario, seconds in results.items():
-        our_seconds(llm, config, scenario)  # Compiles, and sizes the pool.
+        our_seconds(llm, scenario)  # Compiles, and sizes the pool.
         for _ in range(flags.rounds):
             probe.run()
             for setting in SETTINGS:
-                ours = our_seconds(llm, config, scenario)
+                ours = our_seconds(llm, scenario)
                 sizes = scenario.batch, scenario.prompt, scenario.output - 1
                 theirs = peer.seconds(setting, flags.threads, *sizes)
                 seconds["ours"].append(ours)
                 seconds[str(setting)].append(theirs)
                 print(f"{scenario.name}: {ours:.2f} s, and {theirs:.2f} s with {setting}", file=sys.stderr)
-        probe.note(np.array(scenario.work(config)) / min(map(statistics.median, seconds.values())))
+        probe.note(np.array(scenario.work(model)) / min(map(statistics.median, seconds.values())))
 
     bandwidth, peak = probe.limits / 1e9
-    print(f"{flags.threads} threads, {instruction_set}. Limits: {bandwidth:.1f} GB/s, {peak:.0f} GFLOP/s.\n")
-    print("| Scenario | Batch | Input | Output | Ours | llama.cpp | Ratio | Share of the limit | Its best |")
+    print(
+        f"{flags.threads} threads, {instruction_set}. Roofline: {bandwidth:.1f} GB/s, {peak:.0f} GFLOP/s.\n"
+    )
+    print("| Scenario | Batch | Input | Output | Ours | llama.cpp | Ratio | % of roofline | Its best |")
     print(f"{'|---' * 9}|")
     for scenario, seconds in results.items():
-        print(row(scenario, seconds, max(scenario.work(config) / probe.limits)))
+        print(row(scenario, seconds, max(scenario.work(model) / probe.limits)))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from cpu import Scenario, our_seconds
+from cpu import Scenario, our_seconds, read_sizes
 
 import infiniops_jax as ops
 from infiniops_jax.cli.flags import DEFAULT_MODEL
@@ -22,8 +22,8 @@ Case = Callable[[int], Timed]  # Of a size.
 
 def model_case(scenario: Scenario, by_bytes: bool, pool: int | None = None) -> Timed:
     llm = LLM(DEFAULT_MODEL, prefix_caching=False, implementation="cpu", kv_cache_tokens=pool)
-    size, flops = scenario.work(llm._config)
-    return partial(our_seconds, llm, llm._config, scenario), size if by_bytes else flops
+    size, flops = scenario.work(read_sizes(DEFAULT_MODEL))
+    return partial(our_seconds, llm, scenario), size if by_bytes else flops
 
 
 def prompt(tokens: int) -> Timed:
@@ -76,7 +76,7 @@ def measure(case: Case, size: int) -> tuple[float, float, int]:
 
 
 def main() -> None:
-    print("| Ten times the | Sizes | Work grows | Time grows | Peak memory, MB |\n|---|---|---|---|---|")
+    print("| Ten times the | Sizes | Workload grows | Time grows | Peak memory, MB |\n|---|---|---|---|---|")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as processes:
         for name, (case, size) in CASES.items():
             small, large = (np.array(processes.apply(measure, (case, n))) for n in (size, 10 * size))

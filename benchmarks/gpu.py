@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from workloads import Work, selected
+from workloads import Workload, selected
 
 Record = dict[str, Any]
 
@@ -27,11 +27,11 @@ def run_engine(script: str, patterns: Sequence[str]) -> list[Record]:
     return records
 
 
-def _timed(works: Sequence[Work], records: Sequence[Record]) -> list[tuple[Work, Record]]:
+def _timed(works: Sequence[Workload], records: Sequence[Record]) -> list[tuple[Workload, Record]]:
     return [(work, r) for work in works for r in records if r["work"] == work.name and "seconds" in r]
 
 
-def limits(works: Sequence[Work], records: Sequence[Record]) -> tuple[float, float]:
+def limits(works: Sequence[Workload], records: Sequence[Record]) -> tuple[float, float]:
     """Bytes and operations a second: the best rates that any probe or kernel reached."""
     timed = _timed(works, records)
     bandwidth = max((work.bytes / r["seconds"] for work, r in timed), default=0)
@@ -39,13 +39,13 @@ def limits(works: Sequence[Work], records: Sequence[Record]) -> tuple[float, flo
     return bandwidth or float("nan"), peak or float("nan")
 
 
-def table(works: Sequence[Work], records: Sequence[Record]) -> list[str]:
+def table(works: Sequence[Workload], records: Sequence[Record]) -> list[str]:
     if not (timed := _timed(works, records)):
         return []
     bandwidth, peak = limits(works, records)
     lines = [
-        f"Limits: {bandwidth / 1e9:,.0f} GB/s read, {peak / 1e12:,.0f} TFLOP/s.\n",
-        "| Work | Ours | Ratio to the fastest peer | Share of the limit | Peers |",
+        f"Roofline: {bandwidth / 1e9:,.0f} GB/s read, {peak / 1e12:,.0f} TFLOP/s.\n",
+        "| Workload | Ours | Ratio to the fastest peer | % of roofline | Peers |",
         "|---|---|---|---|---|",
     ]
     notes = []
@@ -54,18 +54,18 @@ def table(works: Sequence[Work], records: Sequence[Record]) -> list[str]:
         if (ours := seconds.pop("ours", None)) is None or work.base:
             continue
         ratio = f"{min(seconds.values()) / ours:.2f}" if seconds else "no peer"
-        share = work.least_seconds(bandwidth, peak) / ours
+        fraction = work.least_seconds(bandwidth, peak) / ours
         peers = ", ".join(
             f"{who} {work.size / seconds[who]:,.0f}" for who in sorted(seconds, key=seconds.__getitem__)
         )
         lines.append(
-            f"| {work.name} | {work.size / ours:,.0f} {work.unit} | {ratio} | {share:.0%} | {peers} |"
+            f"| {work.name} | {work.size / ours:,.0f} {work.unit} | {ratio} | {fraction:.0%} | {peers} |"
         )
         notes += [f"{work.name}: {r['note']}" for other, r in timed if other is work and r["note"]]
     return [*lines, "", *notes]
 
 
-def options_table(works: Sequence[Work], records: Sequence[Record]) -> list[str]:
+def options_table(works: Sequence[Workload], records: Sequence[Record]) -> list[str]:
     ours = {r["work"]: r["seconds"] for r in records if r["who"] == "ours" and "seconds" in r}
     rows = [
         f"| {work.name} | {1e6 * ours[work.name]:,.1f} µs | {work.base}: {1e6 * ours[work.base]:,.1f} µs "
@@ -73,7 +73,9 @@ def options_table(works: Sequence[Work], records: Sequence[Record]) -> list[str]
         for work in works
         if work.name in ours and work.base in ours
     ]
-    return ["", "| Work | Time | Our plain call | Speed ratio |", "|---|---|---|---|", *rows] if rows else []
+    return (
+        ["", "| Workload | Time | Our plain call | Speed ratio |", "|---|---|---|---|", *rows] if rows else []
+    )
 
 
 def main() -> int:

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import jax
-from workloads import PREFILL_LAYERS, Work, decode_layers, seconds
+from workloads import PREFILL_LAYERS, Workload, decode_layers, seconds
 
 _seeds = itertools.count()
 # A draw is slow to compile, so arrays are cut from draws of these sizes where they fit.
@@ -37,7 +37,7 @@ def timed(function: Callable[..., Any], *arguments: Any) -> float:
 
 def time_decode(
     attend: Callable[..., jax.Array],
-    work: Work,
+    work: Workload,
     cache_shape: tuple[int, ...],
     dtype: str = "bfloat16",
     read: Sequence[int] = (),
@@ -61,7 +61,7 @@ def time_decode(
 
 def time_prefill(
     attend: Callable[..., jax.Array],
-    work: Work,
+    work: Workload,
     q_axes: Sequence[int],
     kv_axes: Sequence[int],
     dtype: str = "bfloat16",
@@ -77,11 +77,13 @@ def time_prefill(
     return timed(lambda layers: [attend(*qkv) for qkv in layers], layers) / len(layers)
 
 
-def time_gemm(product: Callable[..., jax.Array], work: Work, wrap: Callable[..., Any] = lambda f: f) -> float:
+def time_gemm(
+    product: Callable[..., jax.Array], work: Workload, wrap: Callable[..., Any] = lambda f: f
+) -> float:
     """The time of one product(a, b, bias), among many on weights of their own."""
-    (rows, depth, width), count = work.sizes, int(2e9 // work.bytes)
-    shape = (depth, width) if work.option else (width, depth)
-    layers = [(normal(rows, depth), normal(*shape), normal(width)) for _ in range(count)]
+    (m, k, n), count = work.sizes, int(2e9 // work.bytes)
+    shape = (k, n) if work.option else (n, k)
+    layers = [(normal(m, k), normal(*shape), normal(n)) for _ in range(count)]
     # Separate activations keep XLA from joining the products, and one result keeps the host's part small.
     products = wrap(lambda layers: [product(*layer) for layer in layers])
     return (

@@ -31,7 +31,7 @@ def _in_turn(*measures: Callable[[], float]) -> list[float]:
 
 def main() -> None:
     print(torch.cuda.get_device_name())
-    print("| Work | Under `jax.jit` | PyTorch | PyTorch, as a CUDA graph | Ratio to the faster |")
+    print("| Workload | Under `jax.jit` | PyTorch | PyTorch, as a CUDA graph | Ratio to the faster |")
     print("|---|---|---|---|---|")
     works = workloads.selected(sys.argv[1:] or ["decode 16x4k", "prefill 1x8k"])
     plain = [work for work in works if work.heads == workloads.USUAL_HEADS and not work.base]

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax_timing import time_decode, time_gemm, time_prefill
-from workloads import HEADS, KV_HEADS, Model, Work, block_table, bounds, serve
+from workloads import HEADS, KV_HEADS, ModelShape, Workload, block_table, bounds, serve
 
 import infiniops_jax as ops
 from infiniops_jax import providers
@@ -30,7 +30,7 @@ OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def _layout(work: Work, implementation: str) -> tuple[np.ndarray | None, tuple[int, ...]]:
+def _layout(work: Workload, implementation: str) -> tuple[np.ndarray | None, tuple[int, ...]]:
     """The block table, if the keys are paged; and their axes before the heads."""
     if not work.page_size:
         return None, (sum(work.lengths),)
@@ -39,7 +39,7 @@ def _layout(work: Work, implementation: str) -> tuple[np.ndarray | None, tuple[i
     return table, (sum(counts), page_size)
 
 
-def decode(work: Work, implementation: str = "cuda") -> float:
+def decode(work: Workload, implementation: str = "cuda") -> float:
     table, kv_axes = _layout(work, implementation)
     lengths, (dtype, options) = np.array(work.lengths), OPTIONS[work.option]
 
@@ -59,7 +59,7 @@ def decode(work: Work, implementation: str = "cuda") -> float:
     return time_decode(attend, work, (*kv_axes, *work.heads.kv_shape), dtype, read)
 
 
-def _varlen(work: Work, table: np.ndarray | None, implementation: str) -> Callable[..., jax.Array]:
+def _varlen(work: Workload, table: np.ndarray | None, implementation: str) -> Callable[..., jax.Array]:
     """Returns causal attend(q, k, v) over packed queries."""
     return functools.partial(
         ops.flash_attn_varlen_func,
@@ -74,22 +74,22 @@ def _varlen(work: Work, table: np.ndarray | None, implementation: str) -> Callab
     )
 
 
-def prefill(work: Work, implementation: str = "cuda") -> float:
+def prefill(work: Workload, implementation: str = "cuda") -> float:
     (table, kv_axes), (dtype, _) = _layout(work, implementation), OPTIONS[work.option]
     return time_prefill(_varlen(work, table, implementation), work, [sum(work.queries)], kv_axes, dtype)
 
 
-def chunked(work: Work, implementation: str = "cuda") -> float:
+def chunked(work: Workload, implementation: str = "cuda") -> float:
     (table, kv_axes), (dtype, _) = _layout(work, implementation), OPTIONS[work.option]
     return time_decode(_varlen(work, table, implementation), work, (*kv_axes, *work.heads.kv_shape), dtype)
 
 
-def gemm(work: Work) -> float:
+def gemm(work: Workload) -> float:
     product = functools.partial(ops.gemm, trans_b=not work.option, implementation="cuda")
     return time_gemm(product, work, ops.fuse)
 
 
-def make_llm(model: Model, prefix_caching: bool = False) -> LLM:
+def make_llm(model: ModelShape, prefix_caching: bool = False) -> LLM:
     config = {
         "model_type": model.family,
         "vocab_size": model.vocabulary,
@@ -115,7 +115,7 @@ def make_llm(model: Model, prefix_caching: bool = False) -> LLM:
 load = functools.lru_cache(maxsize=1)(make_llm)
 
 
-def step(work: Work) -> tuple[float, str]:
+def step(work: Workload) -> tuple[float, str]:
     llm, batch, input_len = load(work.model), len(work.lengths), work.lengths[0] - _OUTPUT // 2
     # A call on long prompts takes several seconds, so once is enough.
     rate = measure(llm, batch, input_len, _OUTPUT, repeats=1 if input_len > 1024 else 3)[
@@ -132,7 +132,7 @@ def step(work: Work) -> tuple[float, str]:
     return batch / rate, f"{max(many - few, 0) / 32:g} handler calls a step"
 
 
-def prompt(work: Work) -> float:
+def prompt(work: Workload) -> float:
     rate = measure(load(work.model), 1, work.lengths[0], 1)["prefill_tokens_per_s"]
     assert rate is not None
     return work.size / rate
@@ -148,7 +148,7 @@ _BY_KIND: dict[str, Callable[..., Any]] = {
 }
 
 
-def contenders(work: Work) -> Iterator[tuple[str, Callable[[], Any]]]:
+def contenders(work: Workload) -> Iterator[tuple[str, Callable[[], Any]]]:
     if function := _BY_KIND.get(work.kind):
         yield "ours", functools.partial(function, work)
 

@@ -11,7 +11,9 @@ from typing import NamedTuple
 VERSION = "0.3.38"
 
 
-class Setting(NamedTuple):
+class PeerSetting(NamedTuple):
+    """One configuration of llama.cpp: the dtype of its weights, and flash attention on or off."""
+
     weights: str
     flash_attention: str
 
@@ -19,11 +21,11 @@ class Setting(NamedTuple):
         return f"{self.weights}, flash attention {self.flash_attention}"
 
 
-SETTINGS = [Setting(weights, flash) for weights in ("f16", "bf16") for flash in ("on", "off")]
+SETTINGS = [PeerSetting(weights, flash) for weights in ("f16", "bf16") for flash in ("on", "off")]
 
 
 class LlamaCpp:
-    """What it downloads, builds and converts stays in `folder` for the next run."""
+    """A build of llama.cpp. What it downloads, builds and converts stays in `folder` for the next run."""
 
     def __init__(self, folder: Path, checkpoint: Path, avx2_only: bool) -> None:
         self._folder = folder
@@ -33,7 +35,7 @@ class LlamaCpp:
         self._tool = self._build(avx2_only)
         self._models = {weights: self._convert(checkpoint, weights) for weights in ("f16", "bf16")}
 
-    def seconds(self, setting: Setting, threads: int, batch: int, prompt: int, steps: int) -> float:
+    def seconds(self, setting: PeerSetting, threads: int, batch: int, prompt: int, steps: int) -> float:
         """Of the decode steps after the prompts, or with no steps, of the prompts."""
         options = {
             "--model": self._models[setting.weights],

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax_timing import normal, time_decode, time_gemm, time_prefill, timed
-from workloads import HEADS, KV_HEADS, VOCABULARY, Model, Work, block_table, seconds, serve
+from workloads import HEADS, KV_HEADS, VOCABULARY, ModelShape, Workload, block_table, seconds, serve
 
 
-def decode_cudnn(work: Work) -> float:
+def decode_cudnn(work: Workload) -> float:
     from jax._src.cudnn.fused_attention_stablehlo import MaskType, paged_attention  # It has no public name.
 
     table, _ = block_table(work, work.page_size)
@@ -26,7 +26,7 @@ def decode_cudnn(work: Work) -> float:
     return time_decode(attend, work, (table.size, work.page_size, *work.heads.kv_shape))
 
 
-def decode_pallas(work: Work) -> float:
+def decode_pallas(work: Workload) -> float:
     from jax.experimental.pallas.ops.gpu.paged_attention import paged_attention
 
     table, counts = block_table(work, work.page_size)
@@ -38,18 +38,18 @@ def decode_pallas(work: Work) -> float:
     return time_decode(attend, work, (work.heads.kv, sum(counts), work.page_size, work.heads.size))
 
 
-def prefill_cudnn(work: Work) -> float:
+def prefill_cudnn(work: Workload) -> float:
     attend = partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
     axes = len(work.lengths), work.lengths[0]
     return time_prefill(attend, work, axes, axes)
 
 
-def gemm_dot(work: Work) -> float:
+def gemm_dot(work: Workload) -> float:
     return time_gemm(lambda a, b, c: a @ b.T + c, work)
 
 
 @functools.lru_cache(maxsize=1)
-def draw_weights(model: Model) -> Any:
+def draw_weights(model: ModelShape) -> Any:
     def weight(outputs: int, inputs: int) -> jax.Array:
         return normal(outputs, inputs) * inputs**-0.5
 
@@ -98,7 +98,7 @@ def plain_step(weights: Any, state: Any, lengths: jax.Array) -> Any:
     return (norm(x) @ head.T).argmax(-1), new_caches
 
 
-def step_plain(work: Work) -> float:
+def step_plain(work: Workload) -> float:
     weights, batch, context = draw_weights(work.model), len(work.lengths), work.lengths[0]
     shape, lengths = (
         (batch, -(-context // 256) * 256, KV_HEADS, work.model.head_size),
@@ -114,11 +114,11 @@ def step_plain(work: Work) -> float:
     return seconds(launch, jax.block_until_ready)
 
 
-def probe_read(work: Work) -> float:
+def probe_read(work: Workload) -> float:
     return timed(lambda data: data.sum(dtype="float32"), normal(2**15, int(work.bytes) // 2**16))
 
 
-def probe_matmul(work: Work) -> float:
+def probe_matmul(work: Workload) -> float:
     return timed(lambda a, b: a @ b.T, normal(8192, 8192), normal(8192, 8192))
 
 
@@ -132,7 +132,7 @@ _PEERS = {
 }
 
 
-def contenders(work: Work) -> Iterator[tuple[str, Callable[[], Any]]]:
+def contenders(work: Workload) -> Iterator[tuple[str, Callable[[], Any]]]:
     for who, function in _PEERS.get(work.kind, {}).items():
         if work.uniform:  # Each of them takes the queries as a dense batch.
             yield who, partial(function, work)

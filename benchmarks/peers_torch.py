@@ -12,7 +12,7 @@ import torch
 import workloads
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from workloads import HEADS, KV_HEADS, VOCABULARY, Heads, Model, Work, bounds
+from workloads import HEADS, KV_HEADS, VOCABULARY, HeadShape, ModelShape, Workload, bounds
 
 Attend = Callable[..., Any]
 # attend(q, k_cache, v_cache) over packed queries, the shape of a cache, and the block table.
@@ -45,7 +45,7 @@ def replayed(step: Callable[[], Any]) -> float:
     return workloads.seconds(graph.replay, lambda _: torch.cuda.synchronize())
 
 
-def pages(who: str, work: Work) -> tuple[tuple[int, ...], np.ndarray, tuple[Any, ...]]:
+def pages(who: str, work: Workload) -> tuple[tuple[int, ...], np.ndarray, tuple[Any, ...]]:
     """Returns the shape of a cache, the block table, and that table in FlashInfer's form."""
     page_size = 256 if who.startswith("flash-attn") else work.page_size  # It takes no smaller page.
     table, counts = workloads.block_table(work, page_size)
@@ -54,7 +54,7 @@ def pages(who: str, work: Work) -> tuple[tuple[int, ...], np.ndarray, tuple[Any,
     return (sum(counts), page_size, *work.heads.kv_shape), table, paging
 
 
-def decoder(who: str, work: Work) -> Paged:
+def decoder(who: str, work: Workload) -> Paged:
     (shape, table, paging), heads = pages(who, work), work.heads
     device_table, device_lengths = ints(table), ints(work.lengths)
     if who == "flashinfer-fa2":
@@ -78,12 +78,12 @@ def decoder(who: str, work: Work) -> Paged:
     return attend, shape, table
 
 
-def flash_attn_varlen(work: Work, table: Any = None) -> Attend:
+def flash_attn_varlen(work: Workload, table: Any = None) -> Attend:
     sizes = ints(bounds(work.queries)), ints(bounds(work.lengths)), max(work.queries), max(work.lengths)
     return lambda *qkv: flash_attn.flash_attn_varlen_func(*qkv, *sizes, causal=True, block_table=table)
 
 
-def chunker(who: str, work: Work) -> Paged:
+def chunker(who: str, work: Workload) -> Paged:
     (shape, table, paging), heads = pages(who, work), work.heads
     device_table, device_lengths = ints(table), ints(work.lengths)
     if who == "flash-attn":
@@ -107,7 +107,7 @@ def chunker(who: str, work: Work) -> Paged:
     return attend, shape, table
 
 
-def time_chain(work: Work, paged: Paged, timed: Timer) -> float:
+def time_chain(work: Workload, paged: Paged, timed: Timer) -> float:
     """Checks the last sequence's result. Returns seconds a call, each output being the next call's query."""
     attend, shape, table = paged
     caches = [
@@ -123,15 +123,15 @@ def time_chain(work: Work, paged: Paged, timed: Timer) -> float:
     return timed(lambda: functools.reduce(lambda q, cache: attend(q, *cache), caches, q)) / len(caches)
 
 
-def decode(who: str, work: Work, timed: Timer = replayed) -> float:
+def decode(who: str, work: Workload, timed: Timer = replayed) -> float:
     return time_chain(work, decoder(who, work), timed)
 
 
-def chunked(who: str, work: Work) -> float:
+def chunked(who: str, work: Workload) -> float:
     return time_chain(work, chunker(who, work), replayed)
 
 
-def prefiller(who: str, work: Work) -> Attend:
+def prefiller(who: str, work: Workload) -> Attend:
     """Returns causal attend(q, k, v) over packed tokens."""
     if who == "flash-attn":
         return flash_attn_varlen(work)
@@ -152,7 +152,7 @@ def prefiller(who: str, work: Work) -> Attend:
     return attend
 
 
-def prefill(who: str, work: Work, timed: Timer = replayed) -> float:
+def prefill(who: str, work: Workload, timed: Timer = replayed) -> float:
     attend, tokens = prefiller(who, work), sum(work.lengths)
     layers = [
         [normal(tokens, *work.heads.q_shape), *(normal(tokens, *work.heads.kv_shape) for _ in "kv")]
@@ -162,7 +162,7 @@ def prefill(who: str, work: Work, timed: Timer = replayed) -> float:
 
 
 @functools.lru_cache(maxsize=1)
-def llama(model: Model) -> Callable[..., Any]:
+def llama(model: ModelShape) -> Callable[..., Any]:
     """A Llama on FlashInfer and cuBLAS. Returns forward(tokens, positions, attend, rows)."""
 
     def weight(outputs: int, inputs: int) -> Any:
@@ -195,7 +195,7 @@ def llama(model: Model) -> Callable[..., Any]:
     return forward
 
 
-def step(who: str, work: Work) -> float:
+def step(who: str, work: Workload) -> float:
     forward, batch = llama(work.model), len(work.lengths)
     attend, shape, table = decoder(who, work)
     caches = [(normal(shape), normal(shape)) for _ in range(work.model.layers)]
@@ -213,7 +213,7 @@ def step(who: str, work: Work) -> float:
     return replayed(lambda: tokens.copy_(forward(tokens, positions, append_and_attend, slice(None))))
 
 
-def prompt(who: str, work: Work) -> float:
+def prompt(who: str, work: Workload) -> float:
     forward, attend = llama(work.model), prefiller(who, work)
     tokens, positions = (
         torch.randint(VOCABULARY, tuple(work.lengths), device="cuda"),
@@ -222,11 +222,11 @@ def prompt(who: str, work: Work) -> float:
     return replayed(lambda: forward(tokens, positions, lambda _, *qkv: attend(*qkv), slice(-1, None)))
 
 
-def probe_read(who: str, work: Work) -> float:
+def probe_read(who: str, work: Workload) -> float:
     return replayed(normal(int(work.bytes) // 2).view(torch.float32).sum)
 
 
-def probe_matmul(who: str, work: Work) -> float:
+def probe_matmul(who: str, work: Workload) -> float:
     a, b = normal(8192, 8192), normal(8192, 8192)
     return replayed(lambda: a @ b.T)
 
@@ -242,7 +242,7 @@ _PEERS = {
 }
 
 
-def cudnn_takes(heads: Heads) -> bool:
+def cudnn_takes(heads: HeadShape) -> bool:
     """Whether torch lets cuDNN have heads over 128 depends on both their versions, and on the card."""
     if heads.size <= 128:
         return True
@@ -251,7 +251,7 @@ def cudnn_takes(heads: Heads) -> bool:
     return cuda.can_use_cudnn_attention(cuda.SDPAParams(q, k, v, None, 0.0, True, True))
 
 
-def takes(who: str, work: Work) -> bool:
+def takes(who: str, work: Workload) -> bool:
     """FlashInfer and flash-attn are kept to a few shapes: each one more takes many minutes to compile."""
     if not flashinfer and (work.model or who.startswith("flashinfer")):
         return False
@@ -272,7 +272,7 @@ def takes(who: str, work: Work) -> bool:
     return True
 
 
-def contenders(work: Work) -> Iterator[tuple[str, Callable[[], Any]]]:
+def contenders(work: Workload) -> Iterator[tuple[str, Callable[[], Any]]]:
     function, names = _PEERS.get(work.kind, (None, []))
     for who in names:
         if function and takes(who, work):

@@ -9,7 +9,7 @@ import matplotlib
 from gpu import Record, limits
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from workloads import MAIN_DECODES, MAIN_PREFILLS, MODELS, WORKLOADS, Work
+from workloads import MAIN_DECODES, MAIN_PREFILLS, MODELS, WORKLOADS, Workload
 
 # For each library, what the names of its contenders hold, and its colour.
 _LIBRARIES = {
@@ -29,13 +29,15 @@ _STYLE = {
 }
 
 
-def _best_rate(work: Work, library: str, records: Sequence[Record]) -> float:
+def _best_rate(work: Workload, library: str, records: Sequence[Record]) -> float:
     """That of the library's fastest kernel, or 0 if it has none."""
     own = [r for r in records if r["work"] == work.name and _LIBRARIES[library][0] in r["who"]]
     return max((work.size / r["seconds"] for r in own if "seconds" in r), default=0)
 
 
-def _panel(axes: Axes, title: str, works: Sequence[Work], records: Sequence[Record], limit: float) -> None:
+def _panel(
+    axes: Axes, title: str, works: Sequence[Workload], records: Sequence[Record], limit: float
+) -> None:
     rates = {library: [_best_rate(work, library, records) for work in works] for library in _LIBRARIES}
     _bars(axes, [work.name.removeprefix(f"{work.kind} ") for work in works], rates, limit)
     axes.set_title(f"{title}, {works[0].unit}", fontsize=10)
@@ -48,7 +50,7 @@ def _bars(axes: Axes, names: Sequence[str], rates: dict[str, list[float]], limit
         places = [group - 0.4 + (index + 0.5) * width for group in range(len(names))]
         axes.bar(places, rates[library], width, color=_LIBRARIES[library][1], label=library)
     axes.axhline(limit, color="#444444", linestyle="--", linewidth=1)
-    axes.text(-0.45, 1.015 * limit, f"limit: {limit:,.0f}", color="#444444", va="bottom")
+    axes.text(-0.45, 1.015 * limit, f"roofline: {limit:,.0f}", color="#444444", va="bottom")
     axes.set_xticks(range(len(names)), names)
     axes.set(xlim=(-0.5, len(names) - 0.5), ylim=(0, 1.1 * limit), axisbelow=True)
     axes.yaxis.set_major_formatter("{x:,.0f}")
@@ -75,18 +77,18 @@ def draw_models(card: str, records: Sequence[Record]) -> Figure:
     figure = Figure(figsize=(9, 3.3), layout="constrained", facecolor="white")
     bandwidth, peak = limits(WORKLOADS, records)
 
-    def share(work: Work, library: str) -> float:
+    def percent(work: Workload, library: str) -> float:
         return 100 * _best_rate(work, library, records) / work.size * work.least_seconds(bandwidth, peak)
 
     axes = figure.subplots()
     _bars(
         axes,
         ["\n".join(work.name.rsplit(" ", 1)) for work in MODELS],
-        {library: [share(work, library) for work in MODELS] for library in _LIBRARIES},
+        {library: [percent(work, library) for work in MODELS] for library in _LIBRARIES},
         100,
     )
     figure.legend(loc="outside lower center", ncols=len(axes.containers), frameon=False)
-    figure.suptitle(f"Models in bfloat16 on the {card}, in percent of its limit", fontsize=11)
+    figure.suptitle(f"Models in bfloat16 on the {card}, in percent of its roofline", fontsize=11)
     return figure
 
 

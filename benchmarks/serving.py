@@ -1,10 +1,15 @@
 """Time `LLM` on a GPU as a batch job uses it: many requests, a shared prefix, and sampling."""
 
 import argparse
+import logging
 import statistics
 import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from logging.handlers import BufferingHandler
 from typing import Any
 
 import numpy as np
@@ -12,8 +17,8 @@ from ours import make_llm
 from workloads import LARGE, SMALL, VOCABULARY
 
 from infiniops_jax.cli.bench import measure
-from infiniops_jax.llama import LLM
-from infiniops_jax.llama.options import Options
+from infiniops_jax.cli.flags import positive
+from infiniops_jax.llama import LLM, SamplingParams
 
 _RNG = np.random.default_rng(0)
 _SAMPLE_MS = 100
@@ -34,8 +39,8 @@ def _timed(function: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def seconds_and_busy_share(function: Callable[[], object]) -> tuple[float, float]:
-    """The driver counts the share of the time in which a kernel runs. A profiler would turn graphs off."""
+def seconds_and_utilization(function: Callable[[], object]) -> tuple[float, float]:
+    """The driver counts the fraction of the time in which a kernel runs. A profiler would disable graphs."""
     query = "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits", f"--loop-ms={_SAMPLE_MS}"
     with subprocess.Popen(["nvidia-smi", "--id=0", *query], stdout=subprocess.PIPE, text=True) as monitor:
         try:
@@ -45,27 +50,37 @@ def seconds_and_busy_share(function: Callable[[], object]) -> tuple[float, float
         return seconds, statistics.mean(map(float, monitor.communicate()[0].split())) / 100
 
 
-def many_requests(llm: LLM, count: int = 1000) -> str:
+@contextmanager
+def logged_compiles() -> Iterator[list[logging.LogRecord]]:
+    """Collects the engine's log record of each step that it compiles within the block."""
+    logger, handler = logging.getLogger("infiniops_jax.llama"), BufferingHandler(sys.maxsize)
+    handler.addFilter(lambda record: record.getMessage().startswith("Compiling"))
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logger.removeHandler(handler)
+
+
+def many_requests(llm: LLM, count: int) -> str:
     inputs, outputs = _RNG.integers(100, 1025, size=(2, count)).tolist()
+    params = [SamplingParams(max_new_tokens=length, ignore_eos=True) for length in outputs]
 
     def job(prompts: list[list[int]]) -> None:
-        # `generate` has one `max_new_tokens` for all. In use, end tokens give each answer its own length.
-        requests = [
-            llm._prepare([prompt], Options(max_new_tokens=length, ignore_eos=True))[0]
-            for prompt, length in zip(prompts, outputs, strict=True)
-        ]
-        assert [len(result.token_ids) for result in llm._results(requests)] == outputs
+        assert [len(result.token_ids) for result in llm.generate(prompts, sampling_params=params)] == outputs
 
-    # The same lengths take the same steps, and other tokens find nothing cached.
+    # The same lengths take the same steps, and other tokens find nothing in the prefix cache.
     first, second = ([_tokens(length) for length in inputs] for _ in range(2))
-    cold = _timed(lambda: job(first))
-    shapes = len(llm._runner.compiled)
-    seconds, busy = seconds_and_busy_share(lambda: job(second))
-    assert len(llm._runner.compiled) == shapes
+    with logged_compiles() as cold_compiles:
+        cold = _timed(lambda: job(first))
+    with logged_compiles() as warm_compiles:
+        seconds, busy = seconds_and_utilization(lambda: job(second))
     return (
-        f"{count} requests: {seconds:.1f} s, {sum(outputs) / seconds:,.0f} new tokens/s, "
-        f"{(sum(inputs) + sum(outputs)) / seconds:,.0f} with the prompts', GPU busy {busy:.1%}. "
-        f"The first run compiled {shapes} steps, and took {cold:.1f} s."
+        f"{count} requests: {seconds:.1f} s, {sum(outputs) / seconds:,.0f} output tokens/s, "
+        f"{(sum(inputs) + sum(outputs)) / seconds:,.0f} total tokens/s, GPU busy {busy:.1%}, "
+        f"{len(warm_compiles)} steps compiled. "
+        f"The run before it compiled {len(cold_compiles)} steps, and took {cold:.1f} s."
     )
 
 
@@ -98,15 +113,18 @@ def sampling(llm: LLM) -> str:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--only", choices=["requests", "prefix", "sampling"], action="append", help="default: all"
+    )
+    parser.add_argument("--requests", type=positive, default=500, metavar="N", help="default: %(default)s")
+    parser.add_argument("--small", action="store_true", help="the 1B shape, not the 8B")
+    flags = parser.parse_args()
     parts: dict[str, Callable[[LLM], str]] = {
-        "requests": many_requests,
+        "requests": partial(many_requests, count=flags.requests),
         "prefix": shared_prefix,
         "sampling": sampling,
     }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=list(parts), action="append", help="default: all")
-    parser.add_argument("--small", action="store_true", help="the 1B shape, not the 8B")
-    flags = parser.parse_args()
     print(
         subprocess.check_output(
             ["nvidia-smi", "--id=0", "--query-gpu=name", "--format=csv,noheader"], text=True

@@ -4,6 +4,7 @@ import argparse
 import os
 import re
 import tempfile
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from typing import Any
 import jax
 import numpy as np
 from ours import load
-from workloads import MODELS, Work
+from workloads import MODELS, Workload
 
 from infiniops_jax import providers
 
@@ -55,29 +56,23 @@ def split_device_time(events: list[Event]) -> tuple[Counter[str], Counter[str]]:
     return times, counts
 
 
-def split_host_time(llm: Any, call: Callable[[], Any]) -> dict[str, float]:
-    """In microseconds. The host is the bottleneck if it never waits."""
-    times = {"launching": 0.0, "waiting for results": 0.0}
-
-    def timed(part: str, method: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*arguments: Any) -> Any:
-            start = time.perf_counter()
-            result = method(*arguments)
-            times[part] += 1e6 * (time.perf_counter() - start)
-            return result
-
-        return run
-
-    runner = llm._runner
-    runner.launch, runner.read = timed("launching", runner.launch), timed("waiting for results", runner.read)
-    start = time.perf_counter()
-    call()
-    whole = 1e6 * (time.perf_counter() - start)
-    del runner.launch, runner.read
-    return times | {"scheduling and the rest": whole - sum(times.values())}
+def python_cpu_seconds() -> float:
+    """Of Python's threads, the engine's among them. XLA's own may spin while they wait."""
+    idents = [thread.ident for thread in threading.enumerate() if thread.ident]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(ident)) for ident in idents)
 
 
-def profile(work: Work) -> None:
+def split_host_time(call: Callable[[], Any]) -> dict[str, float]:
+    """The mean microseconds of a call. The host is the bottleneck if it never waits."""
+    start, cpu_start, calls = time.perf_counter(), python_cpu_seconds(), 0
+    while time.perf_counter() - start < 1:  # A thread's clock may be coarse.
+        call()
+        calls += 1
+    whole, busy = time.perf_counter() - start, python_cpu_seconds() - cpu_start
+    return {"scheduling and launching": 1e6 * busy / calls, "waiting": 1e6 * (whole - busy) / calls}
+
+
+def profile(work: Workload) -> None:
     llm, decodes = load(work.model), work.kind == "step"
     shape = len(work.lengths), work.lengths[0] - decodes * _STEPS // 2
     prompts = np.random.default_rng(0).integers(work.model.vocabulary, size=shape).tolist()
@@ -88,8 +83,9 @@ def profile(work: Work) -> None:
 
         for _ in range(3):  # To compile, to size the pool, and to record the graphs.
             call()
+        figures: Any = {("host", part): time for part, time in split_host_time(call).items()}
         before = providers.CUDA.module.handler_calls()
-        figures: Any = {("host", part): time for part, time in split_host_time(llm, call).items()}
+        call()
         figures["count", "handlers"] = providers.CUDA.module.handler_calls() - before
         for kind, parts in zip(("GPU", "count"), split_device_time(device_events(call)), strict=True):
             figures |= {(kind, name): value for name, value in parts.items()}

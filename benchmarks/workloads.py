@@ -16,7 +16,9 @@ PAGE_SIZE = 16
 
 
 @dataclass(frozen=True)
-class Heads:
+class HeadShape:
+    """The numbers of query heads and KV heads, and the head size."""
+
     query: int = HEADS
     kv: int = KV_HEADS
     size: int = HEAD_SIZE
@@ -34,11 +36,11 @@ class Heads:
         return self.kv, self.size
 
 
-USUAL_HEADS = Heads()
+USUAL_HEADS = HeadShape()
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelShape:
     """The shape of Llama 3.1 8B, of Llama 3.2 1B, or of Qwen3-4B. The peers have only the first two."""
 
     name: str
@@ -50,8 +52,8 @@ class Model:
     family: str = "llama"
 
     @property
-    def heads(self) -> Heads:
-        return Heads(size=self.head_size)
+    def heads(self) -> HeadShape:
+        return HeadShape(size=self.head_size)
 
     @property
     def layer_weights(self) -> int:
@@ -63,8 +65,8 @@ class Model:
 
 
 @dataclass(frozen=True)
-class Work:
-    """Its rate is `size` a second. It can be no faster than its bytes and its operations allow."""
+class Workload:
+    """One timed case. Its rate is `size` a second, and its `bytes` and `flops` give its roofline."""
 
     kind: str
     name: str
@@ -74,11 +76,11 @@ class Work:
     flops: float = 0
     lengths: Sequence[int] = ()  # The keys of each sequence.
     queries: Sequence[int] = ()  # How many of each sequence's last tokens are queries.
-    heads: Heads = USUAL_HEADS
+    heads: HeadShape = USUAL_HEADS
     page_size: int = 0  # 0 for packed keys.
     table_keys: int = 0  # The block table is padded to hold this many keys a row.
     model: Any = None
-    sizes: Sequence[int] = ()  # A gemm's rows, depth and width.
+    sizes: Sequence[int] = ()  # A gemm's M, K and N.
     option: str = ""  # One of ours.py's OPTIONS, or a gemm's layout.
     base: str = ""  # If set, the work is compared with our own time on that one, and with no peer.
 
@@ -91,63 +93,65 @@ class Work:
         return max(self.bytes / bandwidth, self.flops / peak)
 
 
-def kv_bytes(lengths: Sequence[int], heads: Heads) -> int:
+def kv_bytes(lengths: Sequence[int], heads: HeadShape) -> int:
     return sum(lengths) * heads.kv * heads.size * 4
 
 
-def _causal_flops(lengths: Sequence[int], queries: Sequence[int], heads: Heads) -> int:
+def _causal_flops(lengths: Sequence[int], queries: Sequence[int], heads: HeadShape) -> int:
     pairs = zip(lengths, queries, strict=True)
     return sum(2 * count * (2 * length - count) * heads.query * heads.size for length, count in pairs)
 
 
-def decode_work(name: str, lengths: list[int], heads: Heads = USUAL_HEADS) -> Work:
+def decode_work(name: str, lengths: list[int], heads: HeadShape = USUAL_HEADS) -> Workload:
     read, queries = kv_bytes(lengths, heads), [1] * len(lengths)
-    return Work("decode", f"decode {name}", read / 1e9, "GB/s", read, 0, lengths, queries, heads, PAGE_SIZE)
+    return Workload(
+        "decode", f"decode {name}", read / 1e9, "GB/s", read, 0, lengths, queries, heads, PAGE_SIZE
+    )
 
 
-def _prefill(name: str, lengths: list[int], heads: Heads = USUAL_HEADS) -> Work:
+def _prefill(name: str, lengths: list[int], heads: HeadShape = USUAL_HEADS) -> Workload:
     flops = _causal_flops(lengths, lengths, heads)
-    return Work("prefill", f"prefill {name}", flops / 1e12, "TFLOP/s", 0, flops, lengths, lengths, heads)
+    return Workload("prefill", f"prefill {name}", flops / 1e12, "TFLOP/s", 0, flops, lengths, lengths, heads)
 
 
-def _chunked(name: str, lengths: list[int], queries: list[int]) -> Work:
+def _chunked(name: str, lengths: list[int], queries: list[int]) -> Workload:
     """Causal attention of packed queries to a paged cache, as in chunked prefill."""
     read, flops = kv_bytes(lengths, USUAL_HEADS), _causal_flops(lengths, queries, USUAL_HEADS)
-    return Work("chunked", name, read / 1e9, "GB/s", read, flops, lengths, queries, page_size=PAGE_SIZE)
+    return Workload("chunked", name, read / 1e9, "GB/s", read, flops, lengths, queries, page_size=PAGE_SIZE)
 
 
-def _variant(label: str, work: Work, base: Work | None = None, **changes: Any) -> Work:
+def _variant(label: str, work: Workload, base: Workload | None = None, **changes: Any) -> Workload:
     return replace(work, name=f"{work.name} {label}", base=(base or work).name, **changes)
 
 
-def _with(option: str, work: Work, base: Work | None = None, share: float = 1) -> Work:
-    """`share` is how much of the work's bytes or operations the option leaves."""
-    left = {field: share * getattr(work, field) for field in ("size", "bytes", "flops")}
+def _with(option: str, work: Workload, base: Workload | None = None, fraction: float = 1) -> Workload:
+    """`fraction` is how much of the work's bytes or operations the option leaves."""
+    left = {field: fraction * getattr(work, field) for field in ("size", "bytes", "flops")}
     return _variant(option, work, base, option=option, **left)
 
 
-def _gemm(rows: int, depth: int, width: int) -> Work:
-    read, name = 2 * depth * width, f"gemm {rows}x{depth}x{width}"
-    return Work("gemm", name, read / 1e9, "GB/s", read, rows * read, sizes=(rows, depth, width))
+def _gemm(m: int, k: int, n: int) -> Workload:
+    read, name = 2 * k * n, f"gemm {m}x{k}x{n}"
+    return Workload("gemm", name, read / 1e9, "GB/s", read, m * read, sizes=(m, k, n))
 
 
-def _step(model: Model, batch: int, mean_context: int) -> Work:
+def _step(model: ModelShape, batch: int, mean_context: int) -> Workload:
     lengths, weights = [mean_context] * batch, model.layer_weights + model.head_weights
     read, flops = 2 * weights + model.layers * kv_bytes(lengths, model.heads), 2 * batch * weights
     name, queries = f"{model.name} step {batch}x{mean_context}", [1] * batch
-    return Work(
+    return Workload(
         "step", name, batch, "tokens/s", read, flops, lengths, queries, model.heads, PAGE_SIZE, model=model
     )
 
 
-def _prompt(model: Model, length: int) -> Work:
+def _prompt(model: ModelShape, length: int) -> Workload:
     name, lengths = f"{model.name} prompt {length}", [length]
     flops = 2 * length * model.layer_weights + model.layers * _causal_flops(lengths, lengths, model.heads)
-    return Work("prompt", name, length, "tokens/s", 0, flops, lengths, lengths, model.heads, model=model)
+    return Workload("prompt", name, length, "tokens/s", 0, flops, lengths, lengths, model.heads, model=model)
 
 
-LARGE, SMALL = Model("8B", 32, 4096, 14336, 128), Model("1B", 16, 2048, 8192, 64)
-QWEN = Model("Qwen3-4B", 36, 2560, 9728, 128, 151936, "qwen3")
+LARGE, SMALL = ModelShape("8B", 32, 4096, 14336, 128), ModelShape("1B", 16, 2048, 8192, 64)
+QWEN = ModelShape("Qwen3-4B", 36, 2560, 9728, 128, 151936, "qwen3")
 _PROBE_BYTES, _PROBE_FLOPS = 2**32, 2 * 8192**3
 _RAGGED = [32768] + [256 + 24 * i for i in range(63)]
 _SHORT, _LONG = decode_work("1x4k", [4096]), decode_work("1x32k", [32768])
@@ -162,9 +166,9 @@ MAIN_DECODES = [
 ]
 MAIN_PREFILLS = [_prefill("1x2k", [2048]), _prefill("8x1k", [1024] * 8), _PROMPT, _prefill("1x32k", [32768])]
 _GEMMS = [
-    _gemm(rows, *shape)
+    _gemm(m, *shape)
     for shape in [(4096, 4096), (14336, 4096), (4096, 28672), (4096, 50257)]
-    for rows in (1, 16, 64)
+    for m in (1, 16, 64)
 ]
 MODELS = [
     *(_step(LARGE, *shape) for shape in [(1, 160), (16, 160), (64, 160), (16, 4096)]),
@@ -174,28 +178,28 @@ MODELS = [
     _step(QWEN, 1, 160),
 ]
 WORKLOADS = [
-    Work("read", "limit read", _PROBE_BYTES / 1e9, "GB/s", bytes=_PROBE_BYTES),
-    Work("matmul", "limit matmul", _PROBE_FLOPS / 1e12, "TFLOP/s", flops=_PROBE_FLOPS),
+    Workload("read", "limit read", _PROBE_BYTES / 1e9, "GB/s", bytes=_PROBE_BYTES),
+    Workload("matmul", "limit matmul", _PROBE_FLOPS / 1e12, "TFLOP/s", flops=_PROBE_FLOPS),
     *MAIN_DECODES,
-    decode_work("16x4k head size 64", [4096] * 16, Heads(size=64)),
+    decode_work("16x4k head size 64", [4096] * 16, HeadShape(size=64)),
     *(
         decode_work(f"16x4k group {heads.group}", [4096] * 16, heads)
-        for heads in (Heads(8, 8), Heads(56, 8), Heads(64, 8))
+        for heads in (HeadShape(8, 8), HeadShape(56, 8), HeadShape(64, 8))
     ),
     *MAIN_PREFILLS,
-    *(_prefill(f"1x8k head size {size}", [8192], Heads(size=size)) for size in (64, 256)),
+    *(_prefill(f"1x8k head size {size}", [8192], HeadShape(size=size)) for size in (64, 256)),
     *(
         _prefill(f"1x4k group {heads.group}", [4096], heads)
-        for heads in (Heads(32, 32), Heads(28, 4), Heads(32, 4))
+        for heads in (HeadShape(32, 32), HeadShape(28, 4), HeadShape(32, 4))
     ),
     _prefill("mixed", [411, 37, 1530, 203, 3001, 77, 905, 129, 2222, 650, 318, 1111]),
     _chunked("mixed step", [*_RAGGED[:63], 4096], [1] * 63 + [512]),
     _chunked("chunk 64 on 32k", [32768], [64]),
     *(_with(option, work) for option in ("softcap", "ALiBi") for work in (_SHORT, _LONG, _BATCH, _PROMPT)),
-    *(_with(option, _BATCH, share=1 / 2) for option in ("fp8 e4m3", "fp8 e5m2")),
+    *(_with(option, _BATCH, fraction=1 / 2) for option in ("fp8 e4m3", "fp8 e5m2")),
     _with("fp8 e4m3", _PROMPT),
-    _with("1k window", _LONG, _SHORT, share=1 / 32),
-    _with("1k window", _PROMPT, share=1 - (7 / 8) ** 2),
+    _with("1k window", _LONG, _SHORT, fraction=1 / 32),
+    _with("1k window", _PROMPT, fraction=1 - (7 / 8) ** 2),
     *(_variant(f"{count} queries", _BATCH, queries=[count] * 16) for count in (2, 4, 8, 16)),
     *(_variant("in a table for 128k keys", work, table_keys=131072) for work in (_SHORT, _BATCH)),
     *(_variant("paged", work, page_size=PAGE_SIZE) for work in MAIN_PREFILLS),
@@ -207,14 +211,14 @@ WORKLOADS = [
 PREFILL_LAYERS = 4
 
 
-def selected(patterns: Sequence[str]) -> list[Work]:
+def selected(patterns: Sequence[str]) -> list[Workload]:
     """The probes, the workloads whose name holds any of the patterns, and their bases."""
     named = [work for work in WORKLOADS if any(text in work.name for text in ["limit", *(patterns or [""])])]
     names = {name for work in named for name in (work.name, work.base)}
     return [work for work in WORKLOADS if work.name in names]
 
 
-def decode_layers(lengths: Sequence[int], heads: Heads) -> int:
+def decode_layers(lengths: Sequence[int], heads: HeadShape) -> int:
     """Decode is timed as a chain of calls on separate caches, together far larger than the L2."""
     return int(np.clip(2e9 // kv_bytes(lengths, heads), 8, 32))
 
@@ -223,7 +227,7 @@ def bounds(lengths: Sequence[int]) -> np.ndarray:
     return np.cumsum([0, *lengths])
 
 
-def block_table(work: Work, page_size: int) -> tuple[np.ndarray, list[int]]:
+def block_table(work: Workload, page_size: int) -> tuple[np.ndarray, list[int]]:
     """Shuffled pages, padded with page 0; and each row's page count."""
     counts = [-(-length // page_size) for length in work.lengths]
     columns = max(*counts, work.table_keys // page_size)
@@ -247,12 +251,12 @@ def seconds(launch: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
 
 
 def serve(
-    contenders: Callable[[Work], Iterator[tuple[str, Callable[[], Any]]]], variants: bool = False
+    contenders: Callable[[Workload], Iterator[tuple[str, Callable[[], Any]]]], variants: bool = False
 ) -> None:
-    """An engine's main: time who it has for each workload, and print one JSON line for each.
+    """The main function of an engine's script: time each contender on each workload, one JSON line each.
 
     A measurement gives seconds, or seconds and a note. One that fails is reported as such.
-    Work with a base, and Qwen3, is only for an engine that runs `variants`.
+    Workloads with a `base`, and Qwen3, run only with `variants`.
     """
     for work in selected(sys.argv[1:]):
         is_for_peers = not work.base and work.model is not QWEN

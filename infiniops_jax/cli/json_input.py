@@ -14,7 +14,7 @@ _DECODER = json.JSONDecoder()
 
 def read_values(chunks: Iterator[str], name: str) -> Iterator[tuple[str, Any]]:
     """Each entry, after the name of its place."""
-    text = _Cursor(chunks)
+    text = _JsonCursor(chunks)
     if not text.take("["):
         while text.peek():
             place = f"Line {text.line} of {name}"
@@ -44,8 +44,11 @@ def looks_like_json(first_line: str) -> bool:
     )
 
 
-class _Cursor:
-    """Holds only the text that one entry may need, because an array of any size may be on one line."""
+class _JsonCursor:
+    """A place in a stream of JSON text.
+
+    It holds only the text that one entry may need, because an array of any size may be on one line.
+    """
 
     def __init__(self, chunks: Iterator[str]) -> None:
         self._chunks, self._text, self._position = chunks, "", 0

@@ -18,6 +18,8 @@ _MISSING_MARKS = "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null", "None"
 
 
 class _Header(NamedTuple):
+    """A table's header row."""
+
     line: int
     names: list[str]
     delimiter: str
