@@ -1,6 +1,7 @@
 """The one factory that turns an operator's rules into a JAX primitive."""
 
-from infiniops_jax._primitive.application import Application, Axes, row_axes, row_by_row
+from infiniops_jax._primitive.application import Application
+from infiniops_jax._primitive.axes import Axes, row_axes, row_by_row
 from infiniops_jax._primitive.batching import Batch, as_leading_axis
 from infiniops_jax._primitive.factory import PLATFORMS, Operator, application_of, operator_of
 from infiniops_jax._primitive.lowering import is_partitioned

@@ -1,52 +1,19 @@
 """One use of an operator, as its rules see it."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
 
 import jax
 
+from infiniops_jax._primitive.spec import OperatorSpec
 from infiniops_jax.providers.base import Call
-
-if TYPE_CHECKING:
-    from infiniops_jax._primitive.factory import Operator
-
-Names = tuple[str | None, ...]
-
-
-@dataclass(frozen=True)
-class Axes:
-    """Names the axes along which a call can be cut into smaller calls.
-
-    Names line up with an array's last axes, as shapes do in broadcasting. Axes that share a name are
-    cut together, into equal parts. One that is `None`, has no name or has size 1 stays whole.
-
-    Args:
-        operands: Where two operands are sharded in ways that conflict, the earlier has its way.
-        outputs: A written operand's result has that operand's names, and is not listed here.
-        counts: How many items an axis holds, where its size is a multiple of that.
-    """
-
-    operands: Mapping[str, Names]
-    outputs: Sequence[Names] = ()
-    counts: Mapping[str, int] = field(default_factory=dict)
-
-
-def row_axes(count: int) -> Names:
-    """Names for leading axes that are all independent."""
-    return tuple(f"rows{index}" for index in range(count))
-
-
-def row_by_row(input: Any, **_: Any) -> Axes:
-    """The axes of an operator that makes each row of its output from that whole row of `input`."""
-    rows = (*row_axes(input.ndim - 1), None)
-    return Axes({"input": rows}, [rows])
 
 
 @dataclass(frozen=True)
 class Application:
-    operator: "Operator"
+    operator: OperatorSpec
     implementation: str | None
     operands: Mapping[str, Any]  # Arrays or their types, or None where one was left out.
     written: tuple[str, ...]
@@ -55,7 +22,7 @@ class Application:
     @classmethod
     def of_equation(
         cls,
-        operator: "Operator",
+        operator: OperatorSpec,
         arrays: Iterable[Any],
         /,
         operands: tuple[str, ...],

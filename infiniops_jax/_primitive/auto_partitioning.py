@@ -19,7 +19,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from infiniops_jax._primitive.application import Application
-from infiniops_jax._primitive.sharding import NamedAxes, spec_of
+from infiniops_jax._primitive.sharding import NamedAxes, ShardRule, spec_of
 
 
 def is_possible(ctx: mlir.LoweringRuleContext) -> bool:
@@ -35,7 +35,11 @@ def is_possible(ctx: mlir.LoweringRuleContext) -> bool:
 
 
 def lower(
-    application: Application, provider: str, ctx: mlir.LoweringRuleContext, values: Sequence[Any]
+    application: Application,
+    rule: ShardRule,
+    provider: str,
+    ctx: mlir.LoweringRuleContext,
+    values: Sequence[Any],
 ) -> Sequence[Any]:
     # `custom_partitioning` wants devices, which JAX withholds from the lowering of other primitives.
     # They only stand for positions in the program's own list, so any will do.
@@ -57,7 +61,7 @@ def lower(
         )
 
         def run(*shards: jax.Array) -> list[jax.Array]:
-            return list(application.operator.on_shard(application.with_arrays(shards), split))
+            return list(rule(application.with_arrays(shards), split))
 
         def on_shard(*shards: jax.Array) -> list[jax.Array]:
             return _detached.bind(*shards, run=run, results=shapes, x64=x64)

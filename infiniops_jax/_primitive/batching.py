@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +56,10 @@ class Batch:
         return self.application.bind(**changes)
 
 
-def as_leading_axis(*names: str) -> Callable[[Batch], list[jax.Array] | None]:
+BatchRule: TypeAlias = Callable[[Batch], Sequence[jax.Array] | None]
+
+
+def as_leading_axis(*names: str) -> BatchRule:
     """The rule of an operator that takes any leading axes on these operands."""
 
     def rule(batch: Batch) -> list[jax.Array] | None:
@@ -68,7 +71,7 @@ def as_leading_axis(*names: str) -> Callable[[Batch], list[jax.Array] | None]:
 
 
 def apply_batched(
-    application: Application, dims: Sequence[int | None]
+    application: Application, dims: Sequence[int | None], rule: BatchRule
 ) -> tuple[Sequence[jax.Array], list[int | None]]:
     fronted = {
         name: jnp.moveaxis(array, dim, 0)
@@ -81,7 +84,7 @@ def apply_batched(
 
     def run(*arrays: jax.Array) -> Sequence[jax.Array]:
         batch = Batch(application.with_arrays(arrays), mapped, size)
-        return _run(batch) if size else _run_empty(batch, result_dims)
+        return _run(rule, batch) if size else _run_empty(rule, batch, result_dims)
 
     arrays = list(application.given.values())
     if is_explicitly_sharded(application):  # Rules reshape freely, which Explicit axes forbid.
@@ -103,16 +106,16 @@ def _result_dims(application: Application, mapped: frozenset[str]) -> list[int |
     return dims
 
 
-def _run(batch: Batch) -> Sequence[jax.Array]:
-    if (results := batch.application.operator.batched(batch)) is not None:
+def _run(rule: BatchRule, batch: Batch) -> Sequence[jax.Array]:
+    if (results := rule(batch)) is not None:
         return list(results)
     return jax.lax.map(lambda member: batch.bind(**member), {name: batch[name] for name in batch.mapped})
 
 
-def _run_empty(batch: Batch, result_dims: Sequence[int | None]) -> list[jax.Array]:
+def _run_empty(rule: BatchRule, batch: Batch, result_dims: Sequence[int | None]) -> list[jax.Array]:
     """Runs one member of zeros and drops it, so that no rule has to think of an empty batch."""
     zeros = {name: jnp.zeros_like(batch[name], shape=(1, *batch[name].shape[1:])) for name in batch.mapped}
-    results = _run(Batch(batch.application.replace(**zeros), batch.mapped, 1))
+    results = _run(rule, Batch(batch.application.replace(**zeros), batch.mapped, 1))
     return [result if dim is None else result[:0] for result, dim in zip(results, result_dims, strict=True)]
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,11 +12,12 @@ from jax.interpreters import ad, batching, mlir
 
 from infiniops_jax import providers
 from infiniops_jax._primitive import refs
-from infiniops_jax._primitive.application import Application, Axes
-from infiniops_jax._primitive.batching import Batch, apply_batched
+from infiniops_jax._primitive.application import Application
+from infiniops_jax._primitive.batching import BatchRule, apply_batched
 from infiniops_jax._primitive.derivatives import apply_with_tangents
 from infiniops_jax._primitive.lowering import lower
-from infiniops_jax._primitive.sharding import Split, result_types
+from infiniops_jax._primitive.sharding import ShardRule, result_types
+from infiniops_jax._primitive.spec import OperatorSpec
 
 # `None` stands for every other platform.
 PLATFORMS = ("cpu", "cuda", None)
@@ -24,36 +25,17 @@ PLATFORMS = ("cpu", "cuda", None)
 _BY_PRIMITIVE: dict[Primitive, "Operator"] = {}
 
 
-@dataclass(eq=False)
-class Operator:
-    """A primitive whose results are an operator's outputs, then the operands that it writes.
+@dataclass(eq=False, kw_only=True)
+class Operator(OperatorSpec):
+    """An operator as a JAX primitive: its spec, and the rules that turn one call of it into others.
 
     Args:
-        name: The public function's name, and that of its struct in `csrc/ops/`.
-        definition: The operator in plain `jax.numpy`. It takes every operand and option by name,
-            and returns all the results.
-        outputs: The shape rule. It takes the same arguments, and describes the outputs alone.
-        axes: Takes the same arguments, and says how the call can be cut over devices.
         batched: Does the work of `vmap` in one call, or returns `None` to get a loop.
-        resident: Caches and weights. They stay on the devices that have them, and `vmap` may not
-            write a batch into one that is not mapped.
-        ignores: For a written operand, the operands that its new value does not depend on.
         on_shard: Does one device's part, where that takes more than the same call on its shards.
-        differentiated: What to differentiate in place of the definition.
-        differentiable: If false, only `implementation="xla"` has derivatives.
     """
 
-    name: str
-    definition: Callable[..., Sequence[jax.Array]]
-    outputs: Callable[..., Sequence[jax.ShapeDtypeStruct]] = lambda **_: ()
-    _: KW_ONLY
-    axes: Callable[..., Axes] = lambda **_: Axes({})
-    batched: Callable[[Batch], Sequence[jax.Array] | None] = lambda _: None
-    resident: tuple[str, ...] = ()
-    ignores: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    on_shard: Callable[[Application, Split], Sequence[jax.Array]] = lambda shard, _: shard.bind()
-    differentiated: Callable[..., Sequence[jax.Array]] | None = None
-    differentiable: bool = True
+    batched: BatchRule = lambda _: None
+    on_shard: ShardRule = lambda shard, _: shard.bind()
 
     def __post_init__(self) -> None:
         self.primitive = primitive = Primitive(f"infiniops_{self.name}")
@@ -87,7 +69,7 @@ class Operator:
         return result_types(Application.of_equation(self, types, **params))
 
     def batch(self, arrays: Sequence[Any], dims: Sequence[int | None], **params: Any) -> Any:
-        return apply_batched(self._applied_to(arrays, params), dims)
+        return apply_batched(self._applied_to(arrays, params), dims, self.batched)
 
     def jvp(self, arrays: Sequence[Any], tangents: Sequence[Any], **params: Any) -> Any:
         return apply_with_tangents(self._applied_to(arrays, params), tangents)
@@ -97,7 +79,8 @@ class Operator:
         return Application.of_equation(self, map(jnp.asarray, arrays), **params)
 
     def _lower(self, platform: str | None, ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
-        return lower(Application.of_equation(self, ctx.avals_in, **params), platform, ctx, values)
+        application = Application.of_equation(self, ctx.avals_in, **params)
+        return lower(application, self.on_shard, platform, ctx, values)
 
     def _run_eagerly(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
         with jax.disable_jit(False):  # A custom call exists only in a compiled program.

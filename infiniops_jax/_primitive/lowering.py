@@ -15,15 +15,19 @@ from infiniops_jax._primitive.application import Application
 
 
 def lower(
-    application: Application, platform: str | None, ctx: mlir.LoweringRuleContext, values: Sequence[Any]
+    application: Application,
+    on_shard: sharding.ShardRule,
+    platform: str | None,
+    ctx: mlir.LoweringRuleContext,
+    values: Sequence[Any],
 ) -> Sequence[Any]:
     if _is_for_the_compiler(application, platform, ctx):
         # Chosen here as well as for each shard, since an error inside the compiler loses its type.
         provider = providers.choose(application.call, platform)
-        results = auto_partitioning.lower(application, provider.name, ctx, values)
+        results = auto_partitioning.lower(application, on_shard, provider.name, ctx, values)
         return [lower_with_sharding_in_types(ctx, *pair) for pair in zip(results, ctx.avals_out, strict=True)]
     if sharding.is_explicitly_sharded(application):
-        run = functools.partial(_run_on_explicit_shards, ctx.avals_out)
+        run = functools.partial(_run_on_explicit_shards, on_shard, ctx.avals_out)
     else:
         run = functools.partial(_run_provider, platform)
     return mlir.lower_fun(lambda *arrays: run(application.with_arrays(arrays)))(ctx, *values)
@@ -47,12 +51,14 @@ def _run_provider(platform: str | None, application: Application) -> Sequence[ja
     return providers.choose(call, platform).run(call)
 
 
-def _run_on_explicit_shards(types: Sequence[Any], application: Application) -> Sequence[jax.Array]:
+def _run_on_explicit_shards(
+    on_shard: sharding.ShardRule, types: Sequence[Any], application: Application
+) -> Sequence[jax.Array]:
     mesh, axes = sharding.mesh_of(application), sharding.NamedAxes(application)
     split = axes.choose_split(sharding.explicit_specs(application), mesh)
     specs = tuple(sharding.spec_of(names, split) for names in axes.operands.values())
     on_shards = jax.shard_map(
-        lambda *shards: list(application.operator.on_shard(application.with_arrays(shards), split)),
+        lambda *shards: list(on_shard(application.with_arrays(shards), split)),
         mesh=mesh,
         in_specs=specs,
         out_specs=[sharding.spec_of(names, split) for names in axes.results],

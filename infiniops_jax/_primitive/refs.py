@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 from jax.experimental.hijax import TransformedRef
@@ -10,9 +10,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike
 
 from infiniops_jax._primitive.application import Application
-
-if TYPE_CHECKING:
-    from infiniops_jax._primitive.factory import Operator
+from infiniops_jax._primitive.spec import OperatorSpec
 
 # `TransformedRef` is a view, such as `ref.at[:, :4]`.
 Operand: TypeAlias = ArrayLike | jax.Ref | TransformedRef
@@ -97,7 +95,7 @@ def _read_and_write(application: Application) -> list[jax.Array]:
 
 @functools.lru_cache(maxsize=1024)
 def _jitted(
-    operator: "Operator", places: tuple[int, ...], params: tuple[tuple[str, Any], ...]
+    operator: OperatorSpec, places: tuple[int, ...], params: tuple[tuple[str, Any], ...]
 ) -> Callable[..., list[jax.Array]]:
     def in_place(*distinct: Any) -> list[jax.Array]:
         operands = (distinct[place] for place in places)

@@ -7,10 +7,12 @@ from typing import Any, TypeAlias
 import jax
 from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding, PartitionSpec
 
-from infiniops_jax._primitive.application import Application, Names
+from infiniops_jax._primitive.application import Application
+from infiniops_jax._primitive.axes import Names
 
 # The mesh axes that cut each of an operator's named axes. One that stays whole is absent.
 Split: TypeAlias = Mapping[str, tuple[str, ...]]
+ShardRule: TypeAlias = Callable[[Application, Split], Sequence[jax.Array]]
 
 
 class NamedAxes:

@@ -1,0 +1,38 @@
+"""What an operator computes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+
+import jax
+from jax.extend.core import Primitive
+
+from infiniops_jax._primitive.axes import Axes
+
+
+@dataclass(eq=False)
+class OperatorSpec:
+    """The description of an operator, whose results are its outputs and then the operands that it writes.
+
+    Args:
+        name: The public function's name, and that of its struct in `csrc/ops/`.
+        definition: The operator in plain `jax.numpy`. It takes every operand and option by name,
+            and returns all the results.
+        outputs: The shape rule. It takes the same arguments, and describes the outputs alone.
+        axes: Takes the same arguments, and says how the call can be sharded.
+        resident: Caches and weights. They stay on the devices that have them, and `vmap` may not
+            write a batch into one that is not mapped.
+        ignores: For a written operand, the operands that its new value does not depend on.
+        differentiated: What to differentiate in place of the definition.
+        differentiable: If false, only `implementation="xla"` has derivatives.
+    """
+
+    name: str
+    definition: Callable[..., Sequence[jax.Array]]
+    outputs: Callable[..., Sequence[jax.ShapeDtypeStruct]] = lambda **_: ()
+    _: KW_ONLY
+    axes: Callable[..., Axes] = lambda **_: Axes({})
+    resident: tuple[str, ...] = ()
+    ignores: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    differentiated: Callable[..., Sequence[jax.Array]] | None = None
+    differentiable: bool = True
+    primitive: Primitive = field(init=False)
