@@ -12,6 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # A kernel that one benchmark compares ours with. JAX 0.12 no longer has it.
 PALLAS_PEER = "jax.experimental.pallas.ops.gpu.paged_attention.paged_attention"
+UNSTABLE = "jax._src", "jax.experimental", "jax.extend.mlir", "jax.interpreters.mlir"
 
 
 def jax_names(path):
@@ -41,6 +42,17 @@ def test_every_jax_name_in_the_source_exists_and_gives_no_warning():
         for name in sorted(names - {PALLAS_PEER}):
             pkgutil.resolve_name(name)
     assert [str(each.message) for each in caught] == []
+
+
+def test_the_operators_reach_jax_s_unstable_modules_through_one_file():
+    packages = "ops", "_primitive", "providers", "fusion"
+    users = {
+        path.name
+        for package in packages
+        for path in (ROOT / "infiniops_jax" / package).rglob("*.py")
+        if any(name.startswith(UNSTABLE) for name in jax_names(path))
+    }
+    assert users == {"jax_internals.py"}
 
 
 def test_it_imports_and_runs_without_single_device_sharding_or_flax(tmp_path):

@@ -3,7 +3,7 @@
 from infiniops_jax._primitive.application import Application
 from infiniops_jax._primitive.axes import Axes, row_axes, row_by_row
 from infiniops_jax._primitive.batching import Batch, as_leading_axis
-from infiniops_jax._primitive.factory import PLATFORMS, Operator, application_of, operator_of
+from infiniops_jax._primitive.factory import Operator, application_of, operator_of
 from infiniops_jax._primitive.lowering import is_partitioned
 from infiniops_jax._primitive.refs import (
     NoneForRefs,
@@ -17,7 +17,6 @@ from infiniops_jax._primitive.refs import (
 from infiniops_jax._primitive.sharding import Split, vary_alike, with_auto_axes
 
 __all__ = [
-    "PLATFORMS",
     "Application",
     "Axes",
     "Batch",

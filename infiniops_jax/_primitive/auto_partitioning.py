@@ -7,45 +7,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.custom_partitioning import (
-    ArrayMapping,
-    CompoundFactor,
-    SdyShardingRule,
-    custom_partitioning,
-)
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from infiniops_jax._primitive.application import Application
+from infiniops_jax._primitive.jax_internals import (
+    ArrayMapping,
+    CompoundFactor,
+    Lowering,
+    SdyShardingRule,
+    custom_partitioning,
+    register_lowering,
+    set_xla_metadata,
+)
 from infiniops_jax._primitive.sharding import NamedAxes, ShardRule, spec_of
 
 
-def is_possible(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether this program spans devices, and this process will compile it."""
-    module = ctx.module_context
-    return (
-        isinstance(module.axis_context, mlir.ShardingContext)  # Not so inside `shard_map`.
-        and module.axis_context.num_devices > 1
-        and not module.lowering_parameters.for_export
-        and module.backend is not None
-        and module.backend.device_count() >= module.axis_context.num_devices
-    )
-
-
-def lower(
-    application: Application,
-    rule: ShardRule,
-    provider: str,
-    ctx: mlir.LoweringRuleContext,
-    values: Sequence[Any],
-) -> Sequence[Any]:
-    # `custom_partitioning` wants devices, which JAX withholds from the lowering of other primitives.
-    # They only stand for positions in the program's own list, so any will do.
-    module: Any = ctx.module_context
-    devices = tuple(module.backend.devices()[: module.axis_context.num_devices])
-    module = module.replace(axis_context=mlir.ShardingContext(len(devices), devices))
+def lower(application: Application, rule: ShardRule, provider: str, lowering: Lowering) -> Sequence[Any]:
+    devices = lowering.devices
     axes, x64 = NamedAxes(application), jax.enable_x64.value
 
     def partition(_: Mesh, operands: Sequence[Any], __: Any) -> Any:
@@ -81,14 +60,12 @@ def lower(
         with set_xla_metadata(infiniops=f"{provider} {application.operator.name} {application.params}"):
             return placeholder(*arrays)
 
-    return mlir.lower_fun(annotated)(ctx.replace(module_context=module), *values)
+    return lowering.lower_with_devices(annotated)
 
 
-def _lower_detached(
-    ctx: mlir.LoweringRuleContext, *values: Any, run: Callable[..., Any], x64: bool, **_: Any
-) -> Sequence[Any]:
+def _lower_detached(lowering: Lowering, run: Callable[..., Any], x64: bool, **_: Any) -> Sequence[Any]:
     with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), jax.enable_x64(x64):
-        return mlir.lower_fun(run)(ctx.replace(avals_in=_plain_types(ctx.avals_in)), *values)
+        return lowering.lower_with_types(run, _plain_types(lowering.operand_types))
 
 
 def _plain_types(arrays: Sequence[Any]) -> list[jax.core.ShapedArray]:
@@ -100,7 +77,7 @@ def _plain_types(arrays: Sequence[Any]) -> list[jax.core.ShapedArray]:
 _detached = Primitive("detached_shard")
 _detached.multiple_results = True
 _detached.def_abstract_eval(lambda *_, results, **__: _plain_types(results))
-mlir.register_lowering(_detached, _lower_detached)
+register_lowering(_detached, _lower_detached)
 
 
 def _sharding_rule(application: Application, axes: NamedAxes) -> SdyShardingRule:

@@ -8,19 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from infiniops_jax import providers
 from infiniops_jax._primitive import refs
 from infiniops_jax._primitive.application import Application
 from infiniops_jax._primitive.batching import BatchRule, apply_batched
 from infiniops_jax._primitive.derivatives import apply_with_tangents
+from infiniops_jax._primitive.jax_internals import Lowering, register_lowering
 from infiniops_jax._primitive.lowering import lower
 from infiniops_jax._primitive.sharding import ShardRule, result_types
 from infiniops_jax._primitive.spec import OperatorSpec
-
-# `None` stands for every other platform.
-PLATFORMS = ("cpu", "cuda", None)
 
 _BY_PRIMITIVE: dict[Primitive, "Operator"] = {}
 
@@ -45,8 +43,7 @@ class Operator(OperatorSpec):
         primitive.def_abstract_eval(self._abstract_eval)
         batching.primitive_batchers[primitive] = self.batch
         ad.primitive_jvps[primitive] = self.jvp
-        for platform in PLATFORMS:
-            mlir.register_lowering(primitive, functools.partial(self._lower, platform), platform=platform)
+        register_lowering(primitive, self._lower)
 
     def __call__(
         self,
@@ -78,9 +75,8 @@ class Operator(OperatorSpec):
         # A jaxpr's constants come as NumPy arrays, which have no `.at` and take no traced index.
         return Application.of_equation(self, map(jnp.asarray, arrays), **params)
 
-    def _lower(self, platform: str | None, ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
-        application = Application.of_equation(self, ctx.avals_in, **params)
-        return lower(application, self.on_shard, platform, ctx, values)
+    def _lower(self, lowering: Lowering, **params: Any) -> Sequence[Any]:
+        return lower(Application.of_equation(self, lowering.operand_types, **params), self.on_shard, lowering)
 
     def _run_eagerly(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
         with jax.disable_jit(False):  # A custom call exists only in a compiled program.

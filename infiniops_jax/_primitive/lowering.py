@@ -5,44 +5,34 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.mlir import lower_with_sharding_in_types
-from jax.interpreters import mlir
 from jax.sharding import NamedSharding
 
 from infiniops_jax import providers
 from infiniops_jax._primitive import auto_partitioning, sharding
 from infiniops_jax._primitive.application import Application
+from infiniops_jax._primitive.jax_internals import Lowering
 
 
-def lower(
-    application: Application,
-    on_shard: sharding.ShardRule,
-    platform: str | None,
-    ctx: mlir.LoweringRuleContext,
-    values: Sequence[Any],
-) -> Sequence[Any]:
-    if _is_for_the_compiler(application, platform, ctx):
+def lower(application: Application, on_shard: sharding.ShardRule, lowering: Lowering) -> Sequence[Any]:
+    if _is_for_the_compiler(application, lowering):
         # Chosen here as well as for each shard, since an error inside the compiler loses its type.
-        provider = providers.choose(application.call, platform)
-        results = auto_partitioning.lower(application, on_shard, provider.name, ctx, values)
-        return [lower_with_sharding_in_types(ctx, *pair) for pair in zip(results, ctx.avals_out, strict=True)]
+        provider = providers.choose(application.call, lowering.platform)
+        return auto_partitioning.lower(application, on_shard, provider.name, lowering)
     if sharding.is_explicitly_sharded(application):
-        run = functools.partial(_run_on_explicit_shards, on_shard, ctx.avals_out)
+        run = functools.partial(_run_on_explicit_shards, on_shard, lowering.result_types)
     else:
-        run = functools.partial(_run_provider, platform)
-    return mlir.lower_fun(lambda *arrays: run(application.with_arrays(arrays)))(ctx, *values)
+        run = functools.partial(_run_provider, lowering.platform)
+    return lowering.lower(lambda *arrays: run(application.with_arrays(arrays)))
 
 
-def is_partitioned(application: Application, platform: str | None, ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether the call is yet to be cut into each device's part."""
-    return _is_for_the_compiler(application, platform, ctx) or sharding.is_explicitly_sharded(application)
+def is_partitioned(application: Application, lowering: Lowering) -> bool:
+    """Whether the call is yet to be sharded over devices."""
+    return _is_for_the_compiler(application, lowering) or sharding.is_explicitly_sharded(application)
 
 
-def _is_for_the_compiler(
-    application: Application, platform: str | None, ctx: mlir.LoweringRuleContext
-) -> bool:
+def _is_for_the_compiler(application: Application, lowering: Lowering) -> bool:
     mesh = sharding.mesh_of(application)
-    return bool(platform and (mesh.empty or mesh.auto_axes) and auto_partitioning.is_possible(ctx))
+    return bool(lowering.platform and (mesh.empty or mesh.auto_axes) and lowering.can_partition)
 
 
 def _run_provider(platform: str | None, application: Application) -> Sequence[jax.Array]:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
-from jax.experimental.hijax import TransformedRef
 from jax.extend.core import get_opaque_trace_state
 from jax.typing import ArrayLike
 
 from infiniops_jax._primitive.application import Application
+from infiniops_jax._primitive.jax_internals import TransformedRef, TypedRefView
 from infiniops_jax._primitive.spec import OperatorSpec
 
 # `TransformedRef` is a view, such as `ref.at[:, :4]`.
@@ -26,21 +26,13 @@ def is_tracing() -> bool:
     return get_opaque_trace_state() != _NOT_TRACING
 
 
-class _TypedView(TransformedRef):
-    """JAX's own views cannot work out their shape and dtype under `vmap` or `grad`."""
-
-    @functools.cached_property
-    def type(self) -> Any:
-        return TransformedRef(jax.typeof(self.ref), self.transforms).type
-
-
 def is_ref(value: object) -> bool:
     return isinstance(value, jax.Ref | TransformedRef)
 
 
 def with_shape(ref: Any) -> Any:
     """The same Ref or view, with a `shape` and a `dtype` under any transformation."""
-    return _TypedView(ref.ref, ref.transforms) if isinstance(ref, TransformedRef) else ref
+    return TypedRefView.of(ref) if isinstance(ref, TransformedRef) else ref
 
 
 def read(operand: Any) -> Any:

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from infiniops_jax.fusion.structure import CALLBACKS, Structure, structure_of
+from infiniops_jax._primitive.jax_internals import CALLBACK_PARAM, CALLBACK_PRIMITIVES
+from infiniops_jax.fusion.structure import Structure, structure_of
 
 Program: TypeAlias = Callable[..., list[Any]]
 Callback: TypeAlias = Callable[..., Any]
@@ -68,8 +69,8 @@ def _map_callbacks(function: Callable[[Callback], Any], value: Any) -> Any:
 
     def mapped(equation: JaxprEqn) -> JaxprEqn:
         params = {name: _map_callbacks(function, each) for name, each in equation.params.items()}
-        if equation.primitive.name in CALLBACKS:
-            params["callback"] = function(params["callback"])
+        if equation.primitive.name in CALLBACK_PRIMITIVES:
+            params[CALLBACK_PARAM] = function(params[CALLBACK_PARAM])
         return equation.replace(params=params)
 
     if isinstance(value, tuple) and any(map(_has_callbacks, value)):

@@ -9,11 +9,12 @@ import jax
 from jax.extend.core import Jaxpr
 
 from infiniops_jax._primitive import is_tracing
+from infiniops_jax._primitive.jax_internals import donates
 from infiniops_jax.fusion import nnx
 from infiniops_jax.fusion.eager import Program, run_compiled
 from infiniops_jax.fusion.mutation import Watch
 from infiniops_jax.fusion.objects import Change
-from infiniops_jax.fusion.rewrite import donates, with_runs
+from infiniops_jax.fusion.rewrite import with_runs
 from infiniops_jax.fusion.trees import Flattener, Template
 
 Arguments = ParamSpec("Arguments")

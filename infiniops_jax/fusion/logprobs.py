@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
 from infiniops_jax._primitive import operator_of
+from infiniops_jax._primitive.jax_internals import jit_body, jit_name
 from infiniops_jax.fusion.jaxprs import has_static_shapes, variables
 
 
@@ -37,11 +38,11 @@ def fold_logprobs(equations: Sequence[JaxprEqn]) -> list[JaxprEqn]:
 
 
 def _are_logprobs(softmax: JaxprEqn, largest: JaxprEqn) -> bool:
-    if softmax.params.get("name") != "log_softmax" or len(variables(softmax.invars)) != 1:
+    if jit_name(softmax) != "log_softmax" or len(variables(softmax.invars)) != 1:
         return False
     logits: Any = softmax.invars[0].aval
     if logits.dtype != jnp.float32 or tuple(largest.params["axes"]) != (logits.ndim - 1,):
         return False
     # Anyone's function may have that name, and JAX's own may be along another axis.
     (expected,) = jax.make_jaxpr(jax.nn.log_softmax)(logits).eqns
-    return str(softmax.params["jaxpr"]) == str(expected.params["jaxpr"])
+    return str(jit_body(softmax)) == str(jit_body(expected))

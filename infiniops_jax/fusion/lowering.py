@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn
-from jax.interpreters import mlir
 
 from infiniops_jax import providers
 from infiniops_jax._primitive import application_of, is_partitioned, vary_alike
+from infiniops_jax._primitive.jax_internals import Lowering
 from infiniops_jax.fusion.custom_call import call_run
 from infiniops_jax.fusion.jaxprs import evaluate
 from infiniops_jax.fusion.runs import Run, find_runs, short_name
@@ -17,12 +17,12 @@ from infiniops_jax.fusion.runs import Run, find_runs, short_name
 _logger = logging.getLogger("infiniops_jax")
 
 
-def lower(
-    platform: str | None, ctx: mlir.LoweringRuleContext, *values: Any, jaxpr: Jaxpr, ends_at: str
-) -> Sequence[Any]:
+def lower(lowering: Lowering, jaxpr: Jaxpr, ends_at: str) -> Sequence[Any]:
+    platform = lowering.platform
+
     def joins(equation: JaxprEqn) -> bool:
         application = application_of(equation)
-        if is_partitioned(application, platform, ctx):
+        if is_partitioned(application, lowering):
             obstacle: str | None = "it spans devices, outside `shard_map`"
         else:
             obstacle = providers.choose(application.call, platform).stands_alone(application.call)
@@ -45,4 +45,4 @@ def lower(
                 known.update(zip(item.outvars, results, strict=True))
         return [known[var] for var in outputs]
 
-    return mlir.lower_fun(cut)(ctx, *values)
+    return lowering.lower(cut)

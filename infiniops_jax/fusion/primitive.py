@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive, new_jaxpr_eqn
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
-from infiniops_jax._primitive import PLATFORMS, operator_of
+from infiniops_jax._primitive import operator_of
+from infiniops_jax._primitive.jax_internals import register_lowering
 from infiniops_jax.fusion.eager import Program, run_compiled
 from infiniops_jax.fusion.jaxprs import evaluate, walk
 from infiniops_jax.fusion.lowering import lower
@@ -71,5 +72,4 @@ RUN.def_impl(_run_eagerly)
 RUN.def_abstract_eval(lambda *_, jaxpr, **__: [var.aval for var in jaxpr.outvars])
 batching.primitive_batchers[RUN] = _batch
 ad.primitive_jvps[RUN] = _jvp
-for _platform in PLATFORMS:
-    mlir.register_lowering(RUN, functools.partial(lower, _platform), platform=_platform)
+register_lowering(RUN, lower)

@@ -4,23 +4,15 @@ import weakref
 from typing import Any
 
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
-from jax.sharding import Sharding
 
 from infiniops_jax._primitive import operator_of
+from infiniops_jax._primitive.jax_internals import JAXPR_PARAMS, is_plain_jit, jit_body
 from infiniops_jax.fusion.jaxprs import Atom, has_static_shapes, opened, renamed, without_dead
 from infiniops_jax.fusion.logprobs import fold_logprobs
 from infiniops_jax.fusion.primitive import RUN, as_equation
 from infiniops_jax.fusion.runs import Run, find_runs
 from infiniops_jax.fusion.views import is_view
 
-# The primitives that are looked into, and the parameters that hold their jaxprs.
-_CALLS = {
-    "jit": ("jaxpr",),
-    "scan": ("jaxpr",),
-    "shard_map": ("jaxpr",),
-    "while": ("cond_jaxpr", "body_jaxpr"),
-    "cond": ("branches",),
-}
 # JAX caches what it compiles by a jaxpr's identity, so the same one must give the same one.
 _rewritten: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _with_operators: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDictionary()
@@ -44,7 +36,7 @@ def _flattened(jaxpr: Any, names: dict[Var, Atom], is_copy: bool) -> tuple[list[
     for original in jaxpr.eqns:
         equation = original.replace(invars=renamed(original.invars, names))
         if equation.primitive is RUN or _can_inline(equation):
-            called = equation.params["jaxpr"]
+            called = equation.params["jaxpr"] if equation.primitive is RUN else jit_body(equation)
             constants = map(
                 Literal, getattr(called, "consts", ()), (var.aval for var in opened(called).constvars)
             )
@@ -65,20 +57,10 @@ def _flattened(jaxpr: Any, names: dict[Var, Atom], is_copy: bool) -> tuple[list[
 
 
 def _can_inline(equation: JaxprEqn) -> bool:
-    """Whether it is a `jit` that matters to a run, and asks for nothing but to be compiled."""
-    if equation.primitive.name != "jit" or equation.effects or donates(equation):
-        return False
-    params = equation.params
-    is_placed = any(
-        isinstance(each, Sharding) for each in (*params["in_shardings"], *params["out_shardings"])
+    """Whether it is a plain `jit` that holds operators, or only views."""
+    return is_plain_jit(equation) and (
+        _calls_operators(equation) or all(map(is_view, jit_body(equation).eqns))
     )
-    if is_placed or any((*params["in_layouts"], *params["out_layouts"])) or params["compiler_options_kvs"]:
-        return False
-    return _calls_operators(equation) or all(map(is_view, params["jaxpr"].eqns))
-
-
-def donates(equation: JaxprEqn) -> bool:
-    return any(equation.params.get("donated_invars", ()))
 
 
 def _calls_operators(equation: JaxprEqn) -> bool:
@@ -92,7 +74,7 @@ def _has_operators(jaxpr: Jaxpr) -> bool:
 
 
 def _looked_into(equation: JaxprEqn) -> JaxprEqn:
-    names = _CALLS.get(equation.primitive.name, ())
+    names = JAXPR_PARAMS.get(equation.primitive.name, ())
     if not names or not _calls_operators(equation):
         return equation
     return equation.replace(params=equation.params | {name: _called(equation.params[name]) for name in names})

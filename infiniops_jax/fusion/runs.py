@@ -9,6 +9,7 @@ from typing import Any
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var
 
+from infiniops_jax._primitive.jax_internals import accesses_whole_ref, jit_name
 from infiniops_jax.fusion.jaxprs import Atom, as_jaxpr, renamed, variables
 from infiniops_jax.fusion.views import as_slices, is_view
 
@@ -47,8 +48,7 @@ class Run:
 
 
 def short_name(equation: JaxprEqn) -> str:
-    name = equation.params["name"] if equation.primitive.name == "jit" else equation.primitive.name
-    return name.removeprefix("infiniops_")
+    return (jit_name(equation) or equation.primitive.name).removeprefix("infiniops_")
 
 
 def find_runs(
@@ -67,9 +67,9 @@ def find_runs(
             finder.add_view(equation)
         elif joins(equation):
             finder.join(equation)
-        elif _is_whole(equation, "get"):
+        elif accesses_whole_ref(equation, "get"):
             finder.get(equation)
-        elif _is_whole(equation, "swap") and equation.outvars[0] not in used:
+        elif accesses_whole_ref(equation, "swap") and equation.outvars[0] not in used:
             finder.swap(equation)
         else:
             finder.emit(equation)
@@ -84,11 +84,6 @@ def find_runs(
         results = (var for each in run.equations if not is_view(each) for var in each.outvars)
         run.outputs = [var for var in results if var in needed]
     return finder.items, outputs
-
-
-def _is_whole(equation: JaxprEqn, name: str) -> bool:
-    """Whether it is a `get` or a `swap` of all of a Ref."""
-    return equation.primitive.name == name and equation.params["tree"].num_nodes == 1
 
 
 class _Finder:

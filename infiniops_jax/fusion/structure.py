@@ -10,19 +10,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
+from infiniops_jax._primitive.jax_internals import CALLBACK_PRIMITIVES, FUNCTION_PARAMS
 from infiniops_jax.fusion.jaxprs import Atom, opened
-
-CALLBACKS = ("debug_callback", "io_callback", "pure_callback")
-# Parameters that hold Python functions. Only transformations call them, but for the callbacks.
-_NOT_COMPILED = {
-    "custom_jvp_call": ("jvp_jaxpr_fun",),
-    "custom_vjp_call": ("fwd_jaxpr_thunk", "bwd", "out_trees"),
-    "custom_vmap_call": ("rule",),
-    "linear_call": ("transpose_thunk",),
-    "reduce": ("computation",),
-    "remat2": ("policy",),
-    **dict.fromkeys(CALLBACKS, ("callback",)),
-}
 
 
 @dataclass(eq=False)
@@ -59,8 +48,8 @@ class _Describer:
         )
 
     def _equation(self, equation: JaxprEqn) -> Hashable:
-        self.has_callbacks |= equation.primitive.name in CALLBACKS
-        ignored = _NOT_COMPILED.get(equation.primitive.name, ())
+        self.has_callbacks |= equation.primitive.name in CALLBACK_PRIMITIVES
+        ignored = FUNCTION_PARAMS.get(equation.primitive.name, ())
         params = tuple(
             (name, self._value(each)) for name, each in equation.params.items() if name not in ignored
         )
