@@ -22,20 +22,15 @@ struct NormParams {
   EarlyReads early;  // Of the weight.
 };
 
-// The weights of one packet of input. Float32 weights for a 16-bit input take two loads.
-template <class W, int kWidth>
-struct WeightPackets {
-  static constexpr int kParts = sizeof(W) * kWidth > kPacketBytes ? 2 : 1;
-  static constexpr int kPartWidth = kWidth / kParts;
-  using Part = Packet<W, kPartWidth>;
+// The float32 weights of one whole packet of 16-bit input. They take two loads.
+struct WideWeights {
+  static constexpr int kPartWidth = kPacketBytes / sizeof(float);
+  using Part = Packet<float, kPartWidth>;
 
-  Part parts[kParts];
+  Part parts[2];
 
-  static __device__ __forceinline__ WeightPackets Load(const W* base, int64_t index) {
-    WeightPackets loaded;
-#pragma unroll
-    for (int i = 0; i < kParts; ++i) loaded.parts[i] = Part::Load(base, index * kParts + i);
-    return loaded;
+  static __device__ __forceinline__ WideWeights Load(const float* base, int64_t index) {
+    return {{Part::Load(base, 2 * index), Part::Load(base, 2 * index + 1)}};
   }
 
   __device__ __forceinline__ float operator[](int i) const {
@@ -61,7 +56,8 @@ template <class T, class W, int kWidth, bool kAddsResidual>
 __global__ void __launch_bounds__(kMaxThreads)
     NormKernel(const __grid_constant__ NormParams<T, W> params) {
   using Values = Packet<T, kWidth>;
-  using Weight = WeightPackets<W, kWidth>;
+  using Weight =
+      std::conditional_t<(sizeof(W) * kWidth > kPacketBytes), WideWeights, Packet<W, kWidth>>;
   params.early.Begin();
   const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
   if (row >= params.rows) return;
