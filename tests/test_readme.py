@@ -1,0 +1,54 @@
+"""The README's figures are those of docs/performance.md, and its operators those of the package."""
+
+import re
+from pathlib import Path
+
+import infiniops_jax as ops
+
+ROOT = Path(__file__).parents[1]
+# The workloads that each row of the README's table of speeds stands for.
+WORKLOADS = {
+    "8B decode, batch 1": "8B step 1x160",
+    "8B decode, batch 16 and 64, short context": "8B step (16|64)x160",
+    "1B decode, batch 1": "1B step 1x160",
+    "8B prefill of 2,048 tokens": "8B prompt 2048",
+    "1B prefill of 2,048 tokens": "1B prompt 2048",
+    "Causal prefill attention": "prefill .*",
+    "Paged decode attention, equal lengths": r"decode \d.*",
+    "Paged decode attention, one long sequence among short ones": "decode ragged",
+    "Attention for a prefill chunk and 63 decoding sequences": "mixed step",
+    "SmolLM2 decode, batch 1, short context": "Decode",
+    "SmolLM2 prefill of 512 tokens": "Prefill",
+    "SmolLM2 decode, batch 16": "Batched decode",
+}
+
+
+def first_table(page, heading):
+    """Its rows, each as a dict by column."""
+    section = (ROOT / page).read_text().partition(f"# {heading}\n")[2]
+    table = re.search(r"(^\|.*\n)+", section, re.MULTILINE)[0]
+    header, _, *rows = ([cell.strip() for cell in line[1:-1].split("|")] for line in table.splitlines())
+    return [dict(zip(header, row, strict=True)) for row in rows]
+
+
+def numbers(cell):
+    return [float(text.replace(",", "")) for text in re.findall(r"\d[\d,.]*", cell)]
+
+
+def test_each_range_of_speeds_spans_its_workloads():
+    measured = {
+        row.get("Workload") or row["Scenario"]: row
+        for heading in ("Models", "Attention", "Against llama.cpp")
+        for row in first_table("docs/performance.md", heading)
+    }
+    for claim in first_table("README.md", "Speed"):
+        rows = [row for name, row in measured.items() if re.fullmatch(WORKLOADS[claim["Workload"]], name)]
+        rates = [numbers(row["Ours"])[0] for row in rows]
+        ratios = [float(row.get("Ratio") or row["Ratio to the fastest peer"]) for row in rows]
+        assert numbers(claim["Ours"]) == sorted({min(rates), max(rates)}), claim
+        assert numbers(claim["Ratio to the fastest peer"]) == sorted({min(ratios), max(ratios)}), claim
+
+
+def test_every_operator_is_listed():
+    cells = " ".join(row["Operators"] for row in first_table("README.md", "Call the operators"))
+    assert set(re.findall(r"`(\w+)`", cells)) == set(ops.__all__) - {"fuse", "FallbackWarning"}
