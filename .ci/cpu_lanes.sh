@@ -6,6 +6,7 @@ lane_lint() {
   ruff check .
   ruff format --check .
   mypy
+  lint-imports --no-cache
   find csrc benchmarks/*.cc -type f -print0 | xargs -0 clang-format --dry-run --Werror
 }
 

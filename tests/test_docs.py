@@ -20,9 +20,15 @@ def blocks(page, language):
 
 
 @pytest.mark.providers("cpu", "cuda")
-@pytest.mark.parametrize("page", ["porting.md", "in-place.md", "fuse.md"])
-def test_a_pages_code_runs(implementation, page):
-    code = blocks(page, "python")
+@pytest.mark.parametrize(
+    "page", ["porting.md", "in-place.md", "fuse.md", "models.md", "own-model.md", "training.md"]
+)
+def test_a_pages_code_runs(implementation, page, checkpoint, monkeypatch):
+    monkeypatch.chdir(checkpoint.parent)
+    code = [
+        block.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(checkpoint))
+        for block in blocks(page, "python")
+    ]
     assert code
     names = {}
     for block in sorted(code, key=lambda block: "flax" in block):

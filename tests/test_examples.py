@@ -1,3 +1,4 @@
+import json
 import re
 import runpy
 import subprocess
@@ -5,6 +6,9 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
 
 from infiniops_jax.llama import LLM
 from support.checkpoints import write_checkpoint
@@ -41,3 +45,61 @@ def test_the_fused_decoder_is_one_run_and_gives_the_plain_one_s_tokens():
     assert plain == fused
     assert len(set(plain.split())) > 4
     assert re.findall(r"fuse: a run .* ends at (.*)", done.stderr) == ["`return`"]
+
+
+def gpt2_logits(tensors, tokens, heads):
+    def norm(x, name):
+        scaled = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        return scaled * tensors[f"{name}.weight"] + tensors[f"{name}.bias"]
+
+    def linear(x, name):
+        return x @ tensors[f"h.0.{name}.weight"] + tensors[f"h.0.{name}.bias"]
+
+    x = tensors["wte.weight"][tokens].astype(float) + tensors["wpe.weight"][: len(tokens)]
+    q, k, v = linear(norm(x, "h.0.ln_1"), "attn.c_attn").reshape(len(x), 3, heads, -1).transpose(1, 2, 0, 3)
+    scores = np.tril(np.exp(q @ k.swapaxes(1, 2) / q.shape[-1] ** 0.5))
+    x += linear((scores / scores.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(x.shape), "attn.c_proj")
+    h = linear(norm(x, "h.0.ln_2"), "mlp.c_fc")
+    x += linear(h / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (h + 0.044715 * h**3))), "mlp.c_proj")
+    return norm(x, "ln_f")[-1] @ tensors["wte.weight"].T
+
+
+def test_own_model_serves_gpt2_in_under_100_lines(capsys, monkeypatch, checkpoint, rng):
+    pytest.importorskip("flax.nnx", exc_type=ImportError)
+    shapes = {"wte.weight": (258, 64), "wpe.weight": (32, 64)}
+    widths = {
+        "attn.c_attn": (64, 192),
+        "attn.c_proj": (64, 64),
+        "mlp.c_fc": (64, 256),
+        "mlp.c_proj": (256, 64),
+    }
+    for name, shape in {f"h.0.{name}": shape for name, shape in widths.items()}.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[1:]}
+    shapes |= {
+        f"{name}.{kind}": (64,) for name in ("h.0.ln_1", "h.0.ln_2", "ln_f") for kind in ("weight", "bias")
+    }
+    tensors = {
+        name: (rng.normal(size=shape) / len(shape) ** 3).astype("float32") for name, shape in shapes.items()
+    }
+    tensors["wpe.weight"] *= 30  # Or one token would repeat.
+    tensors["wte.weight"][94:] = 0  # So that the text is ASCII, in which any wrong token shows.
+    save_file(tensors, checkpoint / "model.safetensors")
+    config = {
+        "n_embd": 64,
+        "n_head": 2,
+        "n_layer": 1,
+        "n_positions": 32,
+        "vocab_size": 258,
+        "eos_token_id": 256,
+    }
+    (checkpoint / "config.json").write_text(json.dumps(config))
+
+    monkeypatch.setattr(sys, "argv", ["own_model.py", "Hi", str(checkpoint)])
+    with jax.default_matmul_precision("highest"):
+        runpy.run_path(str(EXAMPLES / "own_model.py"))
+    tokens = [257, *(ord(letter) - ord("!") for letter in "Hi")]
+    for _ in range(24):
+        tokens.append(gpt2_logits(tensors, tokens, heads=2).argmax())
+    assert capsys.readouterr().out == "".join(chr(token + ord("!")) for token in tokens[1:]) + "\n"
+    assert len(set(tokens)) > 6
+    assert len((EXAMPLES / "own_model.py").read_text().splitlines()) < 100

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -62,17 +62,12 @@ def partition_spec(layout: CacheLayout) -> PartitionSpec:
 
 
 def allocate(layout: CacheLayout, pages: int, page_size: int, devices: Devices) -> list[Cache]:
-    stack = (len(layout.layers),) if layout.is_stacked else ()
-    sharding = devices.sharding(*partition_spec(layout))
-    caches: list[Cache] = []
-    for layer, dtype in list(zip(layout.layers, layout.dtypes, strict=True))[: 1 if stack else None]:
-        shape = *stack, pages, page_size, layer.kv_heads * devices.size, layer.head_size
-        caches.append((_zeros(shape, dtype, sharding), _zeros(shape, dtype, sharding)))
-    return caches
+    return [(zeros(), zeros()) for zeros in _allocators(layout, pages, page_size, devices)]
 
 
 def grow(caches: list[Cache], layout: CacheLayout, pages: int, devices: Devices) -> None:
     """Replaces them with larger ones, so that a GPU never holds both the old pool and the new."""
+    _allocators(layout, pages, caches[0][0].shape[-3], devices)  # So that waking from sleep compiles nothing.
     if layout.is_stacked and not devices.on_cpu:
         caches[0] = grown_through_host(caches[0], pages)
         return
@@ -88,7 +83,7 @@ def grown_through_host(stacks: Cache, pages: int) -> Cache:
         stack.delete()
     grown = []
     for old, layers in zip(stacks, saved, strict=True):
-        stack = _zeros((len(old), pages, *old.shape[2:]), old.dtype, old.sharding)
+        stack = _zeros((len(old), pages, *old.shape[2:]), old.dtype, old.sharding)()
         write = _jit(_with_layer, old.sharding, donate_argnums=0)
         for layer, shards in enumerate(layers):
             arrays = [jax.device_put(shard, device) for device, shard in shards.items()]
@@ -103,8 +98,23 @@ def _jit(function: Callable[..., jax.Array], sharding: Sharding, **options: Any)
     return jax.jit(function, out_shardings=sharding, **options)
 
 
-def _zeros(shape: tuple[int, ...], dtype: np.dtype, sharding: Sharding) -> jax.Array:
-    return _jit(jnp.zeros, sharding, static_argnums=(0, 1))(shape, dtype)
+def _allocators(
+    layout: CacheLayout, pages: int, page_size: int, devices: Devices
+) -> list[jax.stages.Compiled]:
+    """A program for each layer's array, or one for the stack."""
+    stack, sharding = (
+        (len(layout.layers),) if layout.is_stacked else (),
+        devices.sharding(*partition_spec(layout)),
+    )
+    return [
+        _zeros((*stack, pages, page_size, layer.kv_heads * devices.size, layer.head_size), dtype, sharding)
+        for layer, dtype in zip(layout.layers[: 1 if stack else None], layout.dtypes, strict=False)
+    ]
+
+
+@cache
+def _zeros(shape: tuple[int, ...], dtype: np.dtype, sharding: Sharding) -> jax.stages.Compiled:
+    return jax.jit(partial(jnp.zeros, shape, dtype), out_shardings=sharding).lower().compile()
 
 
 def _padded(array: jax.Array, pages: int) -> jax.Array:

@@ -1,9 +1,11 @@
 """Attention with no cache, so that a model's `forward` also serves training."""
 
 import numbers
+from functools import partial
 from typing import Any, Self
 
 import jax
+import numpy as np
 
 import infiniops_jax as ops
 from infiniops_jax.engine.protocol import KVLayer, Model, check_members, checked_layer, window_size
@@ -31,7 +33,7 @@ class PackedKV:
         if not isinstance(max_seqlen, numbers.Integral) or max_seqlen < 1:
             raise ValueError(f"`max_seqlen` must be a positive Python int, got {max_seqlen!r:.200}.")
         self._layers, self._max_seqlen = tuple(model.kv_layers), int(max_seqlen)
-        self._cu_seqlens = cu_seqlens
+        self._cu_seqlens = cu_seqlens if isinstance(cu_seqlens, jax.Array) else np.asarray(cu_seqlens)
 
     def attend(
         self,
@@ -42,21 +44,20 @@ class PackedKV:
         softmax_scale: float | None = None,
         softcap: float = 0.0,
     ) -> tuple[jax.Array, Self]:
-        out = ops.flash_attn_varlen_func(
-            q,
-            k,
-            v,
-            self._cu_seqlens,
-            self._cu_seqlens,
-            self._max_seqlen,
-            self._max_seqlen,
+        attention = partial(
+            ops.flash_attn_varlen_func,
+            cu_seqlens_q=self._cu_seqlens,
+            cu_seqlens_k=self._cu_seqlens,
+            max_seqlen_q=self._max_seqlen,
+            max_seqlen_k=self._max_seqlen,
             softmax_scale=softmax_scale,
             causal=True,
             window_size=window_size(checked_layer(self._layers, layer, len(q), q, k, v)),
             softcap=softcap,
             implementation="xla",
         )
-        return out, self
+        # The scores are recomputed for the gradient, so that only one layer's exist at a time.
+        return jax.checkpoint(attention)(q, k, v), self
 
     def tree_flatten(self) -> tuple[tuple[Any], tuple[Any, ...]]:
         return (self._cu_seqlens,), (self._layers, self._max_seqlen)

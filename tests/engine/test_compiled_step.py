@@ -1,6 +1,5 @@
 """The decode step that `LLM` runs: what is in it, what it copies, and how it is replayed."""
 
-
 import jax
 import numpy as np
 import pytest
