@@ -17,7 +17,7 @@ _MAX_MIB, _MAX_MIB_BY_NAME = 16, {"tokenizer.json": 256, "tokenizer_config.json"
 
 
 class ModelFiles:
-    """Finds each file by name, because folders hold stale shards."""
+    """The files of one checkpoint. It finds each by name, because folders hold stale shards."""
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         if revision is not None and not (isinstance(revision, str) and revision):
@@ -31,6 +31,10 @@ class ModelFiles:
             raise FileNotFoundError(f"The model {self.name!r} is not a folder.")
         else:
             self._hub = HubSnapshot(self.name, revision)
+
+    @property
+    def is_on_hub(self) -> bool:
+        return self._hub is not None
 
     def find(self, filename: str) -> Path | None:
         """None if the model has no such file. A `NotCachedError` if there is no telling."""
@@ -81,7 +85,7 @@ class ModelFiles:
 
 def _check_file(path: Path) -> None:
     size, limit = path.stat().st_size, _MAX_MIB_BY_NAME.get(path.name, _MAX_MIB)
-    if path.suffix in (".json", ".jinja") and size > limit << 20:
+    if path.suffix in (".json", ".jinja", ".py") and size > limit << 20:
         raise ValueError(f"{path} may have at most {limit} MiB, got {size:,} bytes.")
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:

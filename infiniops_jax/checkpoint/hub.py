@@ -29,6 +29,8 @@ class NotCachedError(OSError):
 
 
 class HubSnapshot:
+    """The files of one commit, from the cache or else from the hub."""
+
     def __init__(self, name: str, revision: str | None) -> None:
         self._name, self._revision = name, revision
         self._label = f"{name!r} at revision {revision!r}" if revision else repr(name)

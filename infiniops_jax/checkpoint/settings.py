@@ -6,7 +6,10 @@ from typing import Any, NoReturn
 
 
 class Settings(dict[str, Any]):
-    """A null counts as absent. A key that is absent and has no default is refused."""
+    """A JSON object with checked getters. A null counts as absent.
+
+    A key that is absent and has no default is refused.
+    """
 
     def value(self, key: str, default: Any = None) -> Any:
         return default if self.get(key) is None else self[key]
@@ -36,6 +39,12 @@ class Settings(dict[str, Any]):
         ):
             self.refuse(key, "a number of 0 or more" if allow_zero else "a positive number")
         return float(value)
+
+    def numbers(self, key: str, count: int) -> list[float]:
+        values = self.get(key)
+        if not (isinstance(values, list) and len(values) == count):
+            self.refuse(key, f"a list of {count} numbers")
+        return [Settings({key: value}).number(key) for value in values]
 
     def flag(self, key: str) -> bool:
         if self.get(key) not in (None, False, True):

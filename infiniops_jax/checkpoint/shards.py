@@ -1,11 +1,11 @@
-"""Which parts of a checkpoint's tensors make up one array on a device."""
+"""Which slices of a checkpoint's tensors make up one array of the weights, and each device's shard of it."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 
-class Piece(NamedTuple):
-    """A rectangle of a tensor, a vector being one column. What lies past the tensor's end is zeros."""
+class TensorSlice(NamedTuple):
+    """A rectangle of a checkpoint's tensor. A vector counts as one column."""
 
     name: str
     shape: tuple[int, ...]  # Of the whole tensor.
@@ -13,7 +13,7 @@ class Piece(NamedTuple):
     columns: range
 
     @classmethod
-    def whole(cls, name: str, *shape: int) -> "Piece":
+    def whole(cls, name: str, *shape: int) -> "TensorSlice":
         return cls(name, shape, range(shape[0]), range(shape[1] if len(shape) == 2 else 1))
 
     @property
@@ -21,15 +21,65 @@ class Piece(NamedTuple):
         """Of the whole tensor."""
         return self.shape[1] if len(self.shape) == 2 else 1
 
+    @property
+    def sliced_shape(self) -> tuple[int, ...]:
+        return (len(self.rows), len(self.columns))[: len(self.shape)]
+
 
 @dataclass(frozen=True)
-class Share:
-    """Pieces, one under another."""
+class Parameter:
+    """One array of a model's weights, described by the slices that fill it.
 
-    pieces: tuple[Piece, ...]
-    axis: int | None = None  # Along which the devices' shares join. None if each has the whole.
+    The slices lie one under another, or, if `is_stacked`, along a new first axis. Where `shape` is
+    larger than they are, the rest is zeros.
+    """
+
+    slices: tuple[TensorSlice, ...]
+    shape: tuple[int, ...]
+    is_stacked: bool = False
+    axis: int | None = None  # The one that is sharded. None if each device holds the whole.
+
+    @classmethod
+    def concatenated(cls, *slices: TensorSlice) -> Self:
+        return cls(slices, (sum(len(each.rows) for each in slices), *slices[0].sliced_shape[1:]))
+
+    @classmethod
+    def stacked(cls, *slices: TensorSlice) -> Self:
+        return cls(slices, (len(slices), *slices[0].sliced_shape), is_stacked=True)
+
+    def sharded(self, axis: int, size: int) -> Self:
+        """The same values for `size` devices. The axis is padded to a multiple of that."""
+        assert self.is_stacked or len(self.slices) == 1
+        return replace(self, shape=_with(self.shape, axis, -(-self.shape[axis] // size) * size), axis=axis)
+
+    def shard(self, rank: int, size: int) -> Self:
+        """What one device holds."""
+        if self.axis is None:
+            return self
+        length = self.shape[self.axis] // size
+        part = slice(rank * length, (rank + 1) * length)
+        slices = tuple(
+            each._replace(columns=each.columns[part])
+            if self.axis - self.is_stacked
+            else each._replace(rows=each.rows[part])
+            for each in self.slices
+        )
+        return replace(self, slices=slices, shape=_with(self.shape, self.axis, length))
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        first = self.pieces[0]
-        return (sum(len(piece.rows) for piece in self.pieces), len(first.columns))[: len(first.shape)]
+    def matrix_shape(self) -> tuple[int, int]:
+        """The array as a matrix, with any stacked slices one under another."""
+        rows, columns = (*self.shape[self.is_stacked :], 1)[:2]
+        return rows * (len(self.slices) if self.is_stacked else 1), columns
+
+    def first_rows(self) -> list[tuple[int, TensorSlice]]:
+        """Each slice, after the row of that matrix at which it starts."""
+        placed, row = [], 0
+        for each in self.slices:
+            placed.append((row, each))
+            row += self.shape[1] if self.is_stacked else len(each.rows)
+        return placed
+
+
+def _with(shape: tuple[int, ...], axis: int, length: int) -> tuple[int, ...]:
+    return (*shape[:axis], length, *shape[axis + 1 :])

@@ -1,9 +1,14 @@
-"""Reads parts of a safetensors file. It is never mapped: mapped pages would count as a second copy."""
+"""Reads and writes safetensors files. They are never mapped: mapped pages would count as a second copy."""
 
+import json
+import math
 import os
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, BinaryIO
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -16,6 +21,8 @@ FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor's place in its file."""
+
     name: str
     path: Path
     offset: int
@@ -60,3 +67,25 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
         for name, entry in header.items()
         if name != "__metadata__"
     }
+
+
+def write_tensors(
+    file: BinaryIO, tensors: Mapping[str, jax.ShapeDtypeStruct], contents: Iterable[np.ndarray]
+) -> None:
+    """`contents` gives the tensors' values in order, in any parts. The library needs them all at once."""
+    formats = {dtype: name for name, dtype in FORMATS.items()}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, tensor in tensors.items():
+        start, end = end, end + math.prod(tensor.shape) * tensor.dtype.itemsize
+        header[name] = {
+            "dtype": formats[tensor.dtype.name],
+            "shape": tensor.shape,
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)  # Aligns the data.
+    file.write(len(text).to_bytes(8, "little") + text)
+    for part in contents:
+        file.write(np.ascontiguousarray(part).view(np.uint8).data)
+        del part  # Before the next one is fetched.

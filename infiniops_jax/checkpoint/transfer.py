@@ -1,4 +1,4 @@
-"""Builds an array on devices a block of rows at a time, so that no second copy of it ever exists."""
+"""Moves an array to or from devices a block of rows at a time, so that no second copy of it ever exists."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,38 +12,67 @@ import numpy as np
 BLOCK_BYTES = 4 << 20
 _ALIGNMENT = 64  # On CPU, JAX adopts a buffer with this alignment, and copies any other.
 
-# Writes the array's rows, from the given one on, into a block of zeros.
+# Writes the array's rows, from the given one on, into a block of zeros. A stack of matrices counts
+# its rows through all of them.
 Fill = Callable[[np.ndarray, int], None]
 
 
 def build(shape: tuple[int, ...], dtype: np.dtype, fill: Fill, devices: Sequence[Any]) -> list[jax.Array]:
-    """The same array on each device."""
-    step = max(BLOCK_BYTES // (math.prod(shape[1:]) * dtype.itemsize), 1)
-    in_one_piece = devices[0].platform == "cpu" or shape[0] <= step
-    return (_build_on_host if in_one_piece else _build_on_devices)(shape, dtype, fill, devices, step)
+    """The same array on each device. It has one, two or three axes."""
+    axis, step = _blocks(shape, dtype)
+    at_once = devices[0].platform == "cpu" or shape[axis] <= step
+    return (_build_on_host if at_once else _build_on_devices)(shape, dtype, fill, devices)
+
+
+def fetch(array: jax.Array) -> np.ndarray:
+    """The whole of an array that may be sharded. `np.asarray` would leave a host copy cached in it."""
+    whole = np.empty(array.shape, array.dtype)
+    for shard in array.addressable_shards:
+        if shard.replica_id:
+            continue
+        target = whole[shard.index]
+        axis, step = _blocks(target.shape, target.dtype)
+        step = min(step, target.shape[axis])
+        for first in _block_starts(target.shape[axis], step):
+            block = _read(shard.data, first, step, axis)
+            target.swapaxes(0, axis)[first : first + step] = np.asarray(block).swapaxes(0, axis)
+    return whole
+
+
+def _blocks(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, int]:
+    """The axis of the rows, and how many of them a block has."""
+    axis = max(len(shape) - 2, 0)
+    return axis, max(BLOCK_BYTES // (math.prod(shape[axis + 1 :]) * dtype.itemsize), 1)
+
+
+def _block_starts(rows: int, step: int) -> list[int]:
+    """The last block overlaps the one before, so that one compiled program serves for all."""
+    return [*range(0, rows - step, step), rows - step]
 
 
 def _build_on_host(
-    shape: tuple[int, ...], dtype: np.dtype, fill: Fill, devices: Sequence[Any], step: int
+    shape: tuple[int, ...], dtype: np.dtype, fill: Fill, devices: Sequence[Any]
 ) -> list[jax.Array]:
-    size = math.prod(shape) * dtype.itemsize
+    size, (axis, step) = math.prod(shape) * dtype.itemsize, _blocks(shape, dtype)
     memory = np.zeros(size + _ALIGNMENT, np.uint8)
     array = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
-    for first in range(0, len(array), step):
-        fill(array[first : first + step], first)
+    rows = array.reshape(-1, *shape[axis + 1 :])
+    for first in range(0, len(rows), step):
+        fill(rows[first : first + step], first)
     return jax.block_until_ready([jax.device_put(array, device, may_alias=True) for device in devices])
 
 
 def _build_on_devices(
-    shape: tuple[int, ...], dtype: np.dtype, fill: Fill, devices: Sequence[Any], step: int
+    shape: tuple[int, ...], dtype: np.dtype, fill: Fill, devices: Sequence[Any]
 ) -> list[jax.Array]:
     """A transfer is staged in pinned memory of its own size, which JAX keeps, so each is small."""
+    axis, step = _blocks(shape, dtype)
     arrays = [_zeros(jax.device_put(np.zeros((), dtype), device), shape) for device in devices]
-    # The last block overlaps the one before, so that one compiled update serves for all.
-    for first in (*range(0, shape[0] - step, step), shape[0] - step):
-        block = np.zeros((step, *shape[1:]), dtype)
-        fill(block, first)
-        arrays = [_write(array, block, first) for array in jax.block_until_ready(arrays)]
+    for matrix in np.ndindex(shape[:axis]):
+        for first in _block_starts(shape[axis], step):
+            block = np.zeros((step, *shape[axis + 1 :]), dtype)
+            fill(block, sum(matrix) * shape[axis] + first)
+            arrays = [_write(array, block, (*matrix, first)) for array in jax.block_until_ready(arrays)]
     return jax.block_until_ready(arrays)
 
 
@@ -54,5 +83,11 @@ def _zeros(zero: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 @partial(jax.jit, donate_argnums=0)
-def _write(array: jax.Array, block: jax.Array, first: int) -> jax.Array:
-    return jax.lax.dynamic_update_slice_in_dim(array, block, first, axis=0)
+def _write(array: jax.Array, block: jax.Array, start: tuple[int, ...]) -> jax.Array:
+    block = jnp.expand_dims(block, range(array.ndim - block.ndim))
+    return jax.lax.dynamic_update_slice(array, block, (*start, 0)[: array.ndim])
+
+
+@partial(jax.jit, static_argnums=(2, 3))
+def _read(array: jax.Array, first: int, rows: int, axis: int) -> jax.Array:
+    return jax.lax.dynamic_slice_in_dim(array, first, rows, axis)

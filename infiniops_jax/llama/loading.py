@@ -1,6 +1,7 @@
 """Loads a built-in family's checkpoint, and saves one."""
 
 import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,13 +9,13 @@ import numpy as np
 from infiniops_jax.checkpoint.files import ModelFiles
 from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
 from infiniops_jax.engine.devices import Devices, pick_devices
-from infiniops_jax.engine.operators import Operators
 from infiniops_jax.engine.protocol import Model
 from infiniops_jax.llama.checks import require_choice
 from infiniops_jax.llama.engine_options import EngineOptions
-from infiniops_jax.models import sharding
-from infiniops_jax.models.config import read_config
-from infiniops_jax.models.llama import Llama
+from infiniops_jax.models.decoder import Decoder
+from infiniops_jax.models.families import read_model
+from infiniops_jax.models.saving import save_model
+from infiniops_jax.models.sharding import check_size
 from infiniops_jax.models.weights import DTYPES, load_weights
 from infiniops_jax.text.tokenizer import Tokenizer
 
@@ -39,16 +40,34 @@ def load_checkpoint(
     require_choice("dtype", dtype, list(DTYPE_NAMES))
     require_choice("load_format", load_format, ("auto", "dummy"))
     files = ModelFiles(name, revision)
-    config = read_config(files)
-    options.context_within(config.context)
-    sharding.check_size(config, options.tensor_parallel_size)
+    model = read_model(files, options.implementation, options.max_model_len)
+    options.context_within(model.context_length)
+    check_size(model.config, options.tensor_parallel_size)
     devices = pick_devices(options.implementation, options.tensor_parallel_size)
     tokenizer = Tokenizer(path, files) if (path := files.find("tokenizer.json")) else None
     tensors = RandomTensors() if load_format == "dummy" else Safetensors(files)
-    weights = load_weights(config, tensors, DTYPE_NAMES[dtype], devices)
-    return LoadedModel(
-        Llama(config, Operators(options.implementation)), weights, devices, tokenizer, config.end_tokens
-    )
+    weights = load_weights(model, tensors, DTYPE_NAMES[dtype], devices)
+    return LoadedModel(model, weights, devices, tokenizer, model.metadata.end_tokens)
+
+
+def save_checkpoint(folder: str | os.PathLike[str], loaded: LoadedModel) -> None:
+    if not isinstance(loaded.model, Decoder):
+        raise TypeError(
+            f"`save_pretrained` writes only the built-in families, and {type(loaded.model).__name__} is none "
+            "of them. Save `llm.weights` with a library such as Orbax."
+        )
+    if loaded.devices.is_multi_process:
+        raise RuntimeError(
+            "`save_pretrained` needs all the weights in one process, and this model is sharded over several. "
+            "Save `llm.weights` with a library such as Orbax."
+        )
+    if not os.fspath(folder):
+        raise ValueError("`folder` must be a path, got ''.")
+    path = Path(folder).expanduser()
+    if path.exists() and not path.is_dir():
+        raise NotADirectoryError(f"`save_pretrained` needs a folder, and {str(path)!r} is a file.")
+    tokenizer_files = loaded.tokenizer._files.changes_to(path) if loaded.tokenizer else {}
+    save_model(path, loaded.model, loaded.weights, loaded.end_tokens, tokenizer_files)
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:

@@ -1,10 +1,10 @@
-"""What `config.json` says about a model, with transformers' defaults for absent keys."""
+"""The settings of a decoder, and the keys of `config.json` that the families read in the same way."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from infiniops_jax.checkpoint.files import ModelFiles
 from infiniops_jax.checkpoint.settings import Settings
-from infiniops_jax.models.rope import Rope, read_rope
+from infiniops_jax.models.rope import Rope
 
 # Each is several times the largest in a published model.
 MAX_VOCABULARY = 2**24
@@ -15,9 +15,13 @@ _MAX_HEADS = 2**10
 _MAX_HEAD_SIZE = 2**12
 _MAX_CONTEXT = 2**26
 
+FULL, SLIDING = "full_attention", "sliding_attention"
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class Config:
+    """A decoder's sizes and settings. Each family sets those that its diagram uses."""
+
     vocabulary: int
     hidden: int
     mlp: int
@@ -27,42 +31,33 @@ class Config:
     head_size: int
     context: int
     epsilon: float
-    rope: Rope
-    windows: tuple[int | None, ...]  # For each layer, how many keys a query sees, its own included.
-    head_norms: bool
-    attention_bias: bool
-    mlp_bias: bool
     tied: bool
-    end_tokens: frozenset[int]
-    dtype: str | None
+    windows: tuple[int | None, ...]  # For each layer, how many keys a query sees, its own included.
+    ropes: tuple[Rope, ...] = ()  # For each layer.
+    qkv_bias: bool = False
+    output_bias: bool = False  # Of attention's last projection.
+    mlp_bias: bool = False
+    head_norms: bool = False  # An RMSNorm of each head's query and key.
+    softmax_scale: float | None = None
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # Of a branch's output.
+    logit_divisor: float = 1.0
 
 
-def read_config(files: ModelFiles) -> Config:
-    with files.settings("config.json", required=True) as raw:
-        config = _parse(raw)
-    with files.settings("generation_config.json") as generation:
-        if generation.get("eos_token_id") is None:
-            return config
-        return replace(config, end_tokens=_end_tokens(generation))
-
-
-def _parse(raw: Settings) -> Config:
-    _check_architecture(raw)
-    is_qwen = raw["model_type"] == "qwen3"
-    # The keys whose null means something else than their absence.
-    absent = {"num_key_value_heads": 32, "sliding_window": 4096} if is_qwen else {"eos_token_id": 2}
-    raw = Settings(absent | raw)
-
+def read_sizes(raw: Settings) -> Config:
+    """A config with no window, RoPE or bias yet. `raw` has the family's defaults for absent keys."""
     hidden = raw.integer("hidden_size", most=_MAX_HIDDEN)
     layers = raw.integer("num_hidden_layers", most=_MAX_LAYERS)
     heads = raw.integer("num_attention_heads", most=_MAX_HEADS)
     kv_heads = raw.integer("num_key_value_heads", heads, most=_MAX_HEADS)
     if heads % kv_heads:
         raw.refuse("num_attention_heads", f"a multiple of the {kv_heads} KV heads")
-    head_size = raw.integer("head_dim", 128 if is_qwen else hidden // heads, most=_MAX_HEAD_SIZE)
+    head_size = raw.integer("head_dim", hidden // heads, most=_MAX_HEAD_SIZE)
     if head_size % 2:
         raise ValueError(f"`head_dim` must be even, got {head_size}")
-    context = raw.integer("max_position_embeddings", 32768 if is_qwen else 2048, most=_MAX_CONTEXT)
+    # "attention" is an older name for the first.
+    if unknown := set(raw.texts("layer_types")) - {FULL, SLIDING, "attention"}:
+        raise ValueError(f"each of `layer_types` must be {FULL!r} or {SLIDING!r}, got {min(unknown)!r}")
     return Config(
         vocabulary=raw.integer("vocab_size"),  # `load_weights` limits it, once it has checked the memory.
         hidden=hidden,
@@ -71,55 +66,26 @@ def _parse(raw: Settings) -> Config:
         heads=heads,
         kv_heads=kv_heads,
         head_size=head_size,
-        context=context,
-        epsilon=raw.number("rms_norm_eps", 1e-6, allow_zero=True),
-        rope=read_rope(raw, head_size, context),
-        windows=_windows(raw, layers, context) if is_qwen else (None,) * layers,
-        head_norms=is_qwen,
-        attention_bias=raw.flag("attention_bias"),
-        mlp_bias=not is_qwen and raw.flag("mlp_bias"),
+        context=raw.integer("max_position_embeddings", most=_MAX_CONTEXT),
+        epsilon=raw.number("rms_norm_eps", allow_zero=True),
         tied=raw.flag("tie_word_embeddings"),
-        end_tokens=_end_tokens(raw),
-        dtype=raw.text("dtype") or raw.text("torch_dtype"),
+        windows=(None,) * layers,
     )
 
 
-def _check_architecture(raw: Settings) -> None:
-    if raw.get("model_type") not in ("llama", "qwen3"):
-        raw.refuse("model_type", "'llama' or 'qwen3'")
-    wanted, names = f"{raw['model_type'].capitalize()}ForCausalLM", raw.texts("architectures")
-    # Early conversions wrote "LLaMA", and a trainer's wrapper may leave a prefix such as "FSDP".
-    if names and not any(name.lower().endswith(wanted.lower()) for name in names):
-        raw.refuse("architectures", f"[{wanted!r}]")
+def require_silu(raw: Settings) -> None:
     if raw.get("hidden_act", "silu") not in ("silu", "swish"):
         raw.refuse("hidden_act", "'silu'")
-    if raw.get("quantization_config"):
-        raise ValueError("quantised checkpoints are not supported, and this has a `quantization_config`")
-    if raw.get("per_layer_config"):
-        raise ValueError("layers of differing shapes are not supported, and this has a `per_layer_config`")
 
 
-def _windows(raw: Settings, layers: int, context: int) -> tuple[int | None, ...]:
-    kinds = raw.texts("layer_types")
-    # "attention" is an older name for the first.
-    if unknown := set(kinds) - {"full_attention", "sliding_attention", "attention"}:
-        raise ValueError(
-            f"each of `layer_types` must be 'full_attention' or 'sliding_attention', got {min(unknown)!r}"
-        )
-    if not raw.flag("use_sliding_window") or raw["sliding_window"] is None:
-        return (None,) * layers
-    window = min(raw.integer("sliding_window"), context)
-    if not kinds:
-        first = raw.integer("max_window_layers", 28, allow_zero=True)
-        return tuple(window if index >= first else None for index in range(layers))
+def read_window(raw: Settings, config: Config) -> int | None:
+    return None if raw.get("sliding_window") is None else min(raw.integer("sliding_window"), config.context)
+
+
+def read_sliding_layers(raw: Settings, layers: int, by_default: Callable[[int], bool]) -> list[bool]:
+    """Whether each layer slides: by `layer_types`, or else by the family's rule for a layer's index."""
+    if not (kinds := raw.texts("layer_types")):
+        return [by_default(index) for index in range(layers)]
     if len(kinds) != layers:
         raise ValueError(f"`layer_types` must have an entry for each of {layers} layers, got {len(kinds)}")
-    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-
-
-def _end_tokens(raw: Settings) -> frozenset[int]:
-    given = raw.value("eos_token_id", [])
-    tokens = given if isinstance(given, list) else [given]
-    if any(type(token) is not int for token in tokens):
-        raw.refuse("eos_token_id", "an integer or a list of integers")
-    return frozenset(tokens)
+    return [kind == SLIDING for kind in kinds]

@@ -1,26 +1,24 @@
-"""Llama and Qwen3, in the public operators alone."""
+"""Llama. Several other families are this diagram with other settings."""
 
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from infiniops_jax.engine.operators import Operators
-from infiniops_jax.engine.protocol import KV, KVLayer
-from infiniops_jax.models.config import Config
-from infiniops_jax.models.sharding import local_config
-
-
-class Linear(NamedTuple):
-    weight: jax.Array  # [out, in]
-    bias: jax.Array | None
+from infiniops_jax.checkpoint.settings import Settings
+from infiniops_jax.engine.protocol import KV
+from infiniops_jax.models.config import Config, read_sizes, require_silu
+from infiniops_jax.models.decoder import Decoder
+from infiniops_jax.models.parameters import Linear, SplitQKV, TensorNames, Weights
+from infiniops_jax.models.rope import read_rope
 
 
-class Layer(NamedTuple):
+class LlamaLayer(NamedTuple):
+    """The weights of one layer, in the order of their use."""
+
     attention_norm: jax.Array
-    qkv: Linear
+    qkv: Linear | SplitQKV
     q_norm: jax.Array | None
     k_norm: jax.Array | None
     attention_out: Linear
@@ -29,74 +27,59 @@ class Layer(NamedTuple):
     down: Linear
 
 
-class Weights(NamedTuple):
-    embedding: jax.Array
-    layers: list[Layer]
-    final_norm: jax.Array
-    head: jax.Array | None  # None if it is tied to the embedding.
+class Llama(Decoder):
+    """A decoder with an RMSNorm before each branch, RoPE, grouped-query attention and a SwiGLU MLP."""
 
+    architectures: ClassVar[tuple[str, ...]] = ("LlamaForCausalLM",)
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-6,
+        "eos_token_id": 2,
+    }
+    qkv_modules: ClassVar[tuple[str, ...]] = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
+    gate_up_modules: ClassVar[tuple[str, ...]] = "mlp.gate_proj", "mlp.up_proj"
 
-@dataclass(frozen=True)
-class Llama:
-    config: Config
-    ops: Operators
-    axis: str | None = None  # Of the devices that each have some of the heads and of the MLP.
+    @classmethod
+    def read_config(cls, raw: Settings, max_model_len: int | None) -> Config:
+        bias = raw.flag("attention_bias")
+        config = read_plain_config(raw, max_model_len)
+        return replace(config, qkv_bias=bias, output_bias=bias, mlp_bias=raw.flag("mlp_bias"))
 
-    @property
-    def vocab_size(self) -> int:
-        return self.config.vocabulary
-
-    @property
-    def context_length(self) -> int:
-        return self.config.context
-
-    @property
-    def kv_layers(self) -> list[KVLayer]:
-        return [KVLayer(self.config.kv_heads, self.config.head_size, each) for each in self.config.windows]
-
-    def shard(self, weights: Weights, size: int, axis_name: str) -> tuple[Self, Any]:
-        local = replace(self, config=local_config(self.config, size), axis=axis_name)
-        return local, jax.tree.map(lambda array: array.sharding.spec, weights)
+    def layer_tensors(self, names: TensorNames) -> LlamaLayer:
+        head_norms, head_size = self.config.head_norms, self.config.head_size
+        return LlamaLayer(
+            attention_norm=names.norm("input_layernorm"),
+            qkv=names.qkv(*self.qkv_modules),
+            q_norm=names.norm("self_attn.q_norm", head_size) if head_norms else None,
+            k_norm=names.norm("self_attn.k_norm", head_size) if head_norms else None,
+            attention_out=names.attention_output("self_attn.o_proj"),
+            mlp_norm=names.norm("post_attention_layernorm"),
+            gate_up=names.gate_up(*self.gate_up_modules),
+            down=names.down("mlp.down_proj"),
+        )
 
     def forward(
         self, weights: Weights, tokens: jax.Array, positions: jax.Array, kv: KV
     ) -> tuple[jax.Array, KV]:
-        config, ops = self.config, self.ops
-
-        def linear(x: jax.Array, layer: Linear) -> jax.Array:
-            return ops.gemm(x, layer.weight, layer.bias, trans_b=True)
-
-        def summed_linear(x: jax.Array, layer: Linear) -> jax.Array:
-            if self.axis is None:
-                return linear(x, layer)
-            part = ops.gemm(x, layer.weight, trans_b=True, preferred_element_type=jnp.float32)
-            whole = jax.lax.psum(part, self.axis)  # Rounded once, as on one device.
-            return (whole if layer.bias is None else whole + layer.bias).astype(x.dtype)
-
-        def add_and_norm(
-            x: jax.Array, residual: jax.Array | None, weight: jax.Array
-        ) -> tuple[jax.Array, jax.Array]:
-            if residual is None:
-                return ops.rms_norm(x, weight, config.epsilon), x
-            return ops.fused_add_rms_norm(x, residual, weight, config.epsilon)
-
-        # The table has a row for each token, so a long context costs nothing.
-        table, rows = config.rope.table(positions), np.arange(len(tokens), dtype=np.int32)
-        x, residual = ops.embedding(tokens, weights.embedding), None
+        tables = self.rope_tables(positions)
+        x, residual = self.ops.embedding(tokens, weights.embedding), None
         for index, layer in enumerate(weights.layers):
-            x, residual = add_and_norm(x, residual, layer.attention_norm)
-            heads = linear(x, layer.qkv).reshape(len(x), -1, config.head_size)
-            q, k, v = jnp.split(heads, [config.heads, config.heads + config.kv_heads], axis=1)
-            if config.head_norms:
-                q = ops.rms_norm(q, layer.q_norm, config.epsilon)
-                k = ops.rms_norm(k, layer.k_norm, config.epsilon)
-            q, k = ops.rotary_embedding(rows, q, k, config.head_size, table, is_neox=True)
+            x, residual = self.add_and_norm(x, residual, layer.attention_norm)
+            q, k, v = self.qkv(x, layer.qkv)
+            if self.config.head_norms:
+                q, k = self.norm(q, layer.q_norm), self.norm(k, layer.k_norm)
+            q, k = self.rotate(q, k, tables[index])
             x, kv = kv.attend(index, q, k, v)
-            x = summed_linear(x.reshape(len(x), -1), layer.attention_out)
-            x, residual = add_and_norm(x, residual, layer.mlp_norm)
-            x = summed_linear(ops.silu_and_mul(linear(x, layer.gate_up)), layer.down)
-        return add_and_norm(x, residual, weights.final_norm)[0], kv
+            x = self.attention_output(x, layer.attention_out)
 
-    def logits(self, weights: Weights, hidden: jax.Array) -> jax.Array:
-        head = weights.embedding if weights.head is None else weights.head
-        return self.ops.gemm(hidden, head, trans_b=True, preferred_element_type=jnp.float32)
+            x, residual = self.add_and_norm(x, residual, layer.mlp_norm)
+            x = self.mlp(x, layer.gate_up, layer.down, self.ops.silu_and_mul)
+        return self.add_and_norm(x, residual, weights.final_norm)[0], kv
+
+
+def read_plain_config(raw: Settings, max_model_len: int | None, partial_rope: bool = False) -> Config:
+    """The config of a model with SiLU, one RoPE for all layers, and no bias or window."""
+    require_silu(raw)
+    config = read_sizes(raw)
+    rope = read_rope(raw, config.head_size, config.context, max_model_len, partial_rope)
+    return replace(config, ropes=(rope,) * config.layers)

@@ -10,25 +10,28 @@ from infiniops_jax.text.rendered_chat import RenderedChat, Template
 
 Conversation = Sequence[Mapping[str, Any]]
 
-_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 
 
 class ChatTemplate:
-    """It is compiled on first use, so that a broken one does not keep a model from loading."""
+    """A model's chat templates. Each is compiled on first use, so that a model with a broken one loads."""
 
     def __init__(self, files: ModelFiles) -> None:
         self.sources: dict[str, str] = {}
         self._not_cached: str | None = None
         try:
-            texts = {name: files.text(path) for name, path in _FILES.items()}
+            texts = {name: files.text(path) for name, path in TEMPLATE_FILES.items()}
             self.sources = {name: text for name, text in texts.items() if text is not None}
         except NotCachedError as error:  # Only a chat needs the template.
             self._not_cached = str(error)
-        self._files = _FILES if self.sources else dict.fromkeys(_FILES, "tokenizer_config.json")
+        self._files = (
+            TEMPLATE_FILES if self.sources else dict.fromkeys(TEMPLATE_FILES, "tokenizer_config.json")
+        )
         with files.settings("tokenizer_config.json") as settings:
             self.sources = self.sources or _named_sources(settings)
             self.special_tokens = _special_tokens(settings)
-        if "added_tokens_decoder" not in settings:  # Only a tokenizer from before that key needs the map.
+        self.reads_token_map = "added_tokens_decoder" not in settings  # A tokenizer from before that key.
+        if self.reads_token_map:
             with files.settings("special_tokens_map.json") as token_map:
                 self.special_tokens |= _special_tokens(token_map)
 

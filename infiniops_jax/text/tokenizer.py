@@ -15,9 +15,10 @@ from infiniops_jax.text.control_tokens import ControlTokens
 from infiniops_jax.text.detokenizer import Detokenizer, Vocabulary
 from infiniops_jax.text.messages import is_conversation
 from infiniops_jax.text.plain_data import MAX_CHARACTERS
+from infiniops_jax.text.tokenizer_files import TokenizerFiles
 
 _CHUNK = 2**16  # Characters. The library takes about 200 bytes for each one that it encodes.
-_TOKENS_PER_CUT = 64  # More than a cut between two chunks can add.
+_TOKENS_PER_BOUNDARY = 64  # More than a boundary between two chunks can add.
 _TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens", "chat_control_tokens")
 # Options of transformers' `apply_chat_template`, each with the value at which it gives what ours does.
 _FIXED_OPTIONS = {"tokenize": True, "return_dict": False, "return_tensors": None}
@@ -41,6 +42,7 @@ class Tokenizer:
         with files.settings("tokenizer_config.json") as settings:
             self._add_listed_tokens(settings.section("added_tokens_decoder"))
         self._template = ChatTemplate(files)
+        self._files = TokenizerFiles(files, self._template.reads_token_map)
         self._vocabulary = Vocabulary(self._backend)
         named = self._template.special_tokens
         self._control = ControlTokens(
@@ -112,7 +114,7 @@ class Tokenizer:
         least_tokens = 0
         for start in range(0, len(text), _CHUNK):
             chunk = self._backend.encode(text[start : start + _CHUNK], add_special_tokens=False)
-            least_tokens += len(chunk) - _TOKENS_PER_CUT
+            least_tokens += len(chunk) - _TOKENS_PER_BOUNDARY
             if least_tokens > max_tokens:
                 raise ValueError(
                     f"its {len(text):,} characters leave no room: they make more than {max_tokens} tokens, "

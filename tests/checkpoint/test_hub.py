@@ -9,7 +9,7 @@ from huggingface_hub import constants, hf_hub_download, snapshot_download
 from infiniops_jax.checkpoint.files import ModelFiles
 from infiniops_jax.checkpoint.tensors import Safetensors
 from infiniops_jax.llama import LLM
-from infiniops_jax.models.config import read_config
+from infiniops_jax.models.families import read_model
 from support.checkpoints import END, edit_json, shard
 from support.command_line import assert_one_error_line
 from support.hub import NAME, MockHub, closed_port, write_cache
@@ -75,7 +75,7 @@ def lose_hub(hub, monkeypatch):
 def read(model=NAME, revision=None):
     """The end tokens, and the text of each optional file, once the weights have been found too."""
     files = ModelFiles(model, revision)
-    end_tokens, texts = read_config(files).end_tokens, [files.text(name) for name in OPTIONAL]
+    end_tokens, texts = read_model(files).metadata.end_tokens, [files.text(name) for name in OPTIONAL]
     Safetensors(files)
     return end_tokens, texts
 
@@ -170,7 +170,7 @@ def test_a_push_during_a_load_waits_for_the_next(hub, checkpoint):
     files.require("config.json")
     edit_json(checkpoint / GENERATION, eos_token_id=7)
     hub.push(checkpoint)
-    assert read_config(files).end_tokens == {END}
+    assert read_model(files).metadata.end_tokens == {END}
     assert read()[0] == {7}
 
 

@@ -30,13 +30,13 @@ def test_dummy_weights_need_only_the_config(checkpoint):
 )
 def test_the_choice_of_dtype(checkpoint, in_config, argument, expected):
     edit_config(checkpoint, **in_config)
-    assert LLM(checkpoint, dtype=argument)._runner.weights.head.dtype == expected
+    assert LLM(checkpoint, dtype=argument).weights.embedding.dtype == expected
 
 
 @pytest.mark.parametrize(
     ("changes", "text"),
     [
-        ({"model_type": "gpt2"}, "`model_type` must be 'llama' or 'qwen3', got 'gpt2'"),
+        ({"model_type": "gpt2"}, "`model_type` must be one of gemma3, .*, qwen3, got 'gpt2'"),
         ({"dtype": "float64"}, "got 'float64'. Pass `dtype`"),
         ({"intermediate_size": 8}, r"gate_proj.weight must be \[8, 96\], got \[152, 96\]"),
         ({"tie_word_embeddings": False}, "has no tensor lm_head.weight"),
@@ -52,16 +52,6 @@ def test_weights_that_cannot_fit_name_their_sizes(checkpoint):
     edit_config(checkpoint, vocab_size=10**11)
     with pytest.raises(MemoryError, match=r"need 19200.00 GB .* `vocab_size` of 100000000000"):
         LLM(checkpoint, load_format="dummy")
-
-
-def test_the_rope_table_grows_with_the_pool(checkpoint):
-    edit_config(checkpoint, max_position_embeddings=5000)
-    runner = LLM(checkpoint)._runner
-    for pages, rows in ((4, 64), (100, 1600), (400, 5000)):
-        runner._grow_caches(pages)
-        angles = np.arange(rows)[:, None] / 500 ** (np.arange(8) / 8)
-        expected = np.hstack([np.cos(angles), np.sin(angles)])
-        np.testing.assert_allclose(runner.weights.angles, expected, atol=rows * 2.0**-23)
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])

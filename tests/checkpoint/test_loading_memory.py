@@ -15,7 +15,7 @@ import json, re, sys
 from pathlib import Path
 import jax
 from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
-from infiniops_jax.models.config import read_config
+from infiniops_jax.models.families import read_model
 from infiniops_jax.engine.devices import Devices
 from infiniops_jax.checkpoint.files import ModelFiles
 from infiniops_jax.models.weights import load_weights
@@ -27,7 +27,7 @@ devices = Devices(jax.devices(platform)[: int(size)])
 def load(folder):
     files = ModelFiles(folder)
     tensors = RandomTensors() if load_format == "dummy" else Safetensors(files)
-    return jax.block_until_ready(load_weights(read_config(files), tensors, dtype, devices))
+    return jax.block_until_ready(load_weights(read_model(files), tensors, dtype, devices))
 
 def host(key):
     return int(re.search(key + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024
@@ -36,7 +36,7 @@ load(small)
 before = host("VmRSS")
 weights = load(large)
 print(json.dumps({
-    "weights": sum({id(array): array.nbytes for array in jax.tree.leaves(weights)}.values()),
+    "weights": sum(array.nbytes for array in jax.tree.leaves(weights)),
     "host": host("VmHWM") - before,
     "device": (devices.first_local.memory_stats() or {}).get("peak_bytes_in_use", 0),
 }))

@@ -62,8 +62,8 @@ def test_a_tied_head_is_kept_apart_only_if_it_differs(checkpoint, monkeypatch):
     for changes in ({}, {HEAD: table.astype("float32")}, {HEAD: table, EMBEDDING: None}):
         edit_tensors(checkpoint / SINGLE, changes)
         weights = load_on(checkpoint)
-        assert weights.head is weights.embedding
-        np.testing.assert_array_equal(weights.head, table)
+        assert weights.head is None
+        np.testing.assert_array_equal(weights.embedding, table)
     other = table.copy()
     other[-1, -1] += 1
     edit_tensors(checkpoint / SINGLE, {EMBEDDING: table, HEAD: other})

@@ -33,7 +33,7 @@ def test_several_devices_give_the_tokens_of_one(implementation, tmp_path, rng, m
     assert [shard.data.shape[2] for shard in shards] == [1] * size
     assert len(llm._runner.compiled) >= 2
     for step in llm._runner.compiled.values():
-        assert [kind for kind, _ in collectives(step)] == ["all-reduce"] * 2 * llm._config.layers
+        assert [kind for kind, _ in collectives(step)] == ["all-reduce"] * 2 * len(llm.model.kv_layers)
         assert not makers_of(step, [shards[0].data.shape])
 
 
@@ -61,12 +61,16 @@ port, rank, folder, prompts = sys.argv[1:]
 address = f"127.0.0.1:{port}"
 jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
 from infiniops_jax.llama import LLM
-from infiniops_jax.engine import cache_size
-cache_size.host_bytes_available = lambda: 2**20 * (1 + 5 * int(rank))
+from infiniops_jax.engine import kv_cache
+kv_cache.host_bytes_available = lambda: 2**20 * (1 + 5 * int(rank))
 llm = LLM(folder, tensor_parallel_size=2)
 greedy = llm.generate(json.loads(prompts), max_new_tokens=12, ignore_eos=True)
 sampled = llm.generate([[1, 2]], max_new_tokens=12, temperature=1)[0].token_ids
-print(json.dumps({"greedy": [vars(r) for r in greedy], "sampled": sampled, "pool": llm._pool_tokens}))
+try:
+    llm.save_pretrained("saved")
+except RuntimeError as error:
+    assert "sharded over several" in str(error)
+print(json.dumps({"greedy": [vars(r) for r in greedy], "sampled": sampled, "pool": llm.kv_cache_tokens}))
 """
 
 
@@ -91,6 +95,7 @@ def test_two_processes_give_the_tokens_of_one_and_follow_process_0(implementatio
         for process in processes:
             process.kill()
     assert first == second
+    assert not (tmp_path / "saved").exists()
     assert first["pool"] == 640  # Half of process 0's megabyte, at 768 bytes a token, rounded down.
     results = [Result(**fields) for fields in first["greedy"]]
     assert_same_tokens(

@@ -1,5 +1,8 @@
 """The two measures of parity with transformers, which docs/development.md defines."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import torch
 import transformers
@@ -12,7 +15,24 @@ FLOAT32_TOLERANCE = 2e-4
 
 
 def load(model, dtype, device="cpu"):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype)).to(device)
+    options = {"dtype": getattr(torch, dtype)}
+    if Path(model).is_dir() and "scale_emb" in (
+        config := json.loads(Path(model, "config.json").read_bytes())
+    ):
+        options["config"] = minicpm_as_granite(config)
+    return transformers.AutoModelForCausalLM.from_pretrained(model, **options).to(device)
+
+
+def minicpm_as_granite(config):
+    """transformers has no MiniCPM, but its Granite computes the same with these multipliers."""
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    return transformers.GraniteConfig(
+        **{key: value for key, value in config.items() if key not in ("model_type", "architectures")},
+        embedding_multiplier=float(config["scale_emb"]),
+        residual_multiplier=config["scale_depth"] / layers**0.5,
+        attention_multiplier=(hidden // config["num_attention_heads"]) ** -0.5,
+        logits_scaling=hidden / config["dim_model_base"],
+    )
 
 
 def device_of(implementation):
@@ -23,8 +43,8 @@ def random_prompts(rng, *lengths):
     return [rng.integers(1000, size=length).tolist() for length in lengths]
 
 
-def generate(model, dtype, implementation, prompts, new_tokens=NEW_TOKENS):
-    llm = LLM(model, dtype=dtype, implementation=implementation, prefix_caching=False)
+def generate(model, dtype, implementation, prompts, new_tokens=NEW_TOKENS, **options):
+    llm = LLM(model, dtype=dtype, implementation=implementation, prefix_caching=False, **options)
     results = llm.generate(prompts, max_new_tokens=new_tokens, ignore_eos=True)
     assert all(len(result.token_ids) == new_tokens for result in results)
     return results

@@ -84,7 +84,7 @@ def test_each_dtype(folder, compare, dtype):
     random_model(tiny_config()).to(getattr(torch, dtype)).save_pretrained(folder)
     compare()
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto").dtype
-    assert f"torch.{LLM(folder)._runner.weights.head.dtype}" == str(theirs)
+    assert f"torch.{LLM(folder).weights.head.dtype}" == str(theirs)
 
 
 def test_mixed_dtypes(folder, compare):

@@ -14,7 +14,7 @@ from measures import (
 from models import SMOLLM, make_model, smollm_prompts
 
 from infiniops_jax.llama import LLM
-from support.results import count_steps, held_pages, mixed_job, times_put_back
+from support.results import count_steps, held_pages, mixed_job, preemptions
 
 on_cpu = pytest.mark.providers("cpu")
 
@@ -29,7 +29,7 @@ def test_500_requests_in_a_small_pool_keep_the_16_bit_bound(implementation, tmp_
     results = llm.generate(prompts, max_new_tokens=100)
 
     assert sum(sorted(len(p) + len(r.token_ids) for p, r in zip(prompts, results, strict=True))[:50]) > 1536
-    assert times_put_back(steps) > 0
+    assert preemptions(steps) > 0
     assert held_pages(llm) == 0
     assert_16_bit_bound(folder, "bfloat16", implementation, prompts, results)
     # A mean would hide one request that read another's pages, which is off by several units.

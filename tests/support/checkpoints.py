@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from infiniops_jax.checkpoint.files import ModelFiles
 from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
 from infiniops_jax.engine.devices import Devices
-from infiniops_jax.models.config import read_config
+from infiniops_jax.models.families import read_model
 from infiniops_jax.models.weights import load_weights
 from support import in_float64
 
@@ -118,7 +118,7 @@ def load_on(folder, devices=1, dtype="auto", dummy=False):
     """The weights alone, on `Devices` or on that many CPU devices."""
     files = ModelFiles(folder)
     devices = Devices(jax.devices("cpu")[:devices]) if isinstance(devices, int) else devices
-    return load_weights(read_config(files), RandomTensors() if dummy else Safetensors(files), dtype, devices)
+    return load_weights(read_model(files), RandomTensors() if dummy else Safetensors(files), dtype, devices)
 
 
 def reference_logprobs(folder, tokens, cache_dtype=None):

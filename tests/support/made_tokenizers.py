@@ -92,11 +92,13 @@ def answer(tokenizer, prompt, new_tokens, stops=(), is_chat=False, end_tokens=()
     for streams in (False, True):
         request = Request(prompt, len(new_tokens), frozenset() if ignore_eos else end_tokens)
         completion = Completion(request, tokenizer, is_chat, stops, end_tokens)
-        stream, shown = completion.watch_text() if streams else None, []
+        stream, shown = completion.new_text_stream() if streams else None, []
         for token in new_tokens:
             if not request.finish_reason:
                 request.add(token, 0.0)
-                shown += [stream.text] if stream else []
+                if stream:
+                    stream.add(token)
+                    shown.append(stream.text)
         results.append(completion.result())
     stream.finish()
     assert results[0] == results[1]

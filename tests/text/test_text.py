@@ -145,9 +145,9 @@ def test_random_bytes_and_stops(made, tokenizer):
 
 def test_a_stream_holds_back_only_what_may_become_a_stop(made, tokenizer):
     request = Request(ids_of(made, "a"), 99)
-    stream, shown = Completion(request, tokenizer, False, ["aab", "c</s>"], frozenset()).watch_text(), []
+    stream, shown = Completion(request, tokenizer, False, ["aab", "c</s>"], frozenset()).new_text_stream(), []
     for token in ids_of(made, *"aaacd", CAT):
-        request.add(token, 0.0)
+        stream.add(token)
         shown.append(stream.read())
     assert shown == ["", "", "a", "aa", "cd", "", "", "猫"]
 

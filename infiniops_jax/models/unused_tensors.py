@@ -3,14 +3,16 @@
 import re
 from collections.abc import Iterable
 
-# PEFT, DistributedDataParallel and torch.compile each put a prefix before the names.
+# PEFT, DistributedDataParallel and torch.compile each put a prefix before the names, as does a
+# multimodal model.
 _MODEL_PART = re.compile(
-    r"model\.|((base_model|model|module|_orig_mod)\.)*(embed_tokens|layers|norm|lm_head)\."
+    r"model\.|language_model\.|((base_model|model|module|_orig_mod)\.)*(embed_tokens|layers|norm|lm_head)\."
 )
 _HARMLESS = re.compile(
     r"""
     \.(rotary_emb|rope|freqs_cis)\b                             # Tables that follow from the config.
     | ^model\.(v_head|value_head|score|optimizer)\b             # Modules that the logits do not depend on.
+    | ^(model\.)?(vision_tower|multi_modal_projector)\.          # They see only images.
     | \.(exp_avg|exp_avg_sq|momentum_buffer|step|global_step)$  # An optimizer's state.
     | \._extra_state$                                           # Transformer Engine's, for training.
     """,

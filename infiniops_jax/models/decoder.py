@@ -1,0 +1,128 @@
+"""What every built-in family has: the members of the model protocol that do not depend on its diagram."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from infiniops_jax.checkpoint.settings import Settings
+from infiniops_jax.checkpoint.shards import Parameter, TensorSlice
+from infiniops_jax.engine.protocol import KV, KVLayer
+from infiniops_jax.models.config import Config
+from infiniops_jax.models.layers import SharedLayers
+from infiniops_jax.models.metadata import CheckpointMetadata
+from infiniops_jax.models.parameters import SplitQKV, TensorNames, Weights
+from infiniops_jax.models.sharding import TensorParallel, check_size
+
+BODY, HEAD = "model.", "lm_head.weight"
+
+
+@dataclass(frozen=True, repr=False)
+class Decoder(SharedLayers, ABC):
+    """The base of the built-in families. A family adds its config, its tensors' names and its `forward`."""
+
+    architectures: ClassVar[tuple[str, ...]]  # Its classes in transformers. It is saved as the first.
+    defaults: ClassVar[Mapping[str, Any]]  # transformers' values for keys that `config.json` lacks.
+    # Where a checkpoint may keep the model: the prefix of the body's tensors, and the head's name.
+    locations: ClassVar[tuple[tuple[str, str], ...]] = ((BODY, HEAD),)
+
+    metadata: CheckpointMetadata = field(compare=False, kw_only=True)
+
+    @classmethod
+    def text_config(cls, raw: Settings) -> Settings:
+        """The config of the language model alone."""
+        return raw
+
+    @classmethod
+    @abstractmethod
+    def read_config(cls, raw: Settings, max_model_len: int | None) -> Config:
+        """It refuses any setting that the family would otherwise get wrong."""
+
+    @abstractmethod
+    def layer_tensors(self, names: TensorNames) -> Any:
+        """One layer of the weights, with a `Parameter` in the place of each array."""
+
+    @abstractmethod
+    def forward(
+        self, weights: Weights, tokens: jax.Array, positions: jax.Array, kv: KV
+    ) -> tuple[jax.Array, KV]: ...
+
+    def logits(self, weights: Weights, hidden: jax.Array) -> jax.Array:
+        head = weights.embedding if weights.head is None else weights.head
+        return self.ops.gemm(hidden, head, trans_b=True, preferred_element_type=jnp.float32)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.config.vocabulary
+
+    @property
+    def context_length(self) -> int:
+        return min(
+            self.config.context, *(rope.max_context or self.config.context for rope in self.config.ropes)
+        )
+
+    @property
+    def kv_layers(self) -> list[KVLayer]:
+        kv_heads = max(self.config.kv_heads // (self.parallel.size if self.parallel else 1), 1)
+        return [KVLayer(kv_heads, self.config.head_size, window) for window in self.config.windows]
+
+    def shard(self, weights: Weights, size: int, axis_name: str) -> tuple[Self, Any]:
+        check_size(self.config, size)
+        parameters = self.parameters(size, head=None if getattr(weights, "head", None) is None else HEAD)
+        if fault := _mismatch(parameters, weights):
+            raise ValueError(
+                f"These weights are not laid out for `tensor_parallel_size={size}`: {fault}. Load them with "
+                f"`LLM(folder, tensor_parallel_size={size})`, after `save_pretrained(folder)` if they have "
+                "changed."
+            )
+        specs = jax.tree.map(
+            lambda each: (
+                PartitionSpec() if each.axis is None else PartitionSpec(*[None] * each.axis, axis_name)
+            ),
+            parameters,
+        )
+        return replace(self, parallel=TensorParallel(size, axis_name)), specs
+
+    def parameters(self, size: int, body: str = BODY, head: str | None = None) -> Any:
+        """`Weights` for `size` devices, with a `Parameter` in the place of each array."""
+        names = TensorNames(self.config, size, body)
+        return Weights(
+            embedding=self.table(f"{body}embed_tokens.weight"),
+            layers=[self.layer_tensors(names.under(f"layers.{i}.")) for i in range(self.config.layers)],
+            final_norm=names.norm("norm"),
+            head=self.table(head) if head else None,
+        )
+
+    def table(self, name: str) -> Any:
+        """The `Parameter` for an embedding or a head."""
+        return Parameter.concatenated(TensorSlice.whole(name, self.config.vocabulary, self.config.hidden))
+
+    def parameters_of(self, weights: Weights) -> Any:
+        """The `parameters` that describe these weights, whichever number of devices they were loaded for."""
+        head, heads = None if getattr(weights, "head", None) is None else HEAD, self.config.heads
+        is_split = isinstance(weights, Weights) and isinstance(weights.layers[0].qkv, SplitQKV)
+        fault = None
+        for size in [n for n in range(heads, 1, -1) if heads % n == 0] if is_split else [1]:
+            if not (fault := _mismatch(parameters := self.parameters(size, head=head), weights)):
+                return parameters
+        raise ValueError(f"These weights are not those of this {type(self).__name__}: {fault}.")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(layers={self.config.layers}, hidden={self.config.hidden})"
+
+
+def _mismatch(parameters: Any, weights: Any) -> str | None:
+    expected, given = (
+        {f"weights{jax.tree_util.keystr(path)}": leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+        for tree in (parameters, weights)
+    )
+    for name, parameter in expected.items():
+        if name not in given:
+            return f"they lack `{name}`"
+        if (shape := jnp.shape(given[name])) != parameter.shape:
+            return f"`{name}` must have the shape {list(parameter.shape)}, got {list(shape)}"
+    return next((f"they also have `{name}`" for name in given if name not in expected), None)

@@ -1,0 +1,72 @@
+"""Saves a built-in family's weights and config as transformers would."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from infiniops_jax.checkpoint import transfer
+from infiniops_jax.checkpoint.shards import Parameter
+from infiniops_jax.checkpoint.writing import json_bytes, write_checkpoint
+from infiniops_jax.models.decoder import Decoder
+from infiniops_jax.models.parameters import Weights
+from infiniops_jax.models.weights import DTYPES
+
+
+def save_model(
+    folder: Path,
+    model: Decoder,
+    weights: Weights,
+    end_tokens: frozenset[int],
+    other_files: Mapping[str, bytes | None],
+) -> None:
+    """Of `other_files`, those that are `None` are removed from the folder."""
+    leaves = list(zip(jax.tree.leaves(model.parameters_of(weights)), jax.tree.leaves(weights), strict=True))
+    dtypes = defaultdict(set)
+    for parameter, array in leaves:
+        for each in parameter.slices:
+            dtypes[each.name, each.shape].add(array.dtype.name)
+    for (name, _), found in dtypes.items():
+        if len(found) > 1 or not found <= set(DTYPES):
+            raise ValueError(
+                f"To be saved, {name} must have one dtype of {', '.join(DTYPES)}, "
+                f"got {', '.join(sorted(found))}."
+            )
+    tensors = {name: jax.ShapeDtypeStruct(shape, found.pop()) for (name, shape), found in dtypes.items()}
+    # The slices of a fused tensor follow each other in the weights, as they must in the file.
+    contents = (part for parameter, array in leaves for part in _slice_values(parameter, array))
+    generation = {"generation_config.json": json_bytes(_generation_config(model, end_tokens))}
+    files = {**other_files, **model.metadata.code, **generation}
+    write_checkpoint(folder, _config(model, weights), tensors, contents, files)
+
+
+def _slice_values(parameter: Parameter, array: jax.Array) -> Iterator[np.ndarray]:
+    matrix = transfer.fetch(array).reshape(parameter.matrix_shape)
+    for first, each in parameter.first_rows():
+        yield matrix[first : first + len(each.rows), : len(each.columns)]
+
+
+def _config(model: Decoder, weights: Weights) -> dict[str, Any]:
+    config, dtype = dict(model.metadata.config), weights.embedding.dtype.name
+    config.pop("transformers_weights", None)
+    config["architectures"] = [
+        name for name in model.architectures if name in (config.get("architectures") or ())
+    ] or [model.architectures[0]]
+    # transformers 4 reads the second name for the dtype.
+    return config | {"dtype": dtype, "torch_dtype": dtype, "tie_word_embeddings": weights.head is None}
+
+
+def _generation_config(model: Decoder, end_tokens: frozenset[int]) -> dict[str, Any]:
+    """It lists every end token in use, so that transformers stops where `LLM` does."""
+    config, generation = model.metadata.config, model.metadata.generation
+    saved = dict(generation) or {
+        key: config[key] for key in ("bos_token_id", "pad_token_id") if key in config
+    }
+    listed = generation.value("eos_token_id", [])
+    listed = listed if isinstance(listed, list) else [listed]
+    if missing := sorted((model.metadata.end_tokens | end_tokens) - set(listed)):
+        saved["eos_token_id"] = [*listed, *missing]
+    return saved

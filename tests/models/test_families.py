@@ -1,0 +1,109 @@
+"""Every family on dummy weights: the engine against the model's own `forward`, and a training step."""
+
+import jax
+import numpy as np
+import pytest
+
+from infiniops_jax.llama import LLM, PackedKV
+from infiniops_jax.models.families import FAMILIES
+from support.checkpoints import CONFIG, edit_config
+
+LONGROPE = {"rope_type": "longrope", "short_factor": [1] * 48, "long_factor": list(range(1, 49))}
+SETTINGS = {
+    "llama": {},
+    "qwen2": {"use_sliding_window": True, "max_window_layers": 1},
+    "qwen3": {},
+    "mistral": {},
+    "gemma3_text": {"head_dim": 256, "sliding_window_pattern": 2},
+    "phi3": {"head_dim": 96, "rope_scaling": LONGROPE, "original_max_position_embeddings": 16},
+    "olmo2": {},
+    "granite": {"embedding_multiplier": 12, "residual_multiplier": 0.22, "attention_multiplier": 0.125},
+    "minicpm": {"scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 64},
+}
+
+
+def dummy(folder, model_type, **options):
+    sizes = {"head_dim": 64, "num_attention_heads": 4, "intermediate_size": 150, "sliding_window": 9}
+    edit_config(folder, **CONFIG | sizes | SETTINGS[model_type] | {"model_type": model_type})
+    return LLM(folder, load_format="dummy", **options)
+
+
+def logprobs_of(model, weights, tokens):
+    """Of each token after the first, with no cache."""
+    count = len(tokens) - 1
+    hidden, _ = model.forward(
+        weights, tokens[:-1], np.arange(count), PackedKV(model, np.array([0, count]), count)
+    )
+    return jax.nn.log_softmax(model.logits(weights, hidden))[np.arange(count), tokens[1:]]
+
+
+def test_no_family_is_left_out():
+    assert {FAMILIES[name] for name in SETTINGS} == set(FAMILIES.values())
+
+
+@pytest.mark.providers("cpu", "cuda")
+@pytest.mark.parametrize("model_type", SETTINGS)
+def test_the_engine_gives_what_forward_gives(implementation, tmp_path, rng, model_type):
+    llm, prompt = (
+        dummy(tmp_path, model_type, dtype="float16", implementation=implementation),
+        rng.integers(256, size=30),
+    )
+    (result,) = llm.generate([prompt.tolist()], max_new_tokens=8, ignore_eos=True)
+    tokens = np.concatenate([prompt, result.token_ids])
+    exact = jax.tree.map(lambda array: array.astype("float32"), llm.weights)
+    expected = jax.jit(lambda weights: logprobs_of(llm.model, weights, tokens))(exact)
+    np.testing.assert_allclose(result.logprobs, expected[-8:], atol=0.03)
+
+
+@pytest.mark.providers("cpu")
+@pytest.mark.parametrize(("model_type", "size"), [("gemma3_text", 2), ("olmo2", 4), ("phi3", 1)])
+def test_an_optax_step_on_the_weights_lowers_the_engines_loss(implementation, tmp_path, model_type, size):
+    optax = pytest.importorskip("optax")
+    llm = dummy(
+        tmp_path, model_type, dtype="float32", implementation=implementation, tensor_parallel_size=size
+    )
+    (before,) = llm.generate([[5, 6, 7]], max_new_tokens=1)
+    tokens, optimizer = np.array([5, 6, 7, before.token_ids[0] ^ 1]), optax.adam(0.003)
+
+    @jax.jit
+    def step(weights):
+        gradients = jax.grad(lambda weights: -logprobs_of(llm.model, weights, tokens)[-1])(weights)
+        return optax.apply_updates(
+            weights, optimizer.update(gradients, optimizer.init(weights))[0]
+        ), gradients
+
+    assert llm.weights.head is None
+    weights, gradients = step(llm.weights)
+    assert all(
+        np.isfinite(each).all() and np.any(each) for each in jax.device_get(jax.tree.leaves(gradients))
+    )
+    llm.update_weights(weights)
+    assert llm.generate([[5, 6, 7]], max_new_tokens=1)[0].token_ids == [tokens[-1]]
+
+
+@pytest.mark.providers("cpu")
+def test_weights_of_another_layout_are_understood_or_refused(implementation, tmp_path):
+    one, two, four = (
+        dummy(tmp_path, "qwen2", dtype="float32", implementation=implementation, tensor_parallel_size=size)
+        for size in (1, 2, 4)
+    )
+
+    def logprobs(llm):
+        return llm.generate([[5, 6, 7]], max_new_tokens=1)[0].logprobs
+
+    for llm, other in ((one, two), (two, one), (four, two)):
+        with pytest.raises(ValueError, match=r"weights.layers.0.\.(qkv|gate_up)"):
+            llm.update_weights(other.weights)
+    with pytest.raises(
+        ValueError, match=r"not laid out for `tensor_parallel_size=2`: they lack .*qkv.q.weight"
+    ):
+        LLM.from_model(one.model, one.weights, tensor_parallel_size=2)
+    with pytest.raises(
+        ValueError, match=r"gate_up.weight` must have the shape .2, 152, 96., got .2, 150, 96."
+    ):
+        LLM.from_model(two.model, two.weights, tensor_parallel_size=4)
+    # Whatever an optimizer leaves in the padding has no effect.
+    spoiled = jax.tree.map(lambda array: np.where(np.asarray(array) == 0, 1, array), four.weights)
+    four.update_weights(spoiled)
+    for llm in (four, LLM.from_model(four.model, four.weights, implementation=implementation)):
+        np.testing.assert_allclose(logprobs(llm), logprobs(one), atol=1e-5)
