@@ -3,7 +3,8 @@
 from infiniops_jax._primitive.application import Application
 from infiniops_jax._primitive.axes import Axes, row_axes, row_by_row
 from infiniops_jax._primitive.batching import Batch, as_leading_axis
-from infiniops_jax._primitive.factory import Operator, application_of, operator_of
+from infiniops_jax._primitive.examples import Example, ExampleData, sharded
+from infiniops_jax._primitive.factory import Operator, all_operators, application_of, operator_of
 from infiniops_jax._primitive.lowering import is_partitioned
 from infiniops_jax._primitive.refs import (
     NoneForRefs,
@@ -20,10 +21,13 @@ __all__ = [
     "Application",
     "Axes",
     "Batch",
+    "Example",
+    "ExampleData",
     "NoneForRefs",
     "Operand",
     "Operator",
     "Split",
+    "all_operators",
     "application_of",
     "as_leading_axis",
     "as_result",
@@ -34,6 +38,7 @@ __all__ = [
     "read",
     "row_axes",
     "row_by_row",
+    "sharded",
     "vary_alike",
     "with_auto_axes",
     "with_shape",

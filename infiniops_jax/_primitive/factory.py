@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -15,6 +15,7 @@ from infiniops_jax._primitive import refs
 from infiniops_jax._primitive.application import Application
 from infiniops_jax._primitive.batching import BatchRule, apply_batched
 from infiniops_jax._primitive.derivatives import apply_with_tangents
+from infiniops_jax._primitive.examples import Example
 from infiniops_jax._primitive.jax_internals import Lowering, register_lowering
 from infiniops_jax._primitive.lowering import lower
 from infiniops_jax._primitive.sharding import ShardRule, result_types
@@ -30,10 +31,12 @@ class Operator(OperatorSpec):
     Args:
         batched: Does the work of `vmap` in one call, or returns `None` to get a loop.
         on_shard: Does one device's part, where that takes more than the same call on its shards.
+        examples: Calls of the public function, under names that no other operator uses.
     """
 
     batched: BatchRule = lambda _: None
     on_shard: ShardRule = lambda shard, _: shard.bind()
+    examples: Mapping[str, Example] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.primitive = primitive = Primitive(f"infiniops_{self.name}")
@@ -81,6 +84,10 @@ class Operator(OperatorSpec):
     def _run_eagerly(self, *arrays: jax.Array, **params: Any) -> list[jax.Array]:
         with jax.disable_jit(False):  # A custom call exists only in a compiled program.
             return _jitted(self.primitive, tuple(params.items()))(*arrays)
+
+
+def all_operators() -> list[Operator]:
+    return list(_BY_PRIMITIVE.values())
 
 
 def operator_of(equation: JaxprEqn) -> Operator | None:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from infiniops_jax._primitive import Operand, Operator, as_leading_axis, row_by_row
+from infiniops_jax._primitive import Example, Operand, Operator, as_leading_axis, row_by_row, sharded
 from infiniops_jax.ops._checks import Checks
 
 
@@ -17,7 +17,16 @@ def gated_operator(name: str, activation: Callable[[jax.Array], jax.Array]) -> O
         gate, up = jnp.split(input.astype(jnp.float32), 2, -1)
         return [(activation(gate) * up).astype(input.dtype)]
 
-    return Operator(name, definition, _outputs, axes=row_by_row, batched=as_leading_axis("input"))
+    rows = sharded(data=0, model=1)
+    example = Example(lambda d: {"input": d.floats(4, 2, d.width)}, {"input": rows}, (rows,))
+    return Operator(
+        name,
+        definition,
+        _outputs,
+        axes=row_by_row,
+        batched=as_leading_axis("input"),
+        examples={name: example},
+    )
 
 
 def apply_gated(operator: Operator, input: Operand, implementation: str | None) -> jax.Array:

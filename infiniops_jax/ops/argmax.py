@@ -3,7 +3,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from infiniops_jax._primitive import Axes, Operand, Operator, as_leading_axis, read, row_axes, with_auto_axes
+from infiniops_jax._primitive import (
+    Axes,
+    Example,
+    Operand,
+    Operator,
+    as_leading_axis,
+    read,
+    row_axes,
+    sharded,
+    with_auto_axes,
+)
 from infiniops_jax.ops._checks import Checks
 
 
@@ -62,4 +72,14 @@ def _axes(input: Any, with_logprobs: bool = False, **_: Any) -> Axes:
     return Axes({"input": (*rows, None)}, [rows] * (1 + with_logprobs))
 
 
-_OPERATOR = Operator("argmax", _definition, _outputs, axes=_axes, batched=as_leading_axis("input"))
+_EXAMPLES = {
+    "argmax": Example(
+        lambda d: {"input": d.floats(4, d.width + 1, 2), "dim": 1},
+        {"input": sharded(data=0, model=2)},
+        (sharded(data=0, model=1),),
+    ),
+}
+
+_OPERATOR = Operator(
+    "argmax", _definition, _outputs, axes=_axes, batched=as_leading_axis("input"), examples=_EXAMPLES
+)

@@ -3,7 +3,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from infiniops_jax._primitive import Axes, Batch, NoneForRefs, Operand, Operator, as_result, read, row_axes
+from infiniops_jax._primitive import (
+    Axes,
+    Batch,
+    Example,
+    NoneForRefs,
+    Operand,
+    Operator,
+    as_result,
+    read,
+    row_axes,
+    sharded,
+)
 from infiniops_jax.ops._checks import FLOAT_DTYPES, Checks
 
 _DTYPES = (
@@ -54,4 +65,17 @@ def _batched(batch: Batch) -> list[jax.Array]:
     return batch.bind(src=batch.broadcastable("src", out.ndim), out=out)
 
 
-_OPERATOR = Operator("copy", _definition, axes=_axes, batched=_batched)
+_EXAMPLES = {
+    "copy": Example(
+        lambda d: {"src": d.floats(1, d.width + 2, dtype="float32"), "out": d.floats(4, 3, d.width + 2)},
+        {"src": sharded(model=1), "out": sharded(data=0, model=2)},
+        written=("out",),
+    ),
+    "copy_same_dtype": Example(
+        lambda d: {"src": d.floats(d.width), "out": d.floats(4, d.width)},
+        {"out": sharded(data=0)},
+        written=("out",),
+    ),
+}
+
+_OPERATOR = Operator("copy", _definition, axes=_axes, batched=_batched, examples=_EXAMPLES)

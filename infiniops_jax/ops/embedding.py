@@ -9,11 +9,13 @@ from infiniops_jax._primitive import (
     Application,
     Axes,
     Batch,
+    Example,
     Operand,
     Operator,
     Split,
     as_result,
     row_axes,
+    sharded,
     with_auto_axes,
 )
 from infiniops_jax.ops._checks import Checks
@@ -160,6 +162,19 @@ def _batched(batch: Batch) -> list[jax.Array] | None:
     return [out, *(weight.reshape(batch["weight"].shape) for weight in written)]
 
 
+_EXAMPLES = {
+    "embedding": Example(
+        lambda d: {"input": d.ints(30, 4, 3), "weight": d.floats(30, d.width)},
+        {"input": sharded(data=0), "weight": sharded(model=1)},
+        (sharded(data=0, model=2),),
+    ),
+    "embedding_max_norm": Example(
+        lambda d: {"input": d.ints(10, 6), "weight": d.floats(10, d.width), "max_norm": 3.5},
+        outputs=(sharded(),),
+        written=("weight",),
+    ),
+}
+
 _OPERATOR = Operator(
     "embedding",
     _definition,
@@ -169,4 +184,5 @@ _OPERATOR = Operator(
     resident=("weight",),
     on_shard=_on_shard,
     differentiated=_lookup,
+    examples=_EXAMPLES,
 )

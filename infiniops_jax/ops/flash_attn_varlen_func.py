@@ -7,7 +7,7 @@ import numpy as np
 
 from infiniops_jax._primitive import Operand, Operator
 from infiniops_jax.ops import _attention as attention
-from infiniops_jax.ops import _fp8
+from infiniops_jax.ops import _attention_examples, _fp8
 from infiniops_jax.ops import _varlen_rules as rules
 from infiniops_jax.ops._attend import attend, layer_is_bad, locate, sound_sequences, used_keys
 from infiniops_jax.ops._checks import Checks, Indices, like
@@ -206,4 +206,5 @@ _OPERATOR = Operator(
     batched=rules.batched,
     resident=("k", "v"),
     differentiable=False,
+    examples=_attention_examples.VARLEN,
 )

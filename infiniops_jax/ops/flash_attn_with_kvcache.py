@@ -6,7 +6,7 @@ import numpy as np
 
 from infiniops_jax._primitive import Operand, Operator, as_result
 from infiniops_jax.ops import _attention as attention
-from infiniops_jax.ops import _fp8
+from infiniops_jax.ops import _attention_examples, _fp8
 from infiniops_jax.ops import _kvcache_rules as rules
 from infiniops_jax.ops._attend import attend, layer_is_bad, locate, used_keys
 from infiniops_jax.ops._checks import Checks, Indices, like
@@ -302,4 +302,5 @@ _OPERATOR = Operator(
     ignores=dict.fromkeys(rules.CACHES, rules.QUERY_SIDE),
     on_shard=rules.on_shard,
     differentiable=False,
+    examples=_attention_examples.KVCACHE,
 )

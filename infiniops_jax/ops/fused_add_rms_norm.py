@@ -4,12 +4,14 @@ import jax
 
 from infiniops_jax._primitive import (
     Axes,
+    Example,
     NoneForRefs,
     Operand,
     Operator,
     as_leading_axis,
     as_result,
     row_axes,
+    sharded,
 )
 from infiniops_jax.ops._checks import Checks
 from infiniops_jax.ops.rms_norm import check_norm, normalize
@@ -63,10 +65,23 @@ def _axes(input: Any, **_: Any) -> Axes:
     return Axes({"residual": rows, "input": rows})
 
 
+_EXAMPLES = {
+    "fused_add_rms_norm": Example(
+        lambda d: {
+            "input": d.floats(4, d.width),
+            "residual": d.floats(4, d.width),
+            "weight": d.floats(d.width),
+        },
+        dict.fromkeys(("input", "residual"), sharded(data=0)),
+        written=("input", "residual"),
+    ),
+}
+
 _OPERATOR = Operator(
     "fused_add_rms_norm",
     _definition,
     axes=_axes,
     batched=as_leading_axis("input", "residual"),
     ignores={"residual": ("weight",)},
+    examples=_EXAMPLES,
 )

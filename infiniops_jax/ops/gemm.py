@@ -5,7 +5,17 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from infiniops_jax._primitive import Application, Axes, Batch, Operand, Operator, Split, row_axes
+from infiniops_jax._primitive import (
+    Application,
+    Axes,
+    Batch,
+    Example,
+    Operand,
+    Operator,
+    Split,
+    row_axes,
+    sharded,
+)
 from infiniops_jax.ops._checks import Checks
 from infiniops_jax.ops._indexing import in_range, take_or_nan
 
@@ -160,6 +170,39 @@ def _batched(batch: Batch) -> list[jax.Array] | None:
     return [jnp.moveaxis(y.reshape(shape), place, 0)]
 
 
+_EXAMPLES = {
+    "linear": Example(
+        lambda d: {
+            "a": d.floats(2, 3, d.width),
+            "b": d.floats(3, 10, d.width),
+            "c": d.floats(10),
+            "layer": d.ints(3),
+            "trans_b": True,
+            "beta": 0.5,
+        },
+        {"a": sharded(data=0), "b": sharded(model=1), "c": sharded(model=0)},
+        (sharded(data=0, model=2),),
+    ),
+    "batched_gemm": Example(
+        lambda d: {
+            "a": d.floats(2, 8, 4),
+            "b": d.floats(2, 8, 5),
+            "c": d.floats(4, 1),
+            "trans_a": True,
+            "alpha": 2.0,
+        },
+        {"a": sharded(data=0, model=2), "b": sharded(data=0), "c": sharded(model=0)},
+        (sharded(data=0, model=1),),
+    ),
+}
+
 _OPERATOR = Operator(
-    "gemm", _definition, _outputs, axes=_axes, batched=_batched, resident=("b",), on_shard=_on_shard
+    "gemm",
+    _definition,
+    _outputs,
+    axes=_axes,
+    batched=_batched,
+    resident=("b",),
+    on_shard=_on_shard,
+    examples=_EXAMPLES,
 )

@@ -3,7 +3,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from infiniops_jax._primitive import Axes, Batch, NoneForRefs, Operand, Operator, as_result
+from infiniops_jax._primitive import Axes, Batch, Example, NoneForRefs, Operand, Operator, as_result, sharded
 from infiniops_jax.ops import _fp8
 from infiniops_jax.ops._attention import BY_HEAD, PAGED_AXES, check_keys_and_values, check_tokens
 from infiniops_jax.ops._checks import Checks
@@ -12,6 +12,7 @@ from infiniops_jax.ops._indexing import put_or_drop
 
 _NAMED_DTYPES = {"float16": jnp.dtype(jnp.float16), "bfloat16": jnp.dtype(jnp.bfloat16), **_fp8.FORMATS}
 _CACHE_DTYPES = ("auto", *_NAMED_DTYPES)
+_TOKENS, _CACHES, _SCALES = ("key", "value"), ("key_cache", "value_cache"), ("k_scale", "v_scale")
 
 
 def reshape_and_cache_flash(
@@ -89,7 +90,7 @@ def reshape_and_cache_flash(
             "layer": layer,
             **_fp8.check_scales(check, key_cache, k_scale, v_scale),
         },
-        written=("key_cache", "value_cache"),
+        written=_CACHES,
     )
     return as_result(results)
 
@@ -113,28 +114,50 @@ def _definition(
 
 def _axes(**_: Any) -> Axes:
     # Not the tokens: a slot may be in any page, so each copy of a cache must see them all.
-    heads = dict.fromkeys(("key_cache", "value_cache", "key", "value"), BY_HEAD)
-    return Axes(heads | dict.fromkeys(("k_scale", "v_scale"), ("heads",)))
+    heads = dict.fromkeys((*_CACHES, *_TOKENS), BY_HEAD)
+    return Axes(heads | dict.fromkeys(_SCALES, ("heads",)))
 
 
 def _batched(batch: Batch) -> list[jax.Array] | None:
     page_size = batch["key_cache"].shape[-3]
-    if batch.maps("layer", "k_scale", "v_scale"):
+    if batch.maps("layer", *_SCALES):
         return None
-    if not (pool := Pool.of(batch, "key_cache", "value_cache", slots_per_item=page_size)):
+    if not (pool := Pool.of(batch, *_CACHES, slots_per_item=page_size)):
         return None
     slots = pool.locate(batch.stacked("slot_mapping"), page_size)
-    tokens = {
-        name: jax.lax.collapse(batch.stacked(name)[:, : slots.shape[1]], 0, 2) for name in ("key", "value")
-    }
+    tokens = {name: jax.lax.collapse(batch.stacked(name)[:, : slots.shape[1]], 0, 2) for name in _TOKENS}
     caches = batch.bind(slot_mapping=slots.ravel(), **tokens, **pool.operands)
     return [cache.reshape(batch["key_cache"].shape) for cache in caches]
 
 
+_EXAMPLES = {
+    "cache_write": Example(
+        lambda d: {
+            **{name: d.floats(6, 2, d.head_size) for name in _TOKENS},
+            **{
+                name: d.floats(2, 5, d.page_size, 2, d.head_size, dtype=jnp.float8_e4m3fn) for name in _CACHES
+            },
+            "slot_mapping": d.distinct(5 * d.page_size, 4),
+            **{name: d.positive(2) for name in _SCALES},
+            "layer": d.ints(2),
+            "kv_cache_dtype": "fp8",
+        },
+        dict.fromkeys(_TOKENS, sharded(model=1))
+        | dict.fromkeys(_CACHES, sharded(model=3))
+        | dict.fromkeys(_SCALES, sharded(model=0)),
+        written=_CACHES,
+    ),
+    "cache_write_16_bit": Example(
+        lambda d: {
+            **{name: d.floats(6, 2, d.head_size) for name in _TOKENS},
+            **{name: d.floats(5, d.page_size, 2, d.head_size) for name in _CACHES},
+            "slot_mapping": d.distinct(5 * d.page_size, 6),
+        },
+        dict.fromkeys(_TOKENS, sharded(model=1)) | dict.fromkeys(_CACHES, sharded(model=2)),
+        written=_CACHES,
+    ),
+}
+
 _OPERATOR = Operator(
-    "reshape_and_cache_flash",
-    _definition,
-    axes=_axes,
-    batched=_batched,
-    resident=("key_cache", "value_cache"),
+    "reshape_and_cache_flash", _definition, axes=_axes, batched=_batched, resident=_CACHES, examples=_EXAMPLES
 )

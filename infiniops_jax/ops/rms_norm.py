@@ -3,7 +3,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from infiniops_jax._primitive import Operand, Operator, as_leading_axis, row_by_row
+from infiniops_jax._primitive import Example, Operand, Operator, as_leading_axis, row_by_row, sharded
 from infiniops_jax.ops._checks import Checks, is_weak, like
 
 
@@ -46,6 +46,24 @@ def normalize(input: jax.Array, weight: jax.Array | None, epsilon: float) -> lis
     return [(x if weight is None else x * weight.astype(x.dtype)).astype(input.dtype)]
 
 
+_EXAMPLES = {
+    "rms_norm": Example(
+        lambda d: {"input": d.floats(4, 2, d.width), "weight": d.floats(d.width)},
+        {"input": sharded(data=0, model=1)},
+        (sharded(data=0, model=1),),
+    ),
+    "rms_norm_float32_weight": Example(
+        lambda d: {"input": d.floats(4, d.width), "weight": d.floats(d.width, dtype="float32")},
+        {"input": sharded(data=0)},
+        (sharded(data=0),),
+    ),
+}
+
 _OPERATOR = Operator(
-    "rms_norm", normalize, lambda input, **_: like(input), axes=row_by_row, batched=as_leading_axis("input")
+    "rms_norm",
+    normalize,
+    lambda input, **_: like(input),
+    axes=row_by_row,
+    batched=as_leading_axis("input"),
+    examples=_EXAMPLES,
 )

@@ -3,7 +3,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from infiniops_jax._primitive import Axes, Batch, NoneForRefs, Operand, Operator, row_axes
+from infiniops_jax._primitive import Axes, Batch, Example, NoneForRefs, Operand, Operator, row_axes, sharded
 from infiniops_jax.ops._checks import Checks
 from infiniops_jax.ops._folding import Pool
 from infiniops_jax.ops._indexing import in_range, take_or_nan
@@ -146,10 +146,38 @@ def _batched(batch: Batch) -> list[jax.Array] | None:
     return [batch.parted(result) for result in results]
 
 
+_EXAMPLES = {
+    "rotary": Example(
+        lambda d: {
+            "positions": d.ints(9, 2, 3),
+            "query": d.floats(2, 3, 4 * d.head_size),
+            "key": d.floats(2, 3, 2, d.head_size),
+            "cos_sin_cache": d.floats(9, d.head_size),
+            "head_size": d.head_size,
+            "is_neox": True,
+        },
+        {"positions": sharded(data=0), "query": sharded(data=0, model=2), "key": sharded(data=0, model=2)},
+        written=("query", "key"),
+    ),
+    "rotary_one_key_head": Example(
+        lambda d: {
+            "positions": d.ints(9, 4),
+            "query": d.floats(4, 2, d.head_size),
+            "key": d.floats(4, d.head_size),
+            "cos_sin_cache": d.floats(9, d.head_size // 2),
+            "head_size": d.head_size,
+            "is_neox": False,
+        },
+        {"positions": sharded(data=0), "query": sharded(data=0, model=1), "key": sharded(data=0)},
+        written=("query", "key"),
+    ),
+}
+
 _OPERATOR = Operator(
     "rotary_embedding",
     _definition,
     axes=_axes,
     batched=_batched,
     ignores={"query": ("key",), "key": ("query",)},
+    examples=_EXAMPLES,
 )

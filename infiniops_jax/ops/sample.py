@@ -6,7 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from infiniops_jax._primitive import Axes, Batch, Operand, Operator, is_ref, is_tracing, read, row_axes
+from infiniops_jax._primitive import (
+    Axes,
+    Batch,
+    Example,
+    Operand,
+    Operator,
+    is_ref,
+    is_tracing,
+    read,
+    row_axes,
+    sharded,
+)
 from infiniops_jax.ops._checks import Checks
 from infiniops_jax.ops._draw import as_threefry, draw
 
@@ -139,4 +150,23 @@ def _batched(batch: Batch) -> list[jax.Array]:
     return batch.bind(logits=logits, key=batch.stacked("key"), **options)
 
 
-_OPERATOR = Operator("sample", _definition, _outputs, axes=_axes, batched=_batched)
+_EXAMPLES = {
+    "sample": Example(
+        lambda d: {
+            "logits": d.floats(4, 2, 1000),
+            "key": d.ints(2**31, 4, 2, 2).astype(np.uint32),
+            "temperature": d.positive(4, 2),
+            "top_k": d.ints(40, 4, 2),
+            "top_p": d.positive(),
+        },
+        dict.fromkeys(("logits", "key", "temperature", "top_k"), sharded(data=0, model=1)),
+        (sharded(data=0, model=1),) * 2,
+    ),
+    "sample_one_key": Example(
+        lambda d: {"logits": d.floats(4, 20), "key": d.ints(2**31, 2).astype(np.uint32), "top_p": 0.9},
+        {"logits": sharded(data=0)},
+        (sharded(data=0),) * 2,
+    ),
+}
+
+_OPERATOR = Operator("sample", _definition, _outputs, axes=_axes, batched=_batched, examples=_EXAMPLES)

@@ -31,19 +31,6 @@ NESTINGS = [
     (vmap, grad, scan),
     (grad, jax.checkpoint, jax.jit, ops.fuse),
 ]
-# The operand that moves, in each call that has indices.
-MOVING = {
-    "sample": "logits",
-    "embedding": "weight",
-    "embedding_max_norm": "weight",
-    "linear": "a",
-    "rotary": "query",
-    "cache_write": "key",
-    "dense_decode": "q",
-    "paged_append": "q",
-    "packed_prefill": "q",
-    "paged_prefill": "q",
-}
 
 
 def nested(nesting, function):
@@ -52,15 +39,16 @@ def nested(nesting, function):
     return function
 
 
-@pytest.mark.parametrize("name", MOVING)
+@pytest.mark.parametrize("name", CALLS)
 def test_every_operator_takes_constants_under_nested_transformations(implementation, rng, name):
-    call, moving = CALLS[name], MOVING[name]
-    operands = call.draw(rng)
+    call, operands = CALLS[name], CALLS[name].draw(rng)
+    moving = next(key for key, value in operands.items() if jnp.issubdtype(value.dtype, jnp.floating))
     is_attention = call.operator.__name__.startswith("flash_attn")
 
     def function(x):
         results = call.on(implementation)(operands | {moving: x})
-        return next(each for each in results if jnp.issubdtype(each.dtype, jnp.floating)).astype("float32")
+        floats = (each for each in results if jnp.issubdtype(each.dtype, jnp.floating))
+        return next(floats, results[0]).astype("float32")
 
     nestings = [(vmap, jax.jit, scan)] if is_attention and implementation != "xla" else NESTINGS
     # A shared cache cannot be written by a batch.

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from calls import BOTH, CALLS, PACKED, ROWS, STACKED_PAGES, TOKENS, WHOLE, Call, assert_same_results
+from calls import BOTH, CALLS, PACKED, ROWS, STACKED_PAGES, TOKENS, WHOLE, ExampleCall, assert_same_results
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import infiniops_jax as ops
 from infiniops_jax import providers
+from infiniops_jax._primitive import Example
 from support import assert_same_bits
 from support.hlo import collectives, makers_of
 
@@ -80,16 +81,20 @@ def test_the_definitions_move_nothing_either(implementation, rng, name, kinds):
     assert not collectives(run_sharded(call, implementation, call.draw(rng), call.specs, make_mesh(kinds))[1])
 
 
-INDEXED_APPEND = Call(
+INDEXED_APPEND = ExampleCall(
     ops.flash_attn_with_kvcache,
-    lambda d: {
-        **{name: (d.floats(4, 1, 2, 8), TOKENS) for name in "qkv"},
-        **{name: (d.floats(6, 11, 2, 8), TOKENS) for name in ("k_cache", "v_cache")},
-        "cache_seqlens": (np.int32([4, -1, 9, 2]), ROWS),
-        "cache_batch_idx": (np.int32([5, 0, 1, 6]), ROWS),
-    },
-    {"return_softmax_lse": True},
-    written=("k_cache", "v_cache"),
+    Example(
+        lambda d: {
+            **{name: d.floats(4, 1, 2, 8) for name in "qkv"},
+            **{name: d.floats(6, 11, 2, 8) for name in ("k_cache", "v_cache")},
+            "cache_seqlens": np.int32([4, -1, 9, 2]),
+            "cache_batch_idx": np.int32([5, 0, 1, 6]),
+            "return_softmax_lse": True,
+        },
+        dict.fromkeys(("q", "k", "v", "k_cache", "v_cache"), TOKENS)
+        | dict.fromkeys(("cache_seqlens", "cache_batch_idx"), ROWS),
+        written=("k_cache", "v_cache"),
+    ),
 )
 BY_BATCH = {**dict.fromkeys("qkv", TOKENS), "cache_seqlens": ROWS, "block_table": ROWS}
 

@@ -19,10 +19,7 @@ WRITE = "key value key_cache value_cache slot_mapping"
 BOUNDS = "cu_seqlens_q cu_seqlens_k"
 
 ONE_CALL = [
-    ("rms_norm", "input"),
     ("fused_add_rms_norm", "residual"),
-    ("silu_and_mul", "input"),
-    ("argmax", "input"),
     ("sample", "logits temperature"),
     ("sample", "key top_p"),
     ("copy", "src"),
@@ -55,6 +52,13 @@ LOOP = [
     ("dense_decode", "k_cache"),
     ("paged_append", f"{APPEND} layer"),
     ("paged_prefill", "layer"),
+]
+# An example that is not listed maps its first operand, and those that it writes.
+ONE_CALL += [
+    (name, " ".join(dict.fromkeys([next(iter(call.specs)), *call.written])))
+    for name, call in CALLS.items()
+    if name not in dict(ONE_CALL + LOOP)
+    if name != "sample_one_key"  # On CPU, JAX splits a key in a loop of its own. `test_nests` has it.
 ]
 
 
@@ -117,7 +121,9 @@ def test_nests(implementation, rng, name, outer, inner):
     assert_same_results(results, [x.reshape(2, SIZE, *x.shape[1:]) for x in looped(function, grid)])
 
 
-@pytest.mark.parametrize(("name", "mapped"), [ONE_CALL[0], ONE_CALL[-1], ("paged_append", "q"), LOOP[1]])
+@pytest.mark.parametrize(
+    ("name", "mapped"), [("rms_norm", "input"), ("paged_prefill", "k v"), ("paged_append", "q"), LOOP[1]]
+)
 def test_an_empty_batch_gives_empty_results(implementation, rng, name, mapped):
     function, members = CALLS[name].on(implementation), draw_members(name, mapped, rng, 1)
     operands, axes = batch_up(members, mapped)
