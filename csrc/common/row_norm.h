@@ -7,7 +7,7 @@
 
 namespace infiniops {
 
-// A norm is Finish of the Terms of a row, Combined in any order with Start.
+// A p-norm as a reduction: Combine a row's Terms in any order, beginning with Start, then Finish.
 struct RowNorm {
   float p;
 

@@ -16,7 +16,8 @@ namespace infiniops::ffi {
 
 constexpr int kWorkspaceAlignment = 16;
 
-// Keeps the first error, so that `Bind` reads as a plain list.
+// The reader of one call's operands and options. It keeps the first error, so that `Bind` reads as
+// a plain list.
 class Binder {
  public:
   Binder(const Operands& operands, xla::Dictionary attributes)
@@ -96,7 +97,8 @@ class Binder {
     return status_;
   }
 
-  // XLA sees to this for whole buffers. Views of one buffer could make a kernel spoil its indices.
+  // XLA ensures this for whole buffers. Overlapping views could make a kernel overwrite its
+  // indices.
   Status ExpectApart() const {
     for (size_t result = 0; result < results_.size(); ++result) {
       const Extent written = results_[result].extent();

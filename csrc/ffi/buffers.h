@@ -45,7 +45,7 @@ inline std::optional<DType> FromXla(xla::DataType dtype) {
   }
 }
 
-// What a custom call, or one step of a run, reads and writes.
+// The tensors that a custom call, or one step of a run, reads and writes.
 struct Operands {
   std::vector<Tensor> arguments, results;
 

@@ -8,16 +8,16 @@
 namespace infiniops::ffi {
 namespace {
 
-// Lets tests see that a call was shared with another thread.
+// Lets tests see that a call ran on more than one thread.
 std::atomic<int64_t> helpers_scheduled{0};
 
-struct CpuProvider : PlainProvider {
+struct CpuEntries : PlainProvider {
   using Resource = xla::ThreadPool;
   static constexpr bool kCapturable = false;
 
   const cpu::Context context;
 
-  explicit CpuProvider(xla::ThreadPool pool)
+  explicit CpuEntries(xla::ThreadPool pool)
       : context(pool.num_threads(), [pool](std::function<void()> task) mutable {
           helpers_scheduled.fetch_add(1, std::memory_order_relaxed);
           pool.Schedule(std::move(task));
@@ -32,7 +32,7 @@ struct CpuProvider : PlainProvider {
 }  // namespace
 
 void ExportCpuHandlers(nanobind::module_& module) {
-  ExportAllHandlers<CpuProvider>(module);
+  ExportAllHandlers<CpuEntries>(module);
   module.def("helpers_scheduled", [] { return helpers_scheduled.load(); });
 }
 

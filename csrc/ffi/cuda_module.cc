@@ -8,7 +8,7 @@
 namespace infiniops::ffi {
 namespace {
 
-class Entries {
+class CudaEntriesBase {
  public:
   static constexpr bool kFolds = true;
 
@@ -31,18 +31,18 @@ class Entries {
   Status device_status_;
 };
 
-struct CudaProvider : Entries {
+struct CudaEntries : CudaEntriesBase {
   using Resource = xla::PlatformStream<cudaStream_t>;
   static constexpr bool kCapturable = true;
 
-  explicit CudaProvider(cudaStream_t stream) {
+  explicit CudaEntries(cudaStream_t stream) {
     context_.stream = stream;
     device_status_ = cuda::CurrentDevice(context_.device);
   }
 };
 
 // Lets a test see, with no GPU, what the entries would launch on one that it describes.
-struct DryRun : Entries {
+struct DryRun : CudaEntriesBase {
   using Resource = xla::DeviceOrdinal;
   static constexpr bool kCapturable = false;
 
@@ -65,7 +65,7 @@ struct DryRun : Entries {
 
 NB_MODULE(_cuda, module) {
   using namespace infiniops;
-  ffi::ExportAllHandlers<ffi::CudaProvider>(module);
+  ffi::ExportAllHandlers<ffi::CudaEntries>(module);
   auto dry_run = module.def_submodule("dry_run");
   ffi::ExportAllHandlers<ffi::DryRun>(dry_run);
   dry_run.def("start", ffi::DryRun::Start);

@@ -5,14 +5,14 @@
 namespace infiniops::ffi {
 namespace {
 
-struct FlashAttnProvider : PlainProvider {
+struct FlashAttnEntries : PlainProvider {
   using Resource = xla::PlatformStream<cudaStream_t>;
   // A replay would use addresses that torch has freed since.
   static constexpr bool kCapturable = false;
 
   cudaStream_t stream;
 
-  explicit FlashAttnProvider(cudaStream_t stream) : stream(stream) {}
+  explicit FlashAttnEntries(cudaStream_t stream) : stream(stream) {}
 
   template <class Op>
   Status Run(const Op& op, const Tensor& /*workspace*/) {
@@ -39,7 +39,7 @@ void Export(nanobind::module_& module) {
   nanobind::dict functions;
   (ExportFunction<Ops>(functions), ...);
   module.attr("functions") = functions;
-  ExportHandlers<FlashAttnProvider>(module, OperatorList<Ops...>{});
+  ExportHandlers<FlashAttnEntries>(module, OperatorList<Ops...>{});
 }
 
 }  // namespace

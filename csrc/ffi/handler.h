@@ -25,7 +25,7 @@ inline xla::ErrorCode ToXla(Status::Code code) {
   }
 }
 
-// Stands where an operator would, for the custom call that has several.
+// The tag of the custom call that has several operators, used in place of an operator.
 struct WholeRun {
   static constexpr const char* kName = "run";
 };
@@ -40,7 +40,7 @@ Status BindAndRun(Resource resource, xla::RemainingArgs arguments, xla::Remainin
     return RunWalker<Provider>(provider, operands).Walk(attributes);
   } else {
     Binder binder(operands, attributes);
-    Step<Op> step;
+    BoundOp<Op> step;
     INFINIOPS_TRY(step.Bind(binder));
     return step.Run(provider);
   }

@@ -12,7 +12,7 @@
 #include <string>
 #include <variant>
 
-#include "ffi/step.h"
+#include "ffi/bound_op.h"
 #include "ffi/views.h"
 #include "folds/attention.h"
 #include "folds/gemm.h"
@@ -57,10 +57,10 @@ class RunWalker<Provider, OperatorList<Ops...>> {
 
   struct Pending {
     Operands operands;
-    std::variant<Step<Ops>...> step;
+    std::variant<BoundOp<Ops>...> step;
   };
 
-  // Gives the pending operators to a fold, from one of them on.
+  // A position among the pending operators, from which a fold takes them in order.
   struct Cursor {
     const std::vector<Pending>& pending;
     size_t next;
@@ -69,7 +69,7 @@ class RunWalker<Provider, OperatorList<Ops...>> {
     template <class Op>
     const Op* Take() {
       const auto* step =
-          next < pending.size() ? std::get_if<Step<Op>>(&pending[next].step) : nullptr;
+          next < pending.size() ? std::get_if<BoundOp<Op>>(&pending[next].step) : nullptr;
       if (!step || !step->copies.empty() || step->op.empty()) return nullptr;
       ++next, workspace = step->workspace;
       return &step->op;
@@ -105,7 +105,7 @@ class RunWalker<Provider, OperatorList<Ops...>> {
     Status status;
     const auto bind = [&](auto& step) { return status = step.Bind(binder), true; };
     if (!((name == Ops::kName && kHasEntry<Ops> &&
-           bind(pending.step.template emplace<Step<Ops>>())) ||
+           bind(pending.step.template emplace<BoundOp<Ops>>())) ||
           ...)) {
       return InvalidArgument("`operator` must be one that this build has, got '", name, "'");
     }
@@ -143,7 +143,7 @@ class RunWalker<Provider, OperatorList<Ops...>> {
   }
 
   template <class Op>
-  Status RunAlone(const Step<Op>& step) {
+  Status RunAlone(const BoundOp<Op>& step) {
     if constexpr (!kHasEntry<Op>) {
       return Internal("a pruned operator was bound");
     } else {

@@ -14,7 +14,7 @@
 
 namespace infiniops {
 
-// It writes the norm's results, and the gate's in place of the gemm's.
+// The operators of one fold. It writes the norm's results, and the gate's in place of the gemm's.
 struct GemmFold {
   using Main = Gemm;
 

@@ -8,11 +8,13 @@ from typing import Any, Self
 import jax
 
 from infiniops_jax._primitive.spec import OperatorSpec
-from infiniops_jax.providers.base import Call
+from infiniops_jax.providers.base import OperatorCall
 
 
 @dataclass(frozen=True)
 class Application:
+    """One call of an operator: its operands, its static options and the provider that was asked for."""
+
     operator: OperatorSpec
     implementation: str | None
     operands: Mapping[str, Any]  # Arrays or their types, or None where one was left out.
@@ -70,8 +72,8 @@ class Application:
         return [[name for name in self.given if name not in names] for names in ignored]
 
     @property
-    def call(self) -> Call:
-        return Call(
+    def call(self) -> OperatorCall:
+        return OperatorCall(
             self.operator.name,
             self.implementation,
             self.operands,

@@ -124,9 +124,9 @@ def _find_mesh(devices: Sequence[Any], operands: Sequence[Any]) -> tuple[Mesh, l
     stride_of = {f"axis{stride}": stride for stride in reversed(strides[:-1])}
     sizes = [outer // inner for outer, inner in itertools.pairwise(reversed(strides))]
 
-    def cutters(start: np.ndarray) -> tuple[str, ...] | None:
+    def mesh_axes_of(start: np.ndarray) -> tuple[str, ...] | None:
         steps = {axis: start[stride] for axis, stride in stride_of.items() if start[stride]}
         return tuple(sorted(steps, key=steps.__getitem__, reverse=True)) or None
 
     mesh = Mesh(np.array(devices).reshape(sizes), tuple(stride_of))
-    return mesh, [PartitionSpec(*map(cutters, start)) for start in starts]
+    return mesh, [PartitionSpec(*map(mesh_axes_of, start)) for start in starts]

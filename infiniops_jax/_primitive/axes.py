@@ -9,10 +9,10 @@ Names = tuple[str | None, ...]
 
 @dataclass(frozen=True)
 class Axes:
-    """Names the axes along which a call can be cut into smaller calls.
+    """The names of the axes along which a call can be sharded into smaller calls.
 
     Names line up with an array's last axes, as shapes do in broadcasting. Axes that share a name are
-    cut together, into equal parts. One that is `None`, has no name or has size 1 stays whole.
+    sharded together, into equal parts. One that is `None`, has no name or has size 1 stays whole.
 
     Args:
         operands: Where two operands are sharded in ways that conflict, the earlier has its way.

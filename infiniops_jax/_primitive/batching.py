@@ -15,7 +15,7 @@ from infiniops_jax._primitive.sharding import is_explicitly_sharded, result_type
 
 @dataclass(frozen=True)
 class Batch:
-    """`size` calls, its members. The operands in `mapped` have a leading axis that runs over them.
+    """A call under `vmap`. It has `size` members, which run along the first axis of the `mapped` operands.
 
     A rule returns every result with that axis, but for a resident operand that came without it.
     """

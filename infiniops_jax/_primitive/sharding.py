@@ -1,4 +1,4 @@
-"""How a call is cut over a mesh, and what that makes the types of its results."""
+"""How a call is sharded over a mesh, and what that makes the types of its results."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding, PartitionS
 from infiniops_jax._primitive.application import Application
 from infiniops_jax._primitive.axes import Names
 
-# The mesh axes that cut each of an operator's named axes. One that stays whole is absent.
+# The mesh axes that shard each of an operator's named axes. One that stays whole is absent.
 Split: TypeAlias = Mapping[str, tuple[str, ...]]
 ShardRule: TypeAlias = Callable[[Application, Split], Sequence[jax.Array]]
 
@@ -28,14 +28,14 @@ class NamedAxes:
         self.results = [_line_up(names, output.shape) for names, output in by_output]
         self.results += [self.operands[name] for name in application.written]
 
-        # The most parts that each axis can be cut into.
+        # The most shards that each axis can have.
         self.counts: dict[str, int] = {}
         for operand, names in self.operands.items():
             for name, size in zip(names, given[operand].shape, strict=True):
                 if name:
                     self.counts[name] = math.gcd(size, self.counts.get(name, declared.counts.get(name, 0)))
 
-        # The axes that meet in computing one result. No mesh axis can cut two of them.
+        # The axes that meet in computing one result. No mesh axis can shard two of them.
         self._meetings = [
             {name for source in sources for name in self.operands[source]} for sources in application.sources
         ]
@@ -62,7 +62,7 @@ class NamedAxes:
         return [name for name in dict.fromkeys(names) if name]
 
     def _wish(self, name: str, specs: Mapping[str, PartitionSpec]) -> tuple[str, ...]:
-        """How the first fixed operand with this axis has it, or else the first that has it cut."""
+        """How the first fixed operand with this axis has it, or else the first that has it sharded."""
         for operand in (*self._fixed, *self._movable):
             if name in self.operands[operand]:
                 entry = specs[operand][self.operands[operand].index(name)]

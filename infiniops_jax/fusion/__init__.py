@@ -6,7 +6,7 @@ mutation      finds what it changes in Python objects, which `objects` reads and
 eager         outside `jit`, compiles each `structure` of jaxpr once
 rewrite       rewrites a jaxpr and those that it calls
 runs          sorts equations into runs, and the rest
-primitive     what stands for a run in a jaxpr, and cuts it again at lowering
+primitive     what stands for a run in a jaxpr, and splits it again at lowering
 steps         a run's operators, with views for their operands, and which of them may fold
 memory        gives each value its place
 custom_call   what `csrc/ffi/run.h` reads

@@ -8,28 +8,28 @@ import numpy as np
 from jax.extend.core import Jaxpr
 
 from infiniops_jax.fusion.memory import lay_out
-from infiniops_jax.fusion.steps import Operand, list_steps
+from infiniops_jax.fusion.steps import ValueView, list_steps
 
 # `DType`. After these come the other types of 1, 2, 4 and 8 bytes.
 _DTYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int32", "int64")
 
 
 class _Attributes(dict[str, Any]):
-    """JAX hashes a custom call's attributes, and makes only the outermost dictionary hashable."""
+    """A hashable dict, for nested attributes of a custom call. JAX makes only the outermost one hashable."""
 
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(tuple(self.items()))
 
 
 def call_run(provider: Any, jaxpr: Jaxpr, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-    program = list_steps(provider, jaxpr)
-    places, scratch_bytes = lay_out(program)
-    inputs = [places[value] for value in program.inputs]
+    plan = list_steps(provider, jaxpr)
+    places, scratch_bytes = lay_out(plan)
+    inputs = [places[value] for value in plan.inputs]
     results = [place for place in dict.fromkeys(places.values()) if place.is_result]
     buffers = {place: index for index, place in enumerate([*inputs, *results])}
     scratch = len(inputs) + len(results)
 
-    def encode(operand: Operand) -> list[int]:
+    def encode(operand: ValueView) -> list[int]:
         place, view, dtype = places[operand.value], operand.view, operand.value.dtype
         code = (
             _DTYPES.index(dtype.name)
@@ -40,7 +40,7 @@ def call_run(provider: Any, jaxpr: Jaxpr, arrays: Sequence[jax.Array]) -> list[j
         return [buffers.get(place, scratch), code, offset, len(view.shape), *view.shape, *view.strides]
 
     views, steps = [], {}
-    for index, step in enumerate(program.steps):
+    for index, step in enumerate(plan.steps):
         for operand in (*step.arguments.values(), *(value.whole for value in step.results)):
             views += encode(operand)
         counts = {"arguments": np.int64(len(step.arguments)), "results": np.int64(len(step.results))}
@@ -62,4 +62,4 @@ def call_run(provider: Any, jaxpr: Jaxpr, arrays: Sequence[jax.Array]) -> list[j
         views=np.array(views, np.int64),
         aliases=np.array(list(aliases.items()), np.int64).ravel(),
     )
-    return [made[as_result[places[value]]].reshape(value.shape) for value in program.outputs]
+    return [made[as_result[places[value]]].reshape(value.shape) for value in plan.outputs]

@@ -40,7 +40,7 @@ def _programs(make_program: Callable[[Jaxpr], Program], structure: Structure) ->
 
 
 class _WithCallbacks:
-    """Calls the callbacks of the newest trace, whose closures may differ from those of the compiled one."""
+    """A compiled program that calls the newest trace's callbacks, whose closures may have changed."""
 
     def __init__(self, make_program: Callable[[Jaxpr], Program], jaxpr: Jaxpr) -> None:
         callbacks: list[Callback] = []

@@ -15,7 +15,7 @@ from infiniops_jax.fusion.eager import Program, run_compiled
 from infiniops_jax.fusion.mutation import Watch
 from infiniops_jax.fusion.objects import Change
 from infiniops_jax.fusion.rewrite import with_runs
-from infiniops_jax.fusion.trees import Flattener, Template
+from infiniops_jax.fusion.trees import Flattener, TreeTemplate
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -59,7 +59,7 @@ def _trace(
     arguments = inputs.add((args, kwargs))
     count = len(inputs.arrays)  # The arrays that the function itself holds stay as they are.
     callee = inputs.add(_unbound(function))
-    template, changes = Template(), list[Change]()
+    template, changes = TreeTemplate(), list[Change]()
 
     def flat(*tracers: jax.Array) -> list[jax.Array]:
         copies = inputs.template.fill([*tracers, *inputs.arrays[count:]])

@@ -1,4 +1,4 @@
-"""Cuts a run again where the provider, which is known only now, has no entry for a call."""
+"""Splits a run again where the provider, which is known only now, has no entry for a call."""
 
 import logging
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def lower(lowering: Lowering, jaxpr: Jaxpr, ends_at: str) -> Sequence[Any]:
     def joins(equation: JaxprEqn) -> bool:
         application = application_of(equation)
         if is_partitioned(application, lowering):
-            obstacle: str | None = "it spans devices, outside `shard_map`"
+            obstacle: str | None = "it runs on several devices, outside `shard_map`"
         else:
             obstacle = providers.choose(application.call, platform).stands_alone(application.call)
         if obstacle:
@@ -32,7 +32,7 @@ def lower(lowering: Lowering, jaxpr: Jaxpr, ends_at: str) -> Sequence[Any]:
 
     items, outputs = find_runs(jaxpr.eqns, jaxpr.outvars, joins)
 
-    def cut(*arrays: jax.Array) -> list[jax.Array]:
+    def in_parts(*arrays: jax.Array) -> list[jax.Array]:
         known: dict[Any, jax.Array] = dict(zip(jaxpr.invars, arrays, strict=True))
         for item in items:
             if isinstance(item, Run):
@@ -45,4 +45,4 @@ def lower(lowering: Lowering, jaxpr: Jaxpr, ends_at: str) -> Sequence[Any]:
                 known.update(zip(item.outvars, results, strict=True))
         return [known[var] for var in outputs]
 
-    return lowering.lower(cut)
+    return lowering.lower(in_parts)

@@ -7,14 +7,14 @@ import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from infiniops_jax.fusion.steps import Program, Step, Value
+from infiniops_jax.fusion.steps import RunPlan, RunStep, Value
 
 _ALIGNMENT = 256
 
 
 @dataclass(eq=False)
 class Place:
-    """Holds one value after another, each written over the one before."""
+    """A buffer that holds one value after another, each written over the one before."""
 
     values: list[Value]
     is_input: bool = False
@@ -28,21 +28,21 @@ class Place:
 
 
 class Memory(NamedTuple):
+    """The memory layout of a run: each value's buffer, and the size of the scratch result."""
+
     places: dict[Value, Place]
     scratch_bytes: int
 
 
-def lay_out(program: Program) -> Memory:
+def lay_out(plan: RunPlan) -> Memory:
     # Steps that may fold count as one kernel, so that none of their buffers is reused among them.
     kernels = dict(
-        zip(
-            program.steps, itertools.accumulate((not s.folds for s in program.steps), initial=0), strict=False
-        )
+        zip(plan.steps, itertools.accumulate((not s.folds for s in plan.steps), initial=0), strict=False)
     )
-    places = {value: Place([value], is_input=True) for value in program.inputs}
+    places = {value: Place([value], is_input=True) for value in plan.inputs}
     origins = dict(places)  # The input, if any, of which a value is a later state.
 
-    def is_free(place: Place, step: Step) -> bool:
+    def is_free(place: Place, step: RunStep) -> bool:
         """Whether the step may write over what the place holds."""
         held = place.values[-1]
         if held.leaves:
@@ -52,7 +52,7 @@ def lay_out(program: Program) -> Memory:
             return not held.readers or kernels[held.readers[-1]] < kernels[step]
         return held.readers[-1] is step and held.readers.count(step) == 1
 
-    for step in program.steps:
+    for step in plan.steps:
         for value in step.results:
             old = step.replaces.get(value)
             options = [origins.get(old.value), places[old.value]] if old and old.is_whole else []

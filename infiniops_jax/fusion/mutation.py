@@ -22,7 +22,7 @@ from infiniops_jax.fusion.objects import (
 
 
 class Watch:
-    """A context for the call. It leaves none of the call's tracers in an object that was there before.
+    """A context manager round the traced call. It leaves none of the call's tracers in older objects.
 
     Args:
         roots: The function and its arguments. Its closure and the globals that it names are watched too.

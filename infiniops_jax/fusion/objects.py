@@ -84,7 +84,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class Change:
-    """What happened to an object's attributes, or to its items. The new values are kept apart."""
+    """A change to an object's attributes, or to its items. The new values are kept apart."""
 
     target: Any
     kind: Kind

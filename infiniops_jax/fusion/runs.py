@@ -22,7 +22,7 @@ _MOST_REPEATED_VIEWS = 16
 
 @dataclass(eq=False)
 class Run:
-    """Operators, and the views that they read. Its outputs are operators' results, and never views."""
+    """A sequence of operators, with the views that they read. Its outputs are operators' results only."""
 
     equations: list[JaxprEqn] = field(default_factory=list)
     inputs: dict[Var, Atom] = field(default_factory=dict)  # What each is outside.
@@ -87,6 +87,8 @@ def find_runs(
 
 
 class _Finder:
+    """The state of `find_runs`: the items so far, the open run, and the views that are yet to be made."""
+
     def __init__(self) -> None:
         self.items: list[JaxprEqn | Run] = []
         self.same_as: dict[Var, Atom] = {}

@@ -19,19 +19,21 @@ class Value:
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    readers: list["Step"] = field(default_factory=list)  # In order, once for each operand.
+    readers: list["RunStep"] = field(default_factory=list)  # In order, once for each operand.
     leaves: bool = False  # Whether it is an output of the run.
 
     @property
-    def whole(self) -> "Operand":
-        return Operand(self, View.dense(self.shape))
+    def whole(self) -> "ValueView":
+        return ValueView(self, View.dense(self.shape))
 
     @property
     def bytes(self) -> int:
         return self.whole.view.size * self.dtype.itemsize
 
 
-class Operand(NamedTuple):
+class ValueView(NamedTuple):
+    """An operand of a step: a strided view of a value."""
+
     value: Value
     view: View
 
@@ -41,36 +43,40 @@ class Operand(NamedTuple):
 
 
 @dataclass(eq=False)
-class Step:
+class RunStep:
+    """One operator call within a run."""
+
     operator: str
     attributes: dict[str, Any]
-    arguments: dict[str, Operand]
+    arguments: dict[str, ValueView]
     results: list[Value]  # As its own custom call has them, the workspace included.
-    replaces: dict[Value, Operand] = field(default_factory=dict)  # For each written operand's result.
+    replaces: dict[Value, ValueView] = field(default_factory=dict)  # For each written operand's result.
     folds: bool = False  # Whether it may share a kernel with the next.
 
 
-class Program(NamedTuple):
+class RunPlan(NamedTuple):
+    """A run as a list of steps, with the values that enter and leave it."""
+
     inputs: list[Value]
-    steps: list[Step]
+    steps: list[RunStep]
     outputs: list[Value]
 
 
-def list_steps(provider: NativeProvider, jaxpr: Jaxpr) -> Program:
-    steps: list[Step] = []
+def list_steps(provider: NativeProvider, jaxpr: Jaxpr) -> RunPlan:
+    steps: list[RunStep] = []
 
-    def add(step: Step) -> None:
+    def add(step: RunStep) -> None:
         steps.append(step)
         for operand in step.arguments.values():
             operand.value.readers.append(step)
 
-    def copied(operand: Operand) -> Operand:
+    def copied(operand: ValueView) -> ValueView:
         copy = Value(operand.view.shape, operand.value.dtype)
-        add(Step("copy", {"present": np.int64(0b11)}, {"src": operand, "out": copy.whole}, [copy]))
+        add(RunStep("copy", {"present": np.int64(0b11)}, {"src": operand, "out": copy.whole}, [copy]))
         copy.readers.clear()
         return copy.whole
 
-    def apply(equation: JaxprEqn, operands: list[Operand]) -> list[Any]:
+    def apply(equation: JaxprEqn, operands: list[ValueView]) -> list[Any]:
         if is_view(equation):
             (operand,) = operands
             if None in apply_view(equation, operand.view):
@@ -88,7 +94,7 @@ def list_steps(provider: NativeProvider, jaxpr: Jaxpr) -> Program:
             zip(results[len(call.outputs) :], (arguments[name] for name in call.written), strict=True)
         )
         workspace = [Value((size,), np.dtype("uint8"))] if (size := provider.workspace_bytes(call)) else []
-        add(Step(call.operator, attributes_of(call), arguments, results + workspace, replaces))
+        add(RunStep(call.operator, attributes_of(call), arguments, results + workspace, replaces))
         return [result.whole for result in results]
 
     types: list[Any] = [var.aval for var in jaxpr.invars]
@@ -97,10 +103,10 @@ def list_steps(provider: NativeProvider, jaxpr: Jaxpr) -> Program:
     for value in outputs:
         value.leaves = True
     _mark_folds(steps)
-    return Program(inputs, steps, outputs)
+    return RunPlan(inputs, steps, outputs)
 
 
-def _has_rows(operand: Operand, alignment: int) -> bool:
+def _has_rows(operand: ValueView, alignment: int) -> bool:
     """Whether its last axis is contiguous, and each row starts on a multiple of so many bytes."""
     view, item_bytes = operand.view, operand.value.dtype.itemsize
     steps = [stride for size, stride in zip(view.shape[:-1], view.strides, strict=False) if size > 1]
@@ -108,7 +114,7 @@ def _has_rows(operand: Operand, alignment: int) -> bool:
     return operand.is_whole or (view.strides[-1:] in ((), (1,)) and is_aligned)
 
 
-def _has_pages(application: Any, name: str, operand: Operand) -> bool:
+def _has_pages(application: Any, name: str, operand: ValueView) -> bool:
     """For a cache, whether all its slots are evenly spaced."""
     shape, strides = operand.view.shape, operand.view.strides
     is_cache = (
@@ -117,28 +123,30 @@ def _has_pages(application: Any, name: str, operand: Operand) -> bool:
     return not is_cache or strides[-4] == shape[-3] * strides[-3]
 
 
-def _mark_folds(steps: Sequence[Step]) -> None:
+def _mark_folds(steps: Sequence[RunStep]) -> None:
     """Finds the neighbours that `csrc/folds/` has. The provider may still run them apart."""
 
-    def feeds(index: int, operators: Sequence[str], test: Callable[[list[Value]], bool]) -> bool:
+    def mark(index: int, operators: Sequence[str], test: Callable[[list[Value]], bool]) -> bool:
         if index >= 0 and steps[index].operator in operators and test(steps[index].results):
             steps[index].folds = True
             return True
         return False
 
-    def only_for(reader: Step, *names: str) -> Callable[[list[Value]], bool]:
+    def first_is(value: Value) -> Callable[[list[Value]], bool]:
+        return lambda values: values[0] is value
+
+    def only_for(reader: RunStep, *names: str) -> Callable[[list[Value]], bool]:
         read = [reader.arguments[name].value for name in names if name in reader.arguments]
         return lambda values: all(v in read and v.readers == [reader] and not v.leaves for v in values)
 
     for index, step in enumerate(steps):
         if step.operator == "gemm":
-            activations = step.arguments["a"].value
-            feeds(index - 1, ("rms_norm", "fused_add_rms_norm"), lambda values: values[0] is activations)  # noqa: B023
+            mark(index - 1, ("rms_norm", "fused_add_rms_norm"), first_is(step.arguments["a"].value))
         elif step.operator == "silu_and_mul":
-            feeds(index - 1, ("gemm",), only_for(step, "input"))
-        elif step.operator == "flash_attn_with_kvcache" and feeds(
+            mark(index - 1, ("gemm",), only_for(step, "input"))
+        elif step.operator == "flash_attn_with_kvcache" and mark(
             index - 1, ("rotary_embedding",), only_for(step, "q", "k")
         ):
             to_rotary = only_for(steps[index - 1], "query", "key")
-            if feeds(index - 2, ("rms_norm",), to_rotary):
-                feeds(index - 3, ("rms_norm",), to_rotary)
+            if mark(index - 2, ("rms_norm",), to_rotary):
+                mark(index - 3, ("rms_norm",), to_rotary)

@@ -16,7 +16,7 @@ from infiniops_jax.fusion.jaxprs import Atom, opened
 
 @dataclass(eq=False)
 class Structure:
-    """There is one for all jaxprs that differ only in their callbacks and their rules for transformations."""
+    """A cache key for all jaxprs that differ only in their callbacks and their transformation rules."""
 
     has_callbacks: bool
 
@@ -34,6 +34,8 @@ def structure_of(jaxpr: Jaxpr | ClosedJaxpr) -> Structure:
 
 
 class _Describer:
+    """A builder of the hashable description of one jaxpr."""
+
     def __init__(self) -> None:
         self.has_callbacks = False
         self._numbers: dict[Var, int] = {}
@@ -85,6 +87,8 @@ def _array(value: Any) -> Hashable:
 
 
 class _Identity:
+    """A wrapper that compares and hashes its value by identity."""
+
     def __init__(self, value: Any) -> None:
         self.value = value
 

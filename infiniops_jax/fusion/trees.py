@@ -9,22 +9,22 @@ import jax
 from infiniops_jax.fusion import nnx
 
 # Makes one node, from the arrays and the nodes that were made before it.
-_Step: TypeAlias = Callable[[Sequence[Any], list[Any]], Any]
+_NodeMaker: TypeAlias = Callable[[Sequence[Any], list[Any]], Any]
 
 
-class Template(list[_Step]):
-    """Trees without their arrays, which may be tracers and so must not be kept."""
+class TreeTemplate(list[_NodeMaker]):
+    """A recipe for pytrees without their arrays, which may be tracers and so must not be kept."""
 
     def fill(self, arrays: Sequence[Any]) -> list[Any]:
         """A new node for each of `Flattener.nodes`."""
         nodes: list[Any] = []
-        for step in self:
-            nodes.append(step(arrays, nodes))
+        for maker in self:
+            nodes.append(maker(arrays, nodes))
         return nodes
 
 
 class Flattener:
-    """Unlike `jax.tree.flatten`, it keeps a node that occurs twice as one, and keeps a dict's order.
+    """A pytree flattener. Unlike `jax.tree.flatten`, it keeps a repeated node as one, and a dict's order.
 
     Args:
         stand_ins: By a node's `id`, what takes its place. Such a node is not looked into.
@@ -34,7 +34,7 @@ class Flattener:
         self.nodes: list[Any] = []
         self.arrays: list[jax.Array] = []
         self.other_leaves: list[Any] = []
-        self.template = Template()
+        self.template = TreeTemplate()
         self._stand_ins = stand_ins
         self._indices: dict[int, int] = {}
 
@@ -60,9 +60,9 @@ class Flattener:
         self.other_leaves.append(node)
         return self._append(node, partial(_constant, node))
 
-    def _append(self, node: Any, step: _Step) -> int:
+    def _append(self, node: Any, maker: _NodeMaker) -> int:
         self.nodes.append(node)
-        self.template.append(step)
+        self.template.append(maker)
         return self._indices.setdefault(id(node), len(self.nodes) - 1)
 
 

@@ -16,7 +16,7 @@ MAX_RANK = 8  # `kMaxOperandRank`.
 
 @dataclass(frozen=True)
 class View:
-    """Some elements of a dense array. The strides and the offset count elements."""
+    """A strided view of a dense array. The strides and the offset count elements."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]

@@ -17,13 +17,15 @@ _INT32 = np.iinfo(np.int32)
 
 
 class Indices(NamedTuple):
+    """An index argument: its device array, and its values on the host where they are known."""
+
     array: jax.Array  # int32. Values beyond it are clamped, so they stay out of range.
     values: np.ndarray | None  # If they can be known without stalling a traced function.
 
 
 @dataclass(frozen=True)
 class Checks:
-    """Each method raises an error that names the operator, the argument, the need and what came."""
+    """One operator's argument checks. An error names the operator, the argument, the need and what came."""
 
     operator: str
 

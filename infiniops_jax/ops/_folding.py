@@ -13,7 +13,7 @@ from infiniops_jax.ops._indexing import MAX_INDEX, in_range
 
 @dataclass(frozen=True)
 class Pool:
-    """The members' tables or caches, end to end along the axis that indices pick from."""
+    """The tables or caches of a `vmap`'s members, joined along the axis that indices pick from."""
 
     operands: dict[str, Any]  # Those that changed.
     items: int  # How many rows or pages a member has, in one layer.

@@ -1,4 +1,4 @@
-"""How `flash_attn_with_kvcache` is batched, and cut over devices."""
+"""How `flash_attn_with_kvcache` is batched, and sharded over devices."""
 
 from typing import Any
 

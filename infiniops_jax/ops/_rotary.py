@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 
 
-def turn_pairs(heads: jax.Array, cos: jax.Array, sin: jax.Array, is_neox: bool, start: int = 0) -> jax.Array:
-    """Turn one pair of channels for each float32 angle, from channel `start` on, and round once."""
+def rotate_pairs(
+    heads: jax.Array, cos: jax.Array, sin: jax.Array, is_neox: bool, start: int = 0
+) -> jax.Array:
+    """Rotate one pair of channels for each float32 angle, from channel `start` on, and round once."""
     middle, end = start + cos.shape[-1], start + 2 * cos.shape[-1]
     at_x, at_y = (
         (slice(start, middle), slice(middle, end))

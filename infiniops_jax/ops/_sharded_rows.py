@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 @dataclass(frozen=True)
 class ShardedRows:
-    """Every device runs the whole call, and each index counts on the device that has its row."""
+    """Indices into an array that is sharded by rows. Each result comes from the device with its row."""
 
     indices: jax.Array  # Into the whole array.
     rows: int  # On one device.

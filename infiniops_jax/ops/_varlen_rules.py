@@ -1,4 +1,4 @@
-"""How `flash_attn_varlen_func` is batched, and cut over devices."""
+"""How `flash_attn_varlen_func` is batched, and sharded over devices."""
 
 from typing import Any
 

@@ -11,7 +11,7 @@ from infiniops_jax.ops import _kvcache_rules as rules
 from infiniops_jax.ops._attend import attend, layer_is_bad, locate, used_keys
 from infiniops_jax.ops._checks import Checks, Indices, like
 from infiniops_jax.ops._indexing import in_range, put_or_drop, take_or_nan
-from infiniops_jax.ops._rotary import turn_pairs
+from infiniops_jax.ops._rotary import rotate_pairs
 
 _PADDING = -1
 _MAX_SPLITS = 128
@@ -56,7 +56,7 @@ def flash_attn_with_kvcache(
         v_cache: As `k_cache`.
         k: `[batch, new_tokens, kv_heads, head_size]`, stored from `cache_seqlens` on, then attended to.
         v: As `k`.
-        rotary_cos: `[positions, R / 2]`, in the dtype of `q`. Turns the first `R` channels of new key
+        rotary_cos: `[positions, R / 2]`, in the dtype of `q`. Rotates the first `R` channels of new key
             `t` by position `cache_seqlens + t`, and query `i` by `cache_seqlens + i`; but with no
             window and no causal mask, every query by `cache_seqlens`.
         rotary_sin: As `rotary_cos`.
@@ -73,7 +73,7 @@ def flash_attn_with_kvcache(
         rotary_interleaved: Pair `i` is channels `(2 * i, 2 * i + 1)` if true, else `(i, i + R / 2)`.
             Llama and Qwen3 weights in transformers' layout need `False`.
         alibi_slopes: float32 `[heads]` or `[batch, heads]`. Key `j` then loses `slope * abs(p - j)`.
-        num_splits: On a GPU, at most how many blocks share a sequence's keys, on average. 0 chooses.
+        num_splits: On a GPU, at most how many split-KV parts a sequence has, on average. 0 chooses.
             With 1, a row's bits do not depend on the batch. It changes rounding only.
         return_softmax_lse: Also return the log-sum-exp of each row of scores.
         layer: Says that the caches have a leading layer axis, and picks one. It may be traced.
@@ -114,7 +114,7 @@ def flash_attn_with_kvcache(
         if pads and pads.values is not None:
             _check_pads(check, pads.values[live], known[live])
         if cos is not None and live.any():
-            needed = known.max() + _rotary_span(queries, new_tokens, **options)
+            needed = known.max() + _rotary_positions(queries, new_tokens, **options)
             check.require(
                 needed <= cos.shape[0],
                 f"`rotary_cos` must have {needed} rows for `cache_seqlens`, got {cos.shape[0]}",
@@ -216,7 +216,7 @@ def _check_pads(check: Checks, pads: np.ndarray, lengths: np.ndarray) -> None:
         check.require(False, f"`cache_leftpad` must be from 0 to its row's length of {length}, got {pad}")
 
 
-def _rotary_span(queries: int, new_tokens: int, **options: Any) -> int:
+def _rotary_positions(queries: int, new_tokens: int, **options: Any) -> int:
     """How many positions, from a sequence's length on, the rotary tables must have."""
     return max(new_tokens, queries if attention.is_local(**options) else 1)
 
@@ -258,7 +258,7 @@ def _definition(
     if k is not None and v is not None:
         positions = lengths[:, None] + jnp.arange(new_tokens)
         if rotary_cos is not None and rotary_sin is not None:
-            fits &= lengths <= len(rotary_cos) - _rotary_span(queries, new_tokens, **scoring)
+            fits &= lengths <= len(rotary_cos) - _rotary_positions(queries, new_tokens, **scoring)
             query_positions = lengths[:, None] + jnp.arange(queries) * attention.is_local(**scoring)
             q, k = (
                 _rotate(x, jnp.where(fits[:, None], at, 0), rotary_cos, rotary_sin, rotary_interleaved)
@@ -289,7 +289,7 @@ def _rotate(
     heads: jax.Array, positions: jax.Array, cos: jax.Array, sin: jax.Array, interleaved: bool
 ) -> jax.Array:
     cos, sin = (take_or_nan(table, positions[..., None]).astype(jnp.float32) for table in (cos, sin))
-    return turn_pairs(heads, cos, sin, is_neox=not interleaved)
+    return rotate_pairs(heads, cos, sin, is_neox=not interleaved)
 
 
 _OPERATOR = Operator(

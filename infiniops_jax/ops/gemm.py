@@ -56,8 +56,8 @@ def gemm(
     check.require(a.ndim > trans_a, f"`a` must be {need}, got {list(a.shape)}")
     outer: tuple[int | str, ...] = () if layer is None else ("layers",)
     outer += a.shape[:-2] if b.ndim > len(outer) + 2 else ()
-    depth = a.shape[-2 if trans_a else -1]
-    check.shape("b", b, (*outer, "N", depth) if trans_b else (*outer, depth, "N"))
+    k = a.shape[-2 if trans_a else -1]
+    check.shape("b", b, (*outer, "N", k) if trans_b else (*outer, k, "N"))
     dtype = jnp.dtype(a.dtype if preferred_element_type is None else preferred_element_type)
     check.require(
         dtype in (a.dtype, jnp.float32),
@@ -98,7 +98,7 @@ def _definition(
 ) -> list[jax.Array]:
     if layer is not None:
         known = in_range(layer, len(b))
-        # A bad layer spoils the result and not the weights, which saves a pass over them.
+        # A bad layer puts NaN in the result and not in the weights, which saves a pass over them.
         b = (
             jax.lax.dynamic_index_in_dim(b, layer, 0, False, allow_negative_indices=False)
             if len(b)
@@ -125,17 +125,17 @@ def _axes(a: Any, b: Any, layer: Any, trans_a: bool, trans_b: bool, **_: Any) ->
     rows = row_axes(a.ndim - 1)
     batch = rows[: b.ndim - 2 - (layer is not None)]
     names = {
-        "b": (*batch, "columns", "depth") if trans_b else (*batch, "depth", "columns"),
-        "a": (*rows[:-1], "depth", rows[-1]) if trans_a else (*rows, "depth"),
+        "b": (*batch, "columns", "K") if trans_b else (*batch, "K", "columns"),
+        "a": (*rows[:-1], "K", rows[-1]) if trans_a else (*rows, "K"),
         "c": (*rows, "columns"),
     }
     return Axes(names, [(*rows, "columns")])
 
 
 def _on_shard(shard: Application, split: Split) -> list[jax.Array]:
-    if "depth" not in split:
+    if "K" not in split:
         return shard.bind()
-    y = jax.lax.psum(shard.bind(c=None, dtype="float32")[0], split["depth"])
+    y = jax.lax.psum(shard.bind(c=None, dtype="float32")[0], split["K"])
     if shard["c"] is not None and shard["beta"]:
         y += shard["beta"] * shard["c"].astype(y.dtype)
     return [y.astype(shard["dtype"])]

@@ -7,7 +7,7 @@ from infiniops_jax._primitive import Axes, Batch, Example, NoneForRefs, Operand,
 from infiniops_jax.ops._checks import Checks
 from infiniops_jax.ops._folding import Pool
 from infiniops_jax.ops._indexing import in_range, take_or_nan
-from infiniops_jax.ops._rotary import turn_pairs
+from infiniops_jax.ops._rotary import rotate_pairs
 
 
 def rotary_embedding(
@@ -112,7 +112,7 @@ def _definition(
 
     def rotate(array: jax.Array) -> jax.Array:
         count = array.shape[-2] if array.ndim > positions.ndim + 1 else array.shape[-1] // head_size
-        heads = turn_pairs(
+        heads = rotate_pairs(
             array.reshape(*positions.shape, count, head_size), cos, sin, is_neox, rope_dim_offset
         )
         return jnp.where(known, heads, jnp.nan).reshape(array.shape)

@@ -46,7 +46,7 @@ def sample(
         key: One key a row, or one key, which is split into those. Typed keys or raw uint32 data.
         temperature: Divides the logits. 0 is `argmax`.
         top_k: Keeps exactly this many tokens. 0 is off, and 1 is `argmax`.
-        top_p: Keeps the fewest tokens that have this share of the remaining mass. 1 is off.
+        top_p: Keeps the fewest tokens that have this fraction of the remaining mass. 1 is off.
         implementation: Who runs it. `None` picks the best one for the device.
 
     Returns:

@@ -3,7 +3,7 @@
 import logging
 import warnings
 
-from infiniops_jax.providers.base import Call, Provider
+from infiniops_jax.providers.base import OperatorCall, Provider
 from infiniops_jax.providers.cpu import CpuProvider
 from infiniops_jax.providers.cuda import CudaProvider
 from infiniops_jax.providers.flash_attn import FlashAttnProvider
@@ -19,7 +19,7 @@ _warned: set[str] = set()
 
 
 class FallbackWarning(UserWarning):
-    """`implementation=None` had to use plain `jax.numpy` on a platform that has native kernels."""
+    """The warning that `implementation=None` fell back to `jax.numpy` on a platform with native kernels."""
 
 
 def check_name(operator: str, implementation: object) -> None:
@@ -30,7 +30,7 @@ def check_name(operator: str, implementation: object) -> None:
         )
 
 
-def check_call(implementation: str, call: Call) -> None:
+def check_call(implementation: str, call: OperatorCall) -> None:
     """What can be known before the platform is."""
     provider = PROVIDERS[implementation]
     if reason := provider.refuses(call):
@@ -44,7 +44,7 @@ def page_multiple(implementation: str | None) -> int:
     return PROVIDERS[implementation].page_multiple if implementation else 1
 
 
-def choose(call: Call, platform: str | None) -> Provider:
+def choose(call: OperatorCall, platform: str | None) -> Provider:
     """The named provider, or an error; for `None`, the platform's own, or `xla` with a warning."""
     provider = PROVIDERS[call.implementation] if call.implementation else NATIVE_TO.get(platform, XLA)
     if isinstance(provider, NativeProvider):
@@ -62,11 +62,11 @@ def choose(call: Call, platform: str | None) -> Provider:
     return provider
 
 
-def _cannot_run(provider: Provider, call: Call, reason: str) -> RuntimeError:
+def _cannot_run(provider: Provider, call: OperatorCall, reason: str) -> RuntimeError:
     return RuntimeError(f"{call.operator}: the {provider.name} provider cannot run this call: {reason}")
 
 
-def _obstacle(provider: Provider, call: Call, platform: str | None) -> str | None:
+def _obstacle(provider: Provider, call: OperatorCall, platform: str | None) -> str | None:
     if provider.missing:
         return provider.missing
     if provider.platform not in (None, platform):

@@ -8,8 +8,8 @@ import jax
 
 
 @dataclass(frozen=True)
-class Call:
-    """One use of an operator."""
+class OperatorCall:
+    """One call of an operator, as a provider sees it."""
 
     operator: str
     implementation: str | None
@@ -39,19 +39,19 @@ class Provider:
     def has(self, operator: str) -> bool:
         return True
 
-    def refuses(self, call: Call) -> str | None:
+    def refuses(self, call: OperatorCall) -> str | None:
         """Why it can run this call on no machine. If it is named, that is an error at trace time."""
         return None
 
-    def declines(self, call: Call) -> str | None:
+    def declines(self, call: OperatorCall) -> str | None:
         """Why it cannot run this call, if so."""
         return None
 
-    def stands_alone(self, call: Call) -> str | None:
+    def stands_alone(self, call: OperatorCall) -> str | None:
         """Why this call, which it takes, cannot be part of a run's custom call."""
         return f"the {self.name} provider has no runs"
 
-    def run(self, call: Call) -> Sequence[jax.Array]:
+    def run(self, call: OperatorCall) -> Sequence[jax.Array]:
         """Trace the call. A provider may use any JAX operation."""
         return call.run_definition()
 

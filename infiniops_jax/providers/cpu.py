@@ -8,6 +8,8 @@ from infiniops_jax.providers.native import NativeProvider, import_extension, ins
 
 
 class CpuProvider(NativeProvider):
+    """The `cpu` provider. It loads the module for this machine's best instruction set."""
+
     name = "cpu"
     platform = "cpu"
 

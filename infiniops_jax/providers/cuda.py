@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from infiniops_jax.providers.base import Call
+from infiniops_jax.providers.base import OperatorCall
 from infiniops_jax.providers.native import NativeProvider, import_extension, install_command, is_built
 
 _OLDEST_GPU = 80
@@ -38,6 +38,8 @@ def covers(architecture: str, capability: int, compiles_ptx: bool = True) -> boo
 
 
 class CudaProvider(NativeProvider):
+    """The `cuda` provider. It leaves some matrix products to XLA's dot: see `stands_alone`."""
+
     name = "cuda"
     platform = "cuda"
 
@@ -80,8 +82,8 @@ class CudaProvider(NativeProvider):
                 )
         return None
 
-    def declines(self, call: Call) -> str | None:
-        if problem := self.wrong_build():  # One command mends it, so there is no falling back.
+    def declines(self, call: OperatorCall) -> str | None:
+        if problem := self.wrong_build():  # One command fixes it, so there is no falling back.
             raise RuntimeError(f"{call.operator}: {problem}")
         if (best := max(self._capabilities(), default=_OLDEST_GPU)) < _OLDEST_GPU:
             return f"its kernels need sm_{_OLDEST_GPU} or later, and this GPU is sm_{best}"
@@ -93,12 +95,12 @@ class CudaProvider(NativeProvider):
                 return f"its head sizes are multiples of {PACKET}, got {q.shape[-1]}"
         return super().declines(call)
 
-    def run(self, call: Call) -> Sequence[jax.Array]:
+    def run(self, call: OperatorCall) -> Sequence[jax.Array]:
         if self.stands_alone(call):
             return call.run_definition()  # XLA's dot, which is cuBLAS.
         return super().run(call)
 
-    def stands_alone(self, call: Call) -> str | None:
+    def stands_alone(self, call: OperatorCall) -> str | None:
         if call.operator != "gemm":
             return None
         a, b, layer = (call.operands[name] for name in ("a", "b", "layer"))
@@ -107,18 +109,18 @@ class CudaProvider(NativeProvider):
             "float32": a.dtype == jnp.float32,
             "`trans_a`": call.options["trans_a"],
             "a batch of weights": b.ndim > (2 if layer is None else 3),
-            f"a depth that is no multiple of {PACKET}": a.shape[-1] % PACKET,
+            f"a K that is not a multiple of {PACKET}": a.shape[-1] % PACKET,
             f"over {most_rows} rows": math.prod(a.shape[:-1]) > most_rows,
         }
         return next((f"with {case}, it is XLA's dot" for case, holds in for_xla.items() if holds), None)
 
-    def alignment(self, call: Call, operand: str) -> int:
+    def alignment(self, call: OperatorCall, operand: str) -> int:
         if call.operator == "gemm":
             return _PACKET_BYTES if operand == "a" or (operand == "b" and call.options["trans_b"]) else 1
         is_heads = call.operator.startswith("flash_attn") and operand in ("q", "k", "v", "k_cache", "v_cache")
         return _PACKET_BYTES if is_heads else 1
 
-    def workspace_bytes(self, call: Call) -> int:
+    def workspace_bytes(self, call: OperatorCall) -> int:
         if call.operator == "argmax":
             *rows, length = call.operands["input"].shape
             return self.module.argmax_workspace_bytes(math.prod(rows), length)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from infiniops_jax.providers.base import Call
+from infiniops_jax.providers.base import OperatorCall
 from infiniops_jax.providers.cuda import PACKET, gpus
 from infiniops_jax.providers.linked.errors import LinkError, StaleBuildError
 from infiniops_jax.providers.linked.symbols import demangle
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 METADATA = Path(__file__).with_name("linked") / "flash_attn.yaml"
 _MODULE = "_flash_attn"
 _VARLEN, _KVCACHE = "flash_attn_varlen_func", "flash_attn_with_kvcache"
-_ROTARY_PAIRS = 8  # It turns 16 channels at a time.
+_ROTARY_PAIRS = 8  # It rotates 16 channels at a time.
 _MOST_BLOCKS = 65535  # Sequences and heads are the second and third axes of its grid.
 
 
@@ -35,6 +35,8 @@ def _build_command() -> str:
 
 
 class FlashAttnProvider(NativeProvider):
+    """The `flash_attn` provider. It links to the installed library when a call first needs it."""
+
     name = "flash_attn"
     platform = "cuda"
     page_multiple = 256
@@ -74,7 +76,7 @@ class FlashAttnProvider(NativeProvider):
             return str(error)
         return None
 
-    def refuses(self, call: Call) -> str | None:
+    def refuses(self, call: OperatorCall) -> str | None:
         if not self.has(call.operator):
             return f"it has only {_VARLEN} and {_KVCACHE}"
         q, table, cos = (call.operands.get(name) for name in ("q", "block_table", "rotary_cos"))
@@ -91,10 +93,10 @@ class FlashAttnProvider(NativeProvider):
         if cos is not None and cos.shape[1] % _ROTARY_PAIRS:
             return f"`rotary_cos` must have a multiple of {_ROTARY_PAIRS} columns for it, got {cos.shape[1]}"
         if cos is not None and call.operands["k"].shape[1] == 0:
-            return "it turns queries only beside new keys, and `k` has none"
+            return "it rotates queries only together with new keys, and `k` has none"
         return None
 
-    def declines(self, call: Call) -> str | None:
+    def declines(self, call: OperatorCall) -> str | None:
         """Sizes are judged only here, once sharding and `vmap` have changed them."""
         if reason := self.refuses(call) or self._resolution.problems.get(call.operator):
             return reason
@@ -129,7 +131,7 @@ class FlashAttnProvider(NativeProvider):
             function.link(ctypes.cast(library[symbol], ctypes.c_void_p).value)
         self.register(module, "CUDA")
 
-    def run(self, call: Call) -> Sequence[jax.Array]:
+    def run(self, call: OperatorCall) -> Sequence[jax.Array]:
         scale = call.options["softmax_scale"]
         if scale <= 0:  # The library would scale its mask of -inf, and skip the softcap. `q` takes the sign.
             factor, scale = (-1, -scale) if scale else (0, 1.0)
@@ -153,7 +155,7 @@ class FlashAttnProvider(NativeProvider):
         return facts
 
 
-def _sequences(call: Call) -> int:
+def _sequences(call: OperatorCall) -> int:
     """How many the library gets. With one query a sequence, that may be one for each row of `q`."""
     if call.operator == _KVCACHE or (
         call.options["max_seqlen_q"] == 1 and call.operands["alibi_slopes"] is None

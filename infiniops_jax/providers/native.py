@@ -11,7 +11,7 @@ import jax
 import jaxlib.version
 import numpy as np
 
-from infiniops_jax.providers.base import Call, Provider
+from infiniops_jax.providers.base import OperatorCall, Provider
 
 # The types that `Binder::Option` reads.
 _ATTRIBUTE_TYPES = {bool: np.bool_, int: np.int64, float: np.float32}
@@ -37,7 +37,7 @@ def _baseline() -> Any:
 
 
 def require_operator(operator: str) -> None:
-    """Raise if `INFINIOPS_OPS` left it out. One command mends that, so nothing falls back."""
+    """Raise if `INFINIOPS_OPS` left it out. One command fixes that, so nothing falls back."""
     if operator in _baseline().pruned:
         built = list(_baseline().handlers)
         wanted = ",".join(sorted([*built, operator]))
@@ -69,7 +69,7 @@ def _release(version: str) -> list[int]:
     return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
 
-def attributes_of(call: Call) -> dict[str, Any]:
+def attributes_of(call: OperatorCall) -> dict[str, Any]:
     present = sum(1 << index for index, array in enumerate(call.operands.values()) if array is not None)
     return {"present": np.int64(present)} | {
         name: _ATTRIBUTE_TYPES[type(value)](value)
@@ -79,7 +79,7 @@ def attributes_of(call: Call) -> dict[str, Any]:
 
 
 class NativeProvider(Provider):
-    """Lowers a call to the custom call `infiniops_<provider>_<operator>`."""
+    """A provider that lowers each call to the custom call `infiniops_<provider>_<operator>`."""
 
     module: Any = None
 
@@ -97,23 +97,23 @@ class NativeProvider(Provider):
         if self.module is not None:
             require_operator(operator)
 
-    def workspace_bytes(self, call: Call) -> int:
+    def workspace_bytes(self, call: OperatorCall) -> int:
         return 0
 
-    def alignment(self, call: Call, operand: str) -> int:
+    def alignment(self, call: OperatorCall, operand: str) -> int:
         """What the bytes at which the operand's rows start must be a multiple of."""
         return 1
 
-    def stands_alone(self, call: Call) -> str | None:
+    def stands_alone(self, call: OperatorCall) -> str | None:
         return None if hasattr(self.module, "run_handler") else super().stands_alone(call)
 
-    def declines(self, call: Call) -> str | None:
+    def declines(self, call: OperatorCall) -> str | None:
         arrays = [*call.outputs, *(array for array in call.operands.values() if array is not None)]
         if (rank := max(array.ndim for array in arrays)) > self.module.max_rank:
             return f"its kernels take up to {self.module.max_rank} axes, got {rank}"
         return None
 
-    def run(self, call: Call) -> Sequence[jax.Array]:
+    def run(self, call: OperatorCall) -> Sequence[jax.Array]:
         """Make the call that `csrc/ffi/binder.h` describes."""
         given = {name: array for name, array in call.operands.items() if array is not None}
         aliases = {list(given).index(name): len(call.outputs) + i for i, name in enumerate(call.written)}

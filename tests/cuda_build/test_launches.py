@@ -90,13 +90,13 @@ def test_sample_takes_two_launches_and_has_its_workspace(launches, rng, shape):
 
 
 @pytest.mark.parametrize("rows", [1, 2, 8, 64])
-@pytest.mark.parametrize("depth", [8, 5632, 8192])
-def test_two_of_hopper_s_gemm_blocks_fit_an_sm(launches, rows, depth):
+@pytest.mark.parametrize("k", [8, 5632, 8192])
+def test_two_of_hopper_s_gemm_blocks_fit_an_sm(launches, rows, k):
     @ops.fuse
     def gated(x, weight, implementation):
         return ops.silu_and_mul(ops.gemm(ops.rms_norm(x, None), weight))
 
-    assert 64 * KB < most_shared(launches(H100, gated, ones(rows, depth), ones(depth, 16))) <= 113 * KB
+    assert 64 * KB < most_shared(launches(H100, gated, ones(rows, k), ones(k, 16))) <= 113 * KB
 
 
 def ones(*shape, dtype="bfloat16"):

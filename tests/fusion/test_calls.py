@@ -72,12 +72,12 @@ def test_a_named_provider_still_runs_or_raises(implementation):
 
 
 def test_outside_jit_it_compiles_once_and_never_goes_stale(implementation, arguments, caplog):
-    class Model:
+    class TinyModel:
         @ops.fuse
         def __call__(self, x):
             return mlp(x * self.factor, self.up, self.down)
 
-    model, module = Model(), providers.PROVIDERS[implementation].module
+    model, module = TinyModel(), providers.PROVIDERS[implementation].module
     x, model.up, model.down = arguments
     model.factor = 1
     model(x)
@@ -173,7 +173,7 @@ def test_sharded_operands_outside_shard_map_run_one_by_one(implementation, argum
     with jax.set_mesh(mesh), caplog.at_level(logging.DEBUG, "infiniops_jax"):
         out = jax.jit(ops.fuse(mlp))(jax.device_put(x, jax.P("rows")), *weights)
     assert out.sharding.spec[0] == "rows"
-    assert "fuse: `gemm` has a call of its own: it spans devices" in caplog.text
+    assert "fuse: `gemm` has a call of its own: it runs on several devices" in caplog.text
     assert_close_to_plain(out, mlp(x, *weights), implementation)
 
 

@@ -23,7 +23,7 @@ def both_ways(function, *arguments):
 
 @pytest.mark.parametrize("trans_b", [True, False])
 @pytest.mark.parametrize(
-    ("dtype", "rows", "depth", "half"),
+    ("dtype", "rows", "k", "half"),
     [
         pytest.param("bfloat16", 1, 520, 72, marks=smoke),
         pytest.param("float16", 2, 1096, 200, marks=smoke),
@@ -39,13 +39,13 @@ def both_ways(function, *arguments):
         ("float16", 64, 1024, 5000),
     ],
 )
-def test_norm_gemm_and_gate(implementation, normal, dtype, rows, depth, half, trans_b):
+def test_norm_gemm_and_gate(implementation, normal, dtype, rows, k, half, trans_b):
     def function(x, residual, scale, weight, bias):
         x, residual = ops.fused_add_rms_norm(x, residual, scale, 0.1)
-        return ops.silu_and_mul(ops.gemm(x, weight, bias, depth**-0.5, trans_b=trans_b)), x, residual
+        return ops.silu_and_mul(ops.gemm(x, weight, bias, k**-0.5, trans_b=trans_b)), x, residual
 
-    weight = normal(dtype, 2 * half, depth) if trans_b else normal(dtype, depth, 2 * half)
-    arguments = normal(dtype, rows, depth), normal(dtype, rows, depth), normal(dtype, depth), weight
+    weight = normal(dtype, 2 * half, k) if trans_b else normal(dtype, k, 2 * half)
+    arguments = normal(dtype, rows, k), normal(dtype, rows, k), normal(dtype, k), weight
     fused, plain = both_ways(function, *arguments, normal(dtype, 2 * half))
     assert_close_to_plain(fused, plain, implementation)
     assert_same_bits(fused[2], plain[2])

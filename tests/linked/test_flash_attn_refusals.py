@@ -28,7 +28,7 @@ def trace(case, **changes):
         (KvcacheCase(lengths=(5,), head_size=60), "its head sizes are multiples of 8, got 60"),
         (VarlenCase(lengths=((2, 5),), page_size=256), "its LSE is unreliable with `block_table`"),
         (KvcacheCase(lengths=(5,), new_tokens=1, rotary_pairs=12), "`rotary_cos` must have a multiple of 8"),
-        (KvcacheCase(lengths=(5,), new_tokens=0, rotary_pairs=8), "it turns queries only beside new keys"),
+        (KvcacheCase(lengths=(5,), new_tokens=0, rotary_pairs=8), "it rotates queries only together"),
     ],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )

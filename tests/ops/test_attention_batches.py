@@ -1,4 +1,4 @@
-"""Batches as serving has them, large enough for a GPU to split, reorder and share out their work."""
+"""Batches as serving has them, large enough for a GPU to split, reorder and distribute their work."""
 
 from dataclasses import replace
 

@@ -168,7 +168,7 @@ def test_an_append_across_pages_with_a_bad_one(run_and_check, limits, page):
 
 
 @pytest.mark.parametrize("window_size", [(2**20, -1), (-1, 2**20), (4, -1)])
-def test_under_any_window_queries_turn_by_their_own_positions(run_and_check, window_size):
+def test_under_any_window_queries_rotate_by_their_own_positions(run_and_check, window_size):
     run_and_check(
         KvcacheCase(lengths=(3, 1), queries=9, new_tokens=1, rotary_pairs=8, window_size=window_size)
     )

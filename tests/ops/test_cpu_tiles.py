@@ -16,7 +16,7 @@ EVERY_BIAS = {"window_size": (1500, 1), "softcap": 5.0, "alibi": "per sequence"}
 @pytest.mark.parametrize("trans_b", [False, True])
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
-    ("rows", "width", "depth"),
+    ("rows", "width", "k"),
     [
         # Each tile of the streaming kernel, up to the first band of the blocked one.
         *((rows, 53, 75) for rows in (3, 5, 6, 7, 10, 11)),
@@ -27,8 +27,8 @@ EVERY_BIAS = {"window_size": (1500, 1), "softcap": 5.0, "alibi": "per sequence"}
         (20, 5, 0),
     ],
 )
-def test_gemm(run, normal, rows, width, depth, dtype, trans_b):
-    a, b, c = normal(dtype, rows, depth), normal(dtype, depth, width), normal(dtype, rows, width)
+def test_gemm(run, normal, rows, width, k, dtype, trans_b):
+    a, b, c = normal(dtype, rows, k), normal(dtype, k, width), normal(dtype, rows, width)
     out = run(gemm, a, b.T if trans_b else b, c, trans_b=trans_b, preferred_element_type="float32")
     exact, terms = product(a, b, c)
     assert_rounded(out, exact, "float32", terms)

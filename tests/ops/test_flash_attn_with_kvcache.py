@@ -6,7 +6,7 @@ from support.attention import Sequences
 
 pytestmark = pytest.mark.attention
 
-# The edges of pages and tiles, and one long row that many blocks must share.
+# The edges of pages and tiles, and one long row that must be split over many blocks.
 LENGTHS = [1, 16, 17, 3000, 64, 129, 500]
 
 

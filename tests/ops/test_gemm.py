@@ -13,7 +13,7 @@ def check(out, dtype, a, b, c=None, **factors):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
-    ("rows", "width", "depth"),
+    ("rows", "width", "k"),
     [
         (1, 1, 8),
         (1, 100, 4104),
@@ -28,16 +28,16 @@ def check(out, dtype, a, b, c=None, **factors):
         (2, 3, 0),
     ],
 )
-def test_linear_layer(run, normal, dtype, rows, width, depth):
-    a, weight = normal(dtype, rows, depth), normal(dtype, width, depth)
+def test_linear_layer(run, normal, dtype, rows, width, k):
+    a, weight = normal(dtype, rows, k), normal(dtype, width, k)
     check(run(gemm, a, weight, trans_b=True), dtype, a, weight.T)
 
 
 @pytest.mark.parametrize("trans_b", [False, True])
 @pytest.mark.parametrize(
-    ("rows", "width", "depth"),
+    ("rows", "width", "k"),
     [
-        # Each tile of the one-row kernel, and a depth that is too much for it.
+        # Each tile of the one-row kernel, and a K that is too much for it.
         pytest.param(1, 24, 1032, marks=pytest.mark.smoke),
         (1, 16, 10248),
         (1, 16, 16392),
@@ -62,8 +62,8 @@ def test_linear_layer(run, normal, dtype, rows, width, depth):
         (50, 40_007, 392),
     ],
 )
-def test_a_decode_batch_with_a_bias(run, normal, rows, width, depth, trans_b):
-    a, b, c = normal("bfloat16", rows, depth), normal("bfloat16", depth, width), normal("bfloat16", width)
+def test_a_decode_batch_with_a_bias(run, normal, rows, width, k, trans_b):
+    a, b, c = normal("bfloat16", rows, k), normal("bfloat16", k, width), normal("bfloat16", width)
     check(run(gemm, a, b.T if trans_b else b, c, trans_b=trans_b), "bfloat16", a, b, c)
 
 
@@ -115,9 +115,9 @@ def test_a_batch_of_products(run, normal):
 
 @pytest.mark.parametrize("trans_b", [False, True])
 @pytest.mark.parametrize(
-    ("dtype", "rows", "width", "depth"),
+    ("dtype", "rows", "width", "k"),
     [
-        # The edges of a tile's rows, columns and depth, and more stages than the ring has.
+        # The edges of a tile's rows, columns and K, and more stages than the ring has.
         ("bfloat16", 1, 8, 8),
         pytest.param("bfloat16", 15, 72, 1160, marks=pytest.mark.smoke),
         ("float16", 17, 32, 128),
@@ -127,8 +127,8 @@ def test_a_batch_of_products(run, normal):
         ("float16", 20, 16, 0),
     ],
 )
-def test_a_decode_batch_on_stacked_weights(run, normal, dtype, rows, width, depth, trans_b):
-    a, b, c = normal(dtype, rows, depth), normal(dtype, depth, width), normal(dtype, rows, 1)
+def test_a_decode_batch_on_stacked_weights(run, normal, dtype, rows, width, k, trans_b):
+    a, b, c = normal(dtype, rows, k), normal(dtype, k, width), normal(dtype, rows, 1)
     stacked = np.stack([np.full_like(b, np.nan), b, np.full_like(b, np.nan)])
     stacked = stacked.swapaxes(1, 2) if trans_b else stacked
     out = run(gemm, a, stacked, c, 0.5, 2.0, trans_b=trans_b, layer=np.int32(1))

@@ -23,7 +23,7 @@ def test_matches_reference(run, rng, normal, dtype, is_neox, head_size, width, o
 
 
 @pytest.mark.parametrize(("dtype", "table_dtype"), [("bfloat16", "bfloat16"), ("float32", "float16")])
-def test_flat_heads_in_a_batch_turned_back_with_no_key(run, rng, normal, dtype, table_dtype):
+def test_flat_heads_in_a_batch_rotated_back_with_no_key(run, rng, normal, dtype, table_dtype):
     positions, table, q = (
         rng.integers(30, size=(2, 3)),
         normal(table_dtype, 30, 32),

@@ -110,7 +110,7 @@ def test_large_vocabularies(draw, keys, normal, vocabulary):
 
 
 @native
-def test_a_long_tail_gets_its_share(draw, keys):
+def test_a_long_tail_gets_its_probability(draw, keys):
     """Each of its tokens is a millionth as likely as the head."""
     logits = np.zeros(150_000, "bfloat16")
     logits[70_000] = 14

@@ -15,8 +15,8 @@ ROUNDS = int(os.environ.get("INFINIOPS_TEST_ROUNDS", 1))
 STRIDE = 5
 # For the same reason, a full shrink would take minutes.
 SHRINK_SECONDS = 15
-# The xla provider compiles far more than one custom call, so it runs this share of the examples.
-XLA_SHARE = 0.1
+# The xla provider compiles far more than one custom call, so it runs this fraction of the examples.
+XLA_FRACTION = 0.1
 
 
 @pytest.fixture(params=range(ROUNDS), ids="round{}".format)
@@ -25,7 +25,7 @@ def for_all(request, implementation):
 
     def explore(strategy, examples):
         settings = hypothesis.settings(
-            max_examples=STRIDE * (round(examples * XLA_SHARE) if implementation == "xla" else examples),
+            max_examples=STRIDE * (round(examples * XLA_FRACTION) if implementation == "xla" else examples),
             database=None,
             derandomize=False,  # The seed does that, and differs from round to round.
             deadline=None,

@@ -49,7 +49,7 @@ def assert_close_to_plain(fused, plain, implementation):
     """A tree of results with `fuse`, against one without.
 
     On CPU the kernels are the same, and so are the bits. On a GPU, a fold adds up a norm's squares in
-    another order, and attention may split elsewhere. Each can turn a rounding, which later operators pass
+    another order, and attention may split elsewhere. Each can flip a rounding, which later operators pass
     on. So an array may be off by two units in the last place of its largest value.
     """
     for actual, expected in zip(*map(jax.tree.leaves, jax.device_get((fused, plain))), strict=True):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from support.attention_rows import Scoring
+from support.attention_rows import ScoringOptions
 from support.fp8 import FP8, as_stored
 from support.kvcache import PADDING
 from support.slots import paged_slots
@@ -66,7 +66,7 @@ class AttentionCase:
 
     def _first_seen(self, queries, keys):
         """The keys before this one are left of every query's window."""
-        seen = Scoring(window_size=self.window_size, causal=self.causal).visible(queries, keys).any(0)
+        seen = ScoringOptions(window_size=self.window_size, causal=self.causal).visible(queries, keys).any(0)
         return int(seen.argmax()) if seen.any() else keys
 
     def _page_table(self, rng, firsts, ends, width):

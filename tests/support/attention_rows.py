@@ -9,7 +9,7 @@ from support import FLOAT32_NOISE
 
 
 @dataclass(frozen=True)
-class Scoring:
+class ScoringOptions:
     """The options that both operators share, under their own names."""
 
     softmax_scale: float | None = None

@@ -29,7 +29,7 @@ SCALES = one_of("absent", "per head", "scalar", "per head", "one", "float")
 LAYERS = one_of(None, None, 0, 1, 2)
 PAGE_SIZES = one_of(16, 1, 64, 256) | st.integers(1, 70)
 LEADING_AXES = one_of((1,), (), (3,), (2, 5), (2, 1, 3), (37,), (0,))
-# Whole 16-byte packets, anything short, and the edges of a warp's and a block's share of a row.
+# Whole 16-byte packets, anything short, and the edges of a warp's and a block's part of a row.
 WIDTHS = st.integers(1, 80).map(lambda packets: 8 * packets) | st.integers(1, 70) | near(256, 4096, 8200)
 
 

@@ -10,7 +10,7 @@ def custom_calls(compiled):
     return Counter(re.findall(r'custom_call_target="(\w+)"', compiled.as_text()))
 
 
-class Step(NamedTuple):
+class LoweredStep(NamedTuple):
     operator: str
     folds: bool
 
@@ -20,7 +20,7 @@ def runs_of(program):
     step = r'"(\d+)" = \{[^{}]*?folds = (\w+)[^{}]*?operator = "(\w+)"'
     found = (re.findall(step, line) for line in program.as_text().splitlines())
     ordered = (sorted(steps, key=lambda step: int(step[0])) for steps in found if steps)
-    return [[Step(operator, folds == "true") for _, folds, operator in steps] for steps in ordered]
+    return [[LoweredStep(operator, folds == "true") for _, folds, operator in steps] for steps in ordered]
 
 
 def operator_calls(compiled):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from support.attention_rows import ExpectedRows, Scoring
+from support.attention_rows import ExpectedRows, ScoringOptions
 from support.slots import NOWHERE, ExpectedCache, paged_slots
 
 PADDING = -1
@@ -45,7 +45,7 @@ def check_kvcache(
 
     With `drops_whole_append`, an append that meets a bad page drops its tokens for good pages too.
     """
-    scoring = Scoring(**scoring)
+    scoring = ScoringOptions(**scoring)
     batch, queries, heads, head_size = q.shape
     pages, page_size = k_cache.shape[-4:-2]
     capacity = page_size * (1 if block_table is None else block_table.shape[1])

@@ -11,8 +11,8 @@ from support.varlen import check_varlen
 TANH_APPROX_ERROR = 8e-6
 
 
-class Limits:
-    """None at all."""
+class ProviderLimits:
+    """The limits of a provider that has none."""
 
     check_kvcache, check_varlen = staticmethod(check_kvcache), staticmethod(check_varlen)
 
@@ -26,8 +26,8 @@ class Limits:
         return case
 
 
-class FlashAttnLimits(Limits):
-    """Those that docs/flash-attn.md lists."""
+class FlashAttnLimits(ProviderLimits):
+    """The limits that docs/flash-attn.md lists."""
 
     check_kvcache = staticmethod(
         partial(check_kvcache, tanh_error=TANH_APPROX_ERROR, drops_whole_append=True)
@@ -75,4 +75,4 @@ def _built_head_sizes():
 
 
 def limits_of(implementation):
-    return FlashAttnLimits() if implementation == "flash_attn" else Limits()
+    return FlashAttnLimits() if implementation == "flash_attn" else ProviderLimits()

@@ -75,13 +75,13 @@ class _Builder:
         self.values += reversed(self.ops.fused_add_rms_norm(x, residual, self.norm_weight(x)))
 
     def product(self, x, width):
-        depth, trans_b = x.shape[-1], self.chance(0.7)
-        shape, layer = (width, depth) if trans_b else (depth, width), None
+        k, trans_b = x.shape[-1], self.chance(0.7)
+        shape, layer = (width, k) if trans_b else (k, width), None
         if self.chance(0.3):
-            weight = self.normal(2, *shape, scale=depth**-0.5)
+            weight = self.normal(2, *shape, scale=k**-0.5)
             weight, layer = (weight[1], None) if self.chance() else (weight, self.indices(0, 2))
         else:
-            weight = self.normal(*shape, scale=depth**-0.5)
+            weight = self.normal(*shape, scale=k**-0.5)
         bias = self.normal(width, scale=0.3) if self.chance(0.3) else None
         return self.ops.gemm(x, weight, bias, trans_b=trans_b, layer=layer)
 

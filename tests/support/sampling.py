@@ -16,18 +16,18 @@ def probabilities(logits, temperature=1.0, top_k=0, top_p=1.0):
     weights = np.exp((logits[kept] - logits.max()) / (temperature or 1))
     if top_p < 1:
         weights[1 + np.searchsorted(np.cumsum(weights), top_p * weights.sum()) :] = 0
-    shares = np.zeros(len(logits))
-    shares[kept] = weights / weights.sum()
-    return shares
+    chances = np.zeros(len(logits))
+    chances[kept] = weights / weights.sum()
+    return chances
 
 
-def assert_frequencies(tokens, shares):
-    """No token without a share was drawn, and the rest pass a chi-square test at 1e-6."""
-    counts = np.bincount(np.ravel(tokens), minlength=len(shares))
-    assert not counts[shares == 0].any(), f"drew {np.flatnonzero((shares == 0) & (counts > 0))}"
+def assert_frequencies(tokens, chances):
+    """No token of probability 0 was drawn, and the rest pass a chi-square test at 1e-6."""
+    counts = np.bincount(np.ravel(tokens), minlength=len(chances))
+    assert not counts[chances == 0].any(), f"drew {np.flatnonzero((chances == 0) & (counts > 0))}"
     # Rare tokens are pooled with those about as likely, until a pool expects some twenty draws.
-    order = np.argsort(shares)[np.count_nonzero(shares == 0) :]
-    expected = shares[order] / shares.sum() * counts.sum()
+    order = np.argsort(chances)[np.count_nonzero(chances == 0) :]
+    expected = chances[order] / chances.sum() * counts.sum()
     _, pools = np.unique(np.maximum(np.cumsum(expected) // 20, 1), return_inverse=True)
     if pools.max() > 0:
         test = scipy.stats.chisquare(np.bincount(pools, counts[order]), np.bincount(pools, expected))

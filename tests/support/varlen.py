@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from support.attention_rows import ExpectedRows, Scoring
+from support.attention_rows import ExpectedRows, ScoringOptions
 from support.slots import ExpectedCache, paged_slots
 
 
@@ -23,7 +23,7 @@ def check_varlen(
     **scoring,
 ):
     """Assert that `results` is what the operator must return for the other arguments."""
-    scoring, expected = Scoring(**scoring), ExpectedRows(q.shape, q.dtype, multiple=2)
+    scoring, expected = ScoringOptions(**scoring), ExpectedRows(q.shape, q.dtype, multiple=2)
     keys, values = ExpectedCache(k, layer, k_scale), ExpectedCache(v, layer, v_scale)
     is_paged = block_table is not None
     most_keys = min(max_seqlen_k, block_table.shape[1] * k.shape[-3]) if is_paged else max_seqlen_k

@@ -115,7 +115,7 @@ def test_copy_writes_into_views(implementation, normal):
 
 
 @native
-def test_rotary_turns_two_views_of_one_ref(implementation, normal):
+def test_rotary_rotates_two_views_of_one_ref(implementation, normal):
     qkv, table, positions = normal("float16", 3, 32), normal("float32", 5, 8), np.int32([4, 0, 2])
     rotate = partial(ops.rotary_embedding, head_size=8, cos_sin_cache=table, is_neox=True)
     rotate = partial(rotate, positions, implementation=implementation)

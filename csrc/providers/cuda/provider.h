@@ -12,6 +12,7 @@
 
 namespace infiniops::cuda {
 
+// The facts about a GPU that launches depend on.
 struct Device {
   int ordinal = 0;
   int sm_count = 0;
@@ -25,12 +26,13 @@ struct Device {
 // Fails if this build has no code for the device.
 Status CurrentDevice(Device& device);
 
+// A launch that a dry run lists, for tests on a machine with no GPU.
 struct RecordedLaunch {
   int shared_bytes;
   bool dependent, reads_early;
 };
 
-// One custom call's. launch.cuh says how its kernels overlap.
+// The state of one custom call. launch.cuh says how its kernels overlap.
 struct Context {
   cudaStream_t stream;
   Tensor workspace;  // Bytes that arrive full of junk. plans.h says who needs how many.

@@ -1,6 +1,6 @@
 class LinkError(Exception):
-    """Why a library, or one of its functions, cannot be used."""
+    """The error for a library, or one of its functions, that cannot be used."""
 
 
 class StaleBuildError(LinkError):
-    """The adapter was built for something else than is installed. Building it again mends that."""
+    """The error for an adapter that was built for another runtime than is installed. A rebuild fixes it."""

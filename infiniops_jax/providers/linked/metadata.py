@@ -13,7 +13,7 @@ from .errors import LinkError
 
 @dataclass(frozen=True)
 class Source:
-    """Where a shared library comes from."""
+    """The location of a shared library, within an installed distribution."""
 
     distribution: str
     pattern: str  # A glob, from the folder that the distribution is installed in.
@@ -21,12 +21,16 @@ class Source:
 
 @dataclass(frozen=True)
 class Metadata:
+    """The contents of a linked library's YAML file."""
+
     library: Source
     runtime: Source  # What the library and our adapter are both compiled against.
     signatures: Mapping[str, str]  # Each operator's function, demangled.
 
 
-class _Loader(yaml.SafeLoader):
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """A YAML loader that refuses a repeated key."""
+
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
         """PyYAML would keep the last of two equal keys, and say nothing."""
         for key, count in Counter(str(key.value) for key, _ in node.value).items():
@@ -38,7 +42,7 @@ class _Loader(yaml.SafeLoader):
 def read_metadata(path: Path) -> Metadata:
     try:
         top = _with_keys(
-            yaml.load(path.read_bytes(), _Loader),
+            yaml.load(path.read_bytes(), _UniqueKeyLoader),
             "the file",
             ("distribution", "library", "runtime", "operators"),
         )

@@ -28,7 +28,7 @@ class Installed:
 
 @dataclass(frozen=True)
 class Target:
-    """What an adapter is compiled for. It works with nothing else."""
+    """The runtime that an adapter is compiled for. It works with no other."""
 
     runtime_version: str
     cxx11_abi: int
@@ -36,6 +36,8 @@ class Target:
 
 @dataclass(frozen=True)
 class Resolution:
+    """The result of looking up each operator's function in an installed library."""
+
     library: Installed
     runtime: Installed
     target: Target

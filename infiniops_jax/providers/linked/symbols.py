@@ -18,6 +18,8 @@ _DYNAMIC_SYMBOLS, _UNDEFINED = 11, 0
 
 
 class _Section(NamedTuple):
+    """An ELF section header."""
+
     kind: int
     offset: int
     size: int
@@ -26,7 +28,7 @@ class _Section(NamedTuple):
 
 @dataclass(frozen=True)
 class Symbols:
-    """Mangled names."""
+    """The mangled names in a library's dynamic symbol table."""
 
     exported: list[str]
     imported: list[str]

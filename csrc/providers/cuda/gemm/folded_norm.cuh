@@ -29,7 +29,8 @@ inline bool CanFold(const FusedAddRmsNorm& op) {
          FitWholePackets(op.input, op.residual, op.weight, op.residual_out);
 }
 
-// Packets stay whole words. As 16-bit values, each would take a register.
+// A folded norm's parameters and arithmetic. Packets stay packed in 32-bit words: as 16-bit
+// values, each element would take a register. The weight has the input's dtype.
 template <class T>
 struct FoldedNorm {
   using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;

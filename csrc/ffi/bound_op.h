@@ -30,7 +30,7 @@ constexpr bool IsPruned(std::string_view name) {
 }
 
 template <class Op>
-struct Step {
+struct BoundOp {
   Op op;
   Tensor workspace;
   std::vector<Copy> copies;  // They come first.
