@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ def save_model(
             )
     tensors = {name: jax.ShapeDtypeStruct(shape, found.pop()) for (name, shape), found in dtypes.items()}
     # The slices of a fused tensor follow each other in the weights, as they must in the file.
-    contents = (part for parameter, array in leaves for part in _slice_values(parameter, array))
+    contents = chain.from_iterable(starmap(_slice_values, leaves))
     generation = {"generation_config.json": json_bytes(_generation_config(model, end_tokens))}
     files = {**other_files, **model.metadata.code, **generation}
     write_checkpoint(folder, _config(model, weights), tensors, contents, files)

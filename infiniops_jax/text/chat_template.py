@@ -6,7 +6,7 @@ from typing import Any
 from infiniops_jax.checkpoint.files import ModelFiles
 from infiniops_jax.checkpoint.hub import NotCachedError
 from infiniops_jax.checkpoint.settings import Settings
-from infiniops_jax.text.rendered_chat import RenderedChat, Template
+from infiniops_jax.text.rendered_chat import RenderedChat, TemplateSource
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -45,7 +45,9 @@ class ChatTemplate:
         name = "tool_use" if variables.get("tools") is not None and "tool_use" in self.sources else "default"
         if (source := self.source(name)) is None:
             raise ValueError("the model has no chat template")
-        return RenderedChat(Template(source, self._files[name], self.special_tokens), conversation, variables)
+        return RenderedChat(
+            TemplateSource(source, self._files[name], self.special_tokens), conversation, variables
+        )
 
 
 def _named_sources(settings: Settings) -> dict[str, str]:

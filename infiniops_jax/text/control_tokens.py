@@ -14,11 +14,13 @@ import tokenizers
 
 _BRACKETS = "<["
 # Tags such as `<think>` and `<tool_call>` are part of a message's text, and do not match.
-_TURN_DELIMITER = re.compile(r"<[|\uff5c].+[|\uff5c]>|\[/?[A-Z_]+\]")
+_TURN_DELIMITER = re.compile(r"<[|\uff5c].+[|\uff5c]>|\[/?[A-Z_]+\]|<(start|end)_of_\w+>")
 _PRIVATE_USE = 0xF0000  # The first of 65,534 characters that no normalizer changes.
 
 
 class ControlTokens:
+    """The tokens that give a chat its structure."""
+
     def __init__(
         self, backend: tokenizers.Tokenizer, named: Collection[str], templates: Iterable[str]
     ) -> None:

@@ -83,7 +83,7 @@ def _steps(decoder: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 class Detokenizer:
-    """Decodes the tokens that follow `prompt`, to the same text however they are split between calls.
+    """A decoder of the tokens after `prompt`. Its text is the same however they are split between calls.
 
     Special tokens, `end_tokens` and ids that the tokenizer lacks have no text. Bytes that begin a
     character wait for the rest, and invalid ones become U+FFFD.

@@ -13,7 +13,7 @@ MAX_DEPTH = 100
 
 
 class PlainCopier:
-    """Counts the size of all that it copies, and stops at the limit."""
+    """A copier into JSON's types. It counts the size of all that it copies, and stops at the limit."""
 
     def __init__(self) -> None:
         self.size = 0

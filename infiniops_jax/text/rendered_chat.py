@@ -14,16 +14,23 @@ from infiniops_jax.text.plain_data import PlainCopier, map_strings, strings_in
 from infiniops_jax.text.template_budget import Budget, OverBudgetError
 
 
-class Template(NamedTuple):
+class TemplateSource(NamedTuple):
+    """One chat template, with its file's name and the special tokens that it is given."""
+
     source: str
     filename: str
     special_tokens: Mapping[str, str]
 
 
 class RenderedChat:
-    """`text` is the prompt. An error's message is a clause about the chat."""
+    """A conversation as its template renders it. `text` is the prompt.
 
-    def __init__(self, template: Template, conversation: Sequence[Any], variables: Mapping[str, Any]) -> None:
+    An error's message is a clause about the chat.
+    """
+
+    def __init__(
+        self, template: TemplateSource, conversation: Sequence[Any], variables: Mapping[str, Any]
+    ) -> None:
         copier = PlainCopier()
         self._messages = plain_messages(conversation, copier)
         given = {name: copier.copy(value, name) for name, value in variables.items()}

@@ -1,7 +1,7 @@
 """Runs a chat template. It comes with the checkpoint, so it is not trusted.
 
-Jinja's sandbox keeps a template away from Python's internals. This one also shows a `Budget` each turn
-of a loop, each call and each value that the template makes.
+Jinja's sandbox keeps a template away from Python's internals. This one also shows a `Budget` each
+iteration of a loop, each call and each value that the template makes.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -30,6 +30,8 @@ _SEARCHES = {
 
 
 class _Render(NamedTuple):
+    """The state of the render in progress."""
+
     budget: Budget
     mask: Mask | None
 
@@ -65,6 +67,8 @@ def _budget() -> Budget:
 
 
 class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """Jinja's immutable sandbox, with each operation checked against the budget."""
+
     intercepted_binops = frozenset({"+", "-", "*", "**", "%"})
 
     def __init__(self) -> None:
@@ -117,7 +121,7 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
 
 class _TrialFormatter(jinja2.sandbox.SandboxedFormatter):
-    """Stops at the field that would make the text too long."""
+    """A formatter that stops at the field that would make the text too long."""
 
     _length = 0
 
@@ -191,7 +195,7 @@ def _compared(value: Any) -> Any:
 
 
 class _AddChecks(jinja2.visitor.NodeTransformer):
-    """Passes through a filter whatever Jinja would compile to plain Python, out of the sandbox's sight."""
+    """A rewrite that adds a filter wherever Jinja would compile to plain Python, unseen by the sandbox."""
 
     def visit(self, node: Any, *args: Any, **kwargs: Any) -> Any:
         node = self.generic_visit(node)

@@ -9,7 +9,7 @@ _FIRST_MARK = 0xD800  # Decoded text has no surrogates, so they can stand for to
 
 
 class TextStream:
-    """`text` only grows. It never holds half a character, or what may become a stop string."""
+    """A request's text so far. It only grows, and holds no half character or possible stop string."""
 
     def __init__(self, detokenizer: Detokenizer, stops: Sequence[str], textless: Mapping[int, str]) -> None:
         """`textless` spells the tokens that have no text, so that a stop string can name them."""
@@ -66,6 +66,8 @@ class TextStream:
 
 
 class _StopSearch:
+    """A search for stop strings in a text that arrives in parts."""
+
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self._held = stops, ""
         self._first_characters = {stop[0] for stop in stops}

@@ -22,11 +22,11 @@ _PERCENT_FIELD = re.compile(r"[%)][-#+ \d.*]*")
 
 
 class OverBudgetError(Exception):
-    """It is no ValueError, because some of Jinja's filters swallow those."""
+    """The error for a template that passes a limit. Some of Jinja's filters would swallow a ValueError."""
 
 
 class Budget:
-    """It scales with the chat, so that a long one is not refused."""
+    """The time and memory that rendering one chat may take. They grow with the chat's size."""
 
     def __init__(self, chat_size: int, message_count: int) -> None:
         # Some templates look through all the messages for each message.

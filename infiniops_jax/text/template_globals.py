@@ -15,7 +15,7 @@ from infiniops_jax.text.template_budget import Budget
 
 
 class Generation(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's words for trainers. Here it only opens a scope."""
+    """The tag `{% generation %}`, which marks the assistant's words for trainers. Here it opens a scope."""
 
     tags = {"generation"}  # noqa: RUF012
 
@@ -53,7 +53,7 @@ class _Dict:
 
 
 class _Namespace(jinja2.utils.Namespace):
-    """Python and Jinja call attributes such as `__html__` themselves, so a template may not set them."""
+    """A `namespace` that refuses attributes such as `__html__`, which Python and Jinja would call."""
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         jinja2.utils.Namespace.__init__(self)

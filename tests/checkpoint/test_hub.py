@@ -207,7 +207,8 @@ def test_the_command_does_not_take_an_unfetched_template_for_none(hub, lose_hub,
     lose_hub()
     command = "generate", "--model", NAME, "--max-new-tokens", 1
     assert_one_error_line(*cli(*command, "--prompt", "Hi"), f"{TEMPLATE} of '{NAME}' is not in the cache")
-    assert cli(*command, "--prompt", "Hi", "--no-chat-template")[0] == 0
+    code, _, err = cli(*command, "--prompt", "Hi", "--no-chat-template")
+    assert code == 0, err
     (ids := tmp_path / "ids.jsonl").write_text('{"token_ids": [1, 2]}')
     assert cli(*command, "--prompts-file", ids)[0] == 0
 

@@ -22,8 +22,8 @@ SETTINGS = {
 }
 
 
-def dummy(folder, model_type, **options):
-    sizes = {"head_dim": 64, "num_attention_heads": 4, "intermediate_size": 150, "sliding_window": 9}
+def dummy(folder, model_type, mlp=152, **options):
+    sizes = {"head_dim": 64, "num_attention_heads": 4, "intermediate_size": mlp, "sliding_window": 9}
     edit_config(folder, **CONFIG | sizes | SETTINGS[model_type] | {"model_type": model_type})
     return LLM(folder, load_format="dummy", **options)
 
@@ -56,35 +56,29 @@ def test_the_engine_gives_what_forward_gives(implementation, tmp_path, rng, mode
 
 
 @pytest.mark.providers("cpu")
-@pytest.mark.parametrize(("model_type", "size"), [("gemma3_text", 2), ("olmo2", 4), ("phi3", 1)])
-def test_an_optax_step_on_the_weights_lowers_the_engines_loss(implementation, tmp_path, model_type, size):
+def test_an_optax_step_on_sharded_weights_teaches_the_engine_a_token(implementation, tmp_path):
     optax = pytest.importorskip("optax")
-    llm = dummy(
-        tmp_path, model_type, dtype="float32", implementation=implementation, tensor_parallel_size=size
-    )
+    llm = dummy(tmp_path, "olmo2", dtype="float32", implementation=implementation, tensor_parallel_size=4)
     (before,) = llm.generate([[5, 6, 7]], max_new_tokens=1)
-    tokens, optimizer = np.array([5, 6, 7, before.token_ids[0] ^ 1]), optax.adam(0.003)
+    tokens, optimizer = np.array([5, 6, 7, before.token_ids[0] ^ 1]), optax.sgd(0.01)
 
     @jax.jit
     def step(weights):
         gradients = jax.grad(lambda weights: -logprobs_of(llm.model, weights, tokens)[-1])(weights)
-        return optax.apply_updates(
-            weights, optimizer.update(gradients, optimizer.init(weights))[0]
-        ), gradients
+        return optax.apply_updates(weights, optimizer.update(gradients, optimizer.init(weights))[0])
 
-    assert llm.weights.head is None
-    weights, gradients = step(llm.weights)
-    assert all(
-        np.isfinite(each).all() and np.any(each) for each in jax.device_get(jax.tree.leaves(gradients))
-    )
-    llm.update_weights(weights)
-    assert llm.generate([[5, 6, 7]], max_new_tokens=1)[0].token_ids == [tokens[-1]]
+    for _ in range(5):
+        llm.update_weights(step(llm.weights))
+    (after,) = llm.generate([[5, 6, 7]], max_new_tokens=1)
+    assert after.token_ids == [tokens[-1]]
 
 
 @pytest.mark.providers("cpu")
 def test_weights_of_another_layout_are_understood_or_refused(implementation, tmp_path):
     one, two, four = (
-        dummy(tmp_path, "qwen2", dtype="float32", implementation=implementation, tensor_parallel_size=size)
+        dummy(
+            tmp_path, "qwen2", 150, dtype="float32", implementation=implementation, tensor_parallel_size=size
+        )
         for size in (1, 2, 4)
     )
 

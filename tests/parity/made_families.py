@@ -15,7 +15,7 @@ ORIGINAL = 32
 _SIZES = {
     "vocab_size": 1000,
     "hidden_size": 256,
-    "intermediate_size": 298,  # Four devices must pad it.
+    "intermediate_size": 304,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,  # Four devices must repeat them.
@@ -46,9 +46,10 @@ _GEMMA = {
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e5},
     },
 }
+_PADDED = {"intermediate_size": 298}  # On four devices.
 _PHI = {"model_type": "phi3", "original_max_position_embeddings": ORIGINAL}
 SETTINGS = {
-    "llama": {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
+    "llama": {"model_type": "llama", "attention_bias": True, "mlp_bias": True, **_PADDED},
     "qwen3": {"model_type": "qwen3", "head_dim": 128},
     "qwen2": {
         "model_type": "qwen2",
@@ -59,7 +60,7 @@ SETTINGS = {
     "mistral": {"model_type": "mistral", "head_dim": 128, "sliding_window": 24},
     "gemma3": {"model_type": "gemma3_text", **_GEMMA},
     "phi3": _PHI | {"hidden_size": 384, "sliding_window": 31, "rope_parameters": _longrope(48)},
-    "phi4": _PHI | {"head_dim": 64, "rope_parameters": _longrope(24, partial_rotary_factor=0.75)},
+    "phi4": _PHI | _PADDED | {"head_dim": 64, "rope_parameters": _longrope(24, partial_rotary_factor=0.75)},
     "olmo2": {"model_type": "olmo2", "attention_bias": True},
     "granite": {
         "model_type": "granite",

@@ -198,7 +198,7 @@ def test_gradients_are_torchs(made, prompts, tmp_path, name, size):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_transformers_loads_what_was_saved_after_an_update(made, prompts, tmp_path, rng, name):
-    size = 4 if name in ("llama", "phi3", "olmo2") else 1
+    size = 4 if name in ("llama", "phi4", "olmo2") else 1
     llm = LLM(made(name), dtype="float32", implementation="cpu", tensor_parallel_size=size)
     llm.update_weights(jax.tree.map(lambda w: np.asarray(w) + rng.normal(0, 0.02, w.shape), llm.weights))
     llm.save_pretrained(tmp_path)

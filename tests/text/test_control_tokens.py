@@ -142,3 +142,9 @@ def test_a_template_whose_own_tokens_cannot_be_told_apart(tmp_path):
     tokenizer = load(tmp_path, made, "{{ messages[0].content | e }}{{ messages[0].content }}s>")
     with pytest.raises(ValueError, match="spells the special token '</s>'"):
         chat_ids(tokenizer, [user("</")])
+
+
+def test_gemmas_turn_tokens_are_control_tokens_even_if_not_marked_special(tmp_path):
+    made = backend("byte level", SPECIAL, ["<end_of_turn>"])
+    tokenizer = load(tmp_path, made, "{{ messages[0].content }}<end_of_turn>")
+    assert spelled(made, chat_ids(tokenizer, [user("<end_of_turn>")])) == "<end_of_turn>{<end_of_turn>}"
