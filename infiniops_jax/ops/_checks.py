@@ -49,8 +49,9 @@ class Checks:
         return self.of_dtype(name, array, FLOAT_DTYPES if dtype is None else [jnp.dtype(dtype)])
 
     def of_dtype(self, name: str, array: jax.Array, allowed: Sequence[np.dtype]) -> jax.Array:
-        need = " or ".join(map(str, allowed))
-        self.require(array.dtype in allowed, f"`{name}` must be {need}, got {array.dtype}", TypeError)
+        if array.dtype not in allowed:  # Printing a dtype is slow, so a good call does not make the message.
+            need = " or ".join(map(str, dict.fromkeys(allowed)))
+            self.require(False, f"`{name}` must be {need}, got {array.dtype}", TypeError)
         return array
 
     def indices(self, name: str, value: Any) -> Indices:

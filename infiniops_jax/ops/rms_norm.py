@@ -35,7 +35,7 @@ def check_norm(check: Checks, input: Any, weight: Any) -> tuple[jax.Array, jax.A
     if weight is not None:
         weight = check.array("weight", weight)
         weight = weight.astype(input.dtype) if is_weak(weight) else weight
-        check.of_dtype("weight", weight, list(dict.fromkeys([input.dtype, jnp.dtype(jnp.float32)])))
+        check.of_dtype("weight", weight, [input.dtype, jnp.dtype("float32")])
         check.shape("weight", weight, input.shape[-1:])
     return input, weight
 
