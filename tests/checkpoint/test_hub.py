@@ -290,3 +290,11 @@ def test_an_empty_cache_and_no_hub_fail_at_once(hub, lose_hub):
     with pytest.raises(FileNotFoundError, match=r"Cannot reach http://127.0.0.1.* is not in the cache"):
         read()
     assert not hub.waits
+
+
+def test_a_saved_config_names_its_code_by_the_repository(hub, checkpoint, tmp_path):
+    edit_json(checkpoint / "config.json", auto_map={"AutoConfig": "own.Config"})
+    hub.push(checkpoint)
+    LLM(NAME).save_pretrained(tmp_path / "saved")
+    with ModelFiles(tmp_path / "saved").settings("config.json") as config:
+        assert config["auto_map"] == {"AutoConfig": f"{NAME}--own.Config"}
