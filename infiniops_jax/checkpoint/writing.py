@@ -12,7 +12,7 @@ import numpy as np
 
 from infiniops_jax.checkpoint.files import SHARD_INDEX, SINGLE_FILE, ModelFiles
 from infiniops_jax.checkpoint.replace_files import replace_files
-from infiniops_jax.checkpoint.tensor_file import write_tensors
+from infiniops_jax.checkpoint.tensor_file import list_tensors, write_tensors
 from infiniops_jax.checkpoint.tensors import is_inside
 
 
@@ -31,6 +31,15 @@ def write_checkpoint(
     writers |= {name: partial(_write, data) for name, data in files.items() if data is not None}
     stale = [name for name, data in files.items() if data is None]
     replace_files(folder, writers, [*stale, *_weight_files(folder)])
+
+
+def stored_names(folder: Path) -> list[str]:
+    """Of the tensors that `write_checkpoint` would replace."""
+    names: list[str] = []
+    for filename in {SINGLE_FILE, *_weight_files(folder)}:
+        with suppress(FileNotFoundError, ValueError):  # An index, or a file that is absent or damaged.
+            names += list_tensors(folder / filename)
+    return sorted(set(names))
 
 
 def json_bytes(value: Mapping[str, Any]) -> bytes:

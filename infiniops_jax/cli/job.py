@@ -69,8 +69,8 @@ class Job:
     def _prompt(self, index: int) -> Any:
         """A text is one user message, if the model has a template."""
         prompt, tokenizer = self.entries[index].prompt, self._llm.tokenizer
-        has_template = tokenizer is not None and tokenizer.chat_template is not None
-        if isinstance(prompt, str) and has_template and not self._flags.no_chat_template:
+        is_message = isinstance(prompt, str) and not self._flags.no_chat_template
+        if is_message and tokenizer and tokenizer.chat_template is not None:
             return Chat([{"role": "user", "content": prompt}], {})
         return prompt
 

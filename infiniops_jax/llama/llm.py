@@ -14,7 +14,7 @@ from infiniops_jax.engine.weights import device_of
 from infiniops_jax.llama.completion import Completion
 from infiniops_jax.llama.engine_options import EngineOptions, build_engine
 from infiniops_jax.llama.handles import CompletedRequests, RequestHandle, stream_text
-from infiniops_jax.llama.loading import LoadedModel, load_checkpoint, load_tokenizer
+from infiniops_jax.llama.loading import LoadedModel, load_checkpoint, load_tokenizer, save_checkpoint
 from infiniops_jax.llama.prompts import (
     Chat,
     as_list,
@@ -253,6 +253,15 @@ class LLM:
             engine.reset_prefix_cache()
 
         self._with_no_request_open("update_weights", swap)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write a built-in family's current weights, config and tokenizer, for transformers and `LLM`.
+
+        They replace any checkpoint in `folder`. If the call fails or is interrupted, that one stays.
+        """
+        self._runner.weights.require_alive()
+        model = LoadedModel(self.model, self.weights, self._devices, self.tokenizer, self._end_tokens)
+        save_checkpoint(folder, model)
 
     def reset_prefix_cache(self) -> bool:
         """Empty the prefix cache. As in vLLM, it does nothing and returns `False` while requests are open."""

@@ -11,9 +11,10 @@ import numpy as np
 
 from infiniops_jax.checkpoint import transfer
 from infiniops_jax.checkpoint.shards import Parameter
-from infiniops_jax.checkpoint.writing import json_bytes, write_checkpoint
+from infiniops_jax.checkpoint.writing import json_bytes, stored_names, write_checkpoint
 from infiniops_jax.models.decoder import Decoder
 from infiniops_jax.models.parameters import Weights
+from infiniops_jax.models.unused_tensors import refuse_to_replace_extras
 from infiniops_jax.models.weights import DTYPES
 
 
@@ -25,6 +26,7 @@ def save_model(
     other_files: Mapping[str, bytes | None],
 ) -> None:
     """Of `other_files`, those that are `None` are removed from the folder."""
+    refuse_to_replace_extras(str(folder), stored_names(folder))
     leaves = list(zip(jax.tree.leaves(model.parameters_of(weights)), jax.tree.leaves(weights), strict=True))
     dtypes = defaultdict(set)
     for parameter, array in leaves:

@@ -8,13 +8,13 @@ from collections.abc import Iterable
 _MODEL_PART = re.compile(
     r"model\.|language_model\.|((base_model|model|module|_orig_mod)\.)*(embed_tokens|layers|norm|lm_head)\."
 )
-_HARMLESS = re.compile(
+# Tables that follow from the config, and Transformer Engine's scratch state.
+_DERIVED = re.compile(r"\.(rotary_emb|rope|freqs_cis)\b|\._extra_state$")
+_BESIDE_THE_MODEL = re.compile(
     r"""
-    \.(rotary_emb|rope|freqs_cis)\b                             # Tables that follow from the config.
-    | ^model\.(v_head|value_head|score|optimizer)\b             # Modules that the logits do not depend on.
-    | ^(model\.)?(vision_tower|multi_modal_projector)\.          # They see only images.
+    ^model\.(v_head|value_head|score|optimizer)\b               # Modules that the logits do not depend on.
+    | ^(model\.)?(vision_tower|multi_modal_projector)\.         # They see only images.
     | \.(exp_avg|exp_avg_sq|momentum_buffer|step|global_step)$  # An optimizer's state.
-    | \._extra_state$                                           # Transformer Engine's, for training.
     """,
     re.VERBOSE,
 )
@@ -23,11 +23,26 @@ _SHOWN = 4
 
 def refuse_unused(model: str, unused: Iterable[str]) -> None:
     """Without one of its own tensors, a model would run and give wrong answers."""
-    names = sorted(name for name in unused if _MODEL_PART.match(name) and not _HARMLESS.search(name))
-    if names:
-        shown = ", ".join(name if name.isprintable() else repr(name) for name in names[:_SHOWN])
-        more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+    if names := [name for name in unused if not _is_extra(name) and not _DERIVED.search(name)]:
         raise ValueError(
-            f"The model that config.json describes would not use {shown}{more}, which {model!r} stores. "
+            f"The model that config.json describes would not use {_listed(names)}, which {model!r} stores. "
             "Correct the config or the shard index, or merge an adapter into the weights."
         )
+
+
+def refuse_to_replace_extras(folder: str, stored: Iterable[str]) -> None:
+    """They are never loaded, so a save could not write them back."""
+    if names := [name for name in stored if _is_extra(name) and not _DERIVED.search(name)]:
+        raise FileExistsError(
+            f"The checkpoint in {folder!r} has {_listed(names)}, which `save_pretrained` does not write and "
+            "would lose. Save to another folder."
+        )
+
+
+def _is_extra(name: str) -> bool:
+    return not _MODEL_PART.match(name) or bool(_BESIDE_THE_MODEL.search(name))
+
+
+def _listed(names: list[str]) -> str:
+    shown = ", ".join(name if name.isprintable() else repr(name) for name in sorted(names)[:_SHOWN])
+    return f"{shown} and {len(names) - _SHOWN} more" if len(names) > _SHOWN else shown

@@ -11,7 +11,7 @@ import tracemalloc
 import jax
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from infiniops_jax.checkpoint import transfer
 from infiniops_jax.llama import LLM
@@ -198,3 +198,16 @@ def test_what_cannot_be_saved_is_refused_before_anything_is_written(checkpoint, 
     with pytest.raises(RuntimeError, match="update_weights"):
         llm.save_pretrained(folder)
     assert not folder.exists()
+
+
+@pytest.mark.parametrize("name", ["vision_tower.patch.weight", "model.v_head.weight", "v_head.weight"])
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_it_does_not_replace_a_checkpoint_that_has_more_than_the_language_model(checkpoint, name, is_sharded):
+    extras = {name: np.ones(3, "float16"), "model.rotary_emb.inv_freq": np.ones(3, "float16")}
+    save_file(load_file(checkpoint / SINGLE) | extras, checkpoint / SINGLE)
+    if is_sharded:
+        shard(checkpoint)
+    before = contents(checkpoint)
+    with pytest.raises(FileExistsError, match=f"has {name}, which `save_pretrained` does not write"):
+        LLM(checkpoint).save_pretrained(checkpoint)
+    assert contents(checkpoint) == before

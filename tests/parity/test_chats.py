@@ -25,7 +25,7 @@ TEMPLATE = """{{ bos_token }}
 
 
 @dataclass
-class Call:
+class ToolCall:
     name: str
     arguments: dict
 
@@ -40,7 +40,7 @@ CHATS = [
     ([user(" red <b> [fox] 猫 ")], {}),
     ([user("a"), assistant("<think>hm</think> ran"), user("<tool_response>1</tool_response>")], {}),
     ([user(PARTS)], {"add_generation_prompt": False}),
-    ([user("a"), assistant("", tool_calls=[Call("f", {"a": "<é>"})])], {"tools": [{"name": "f"}]}),
+    ([user("a"), assistant("", tool_calls=[ToolCall("f", {"a": "<é>"})])], {"tools": [{"name": "f"}]}),
     ([user("a") | {"extra": RICH, "tool_calls": None}], {}),
     ([assistant("a", reasoning="hm"), assistant("b", thinking="long", reasoning_content="c")], {}),
     ([user("a"), assistant("red ")], {"continue_final_message": True}),

@@ -148,11 +148,11 @@ def test_a_template_gets_plain_data(checkpoint):
     class Point:
         x: int
 
-    class Model:
+    class PydanticLike:
         def model_dump(self):
             return {"y": (np.float32(0.5), np.False_)}
 
     role, level = enum.Enum("Role", {"A": "a"}, type=str).A, enum.IntEnum("Level", ["LOW"]).LOW
     (checkpoint / "chat_template.jinja").write_text("{{ data }}")
-    text = render(checkpoint, data=[Point(1), Model(), role, level, np.ones(1)])
+    text = render(checkpoint, data=[Point(1), PydanticLike(), role, level, np.ones(1)])
     assert text == "[{'x': 1}, {'y': (0.5, False)}, 'a', 1, '<ndarray>']"

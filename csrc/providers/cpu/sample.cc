@@ -58,14 +58,14 @@ struct LogitChunk {
 
 // One row of logits, with the members that common/sampling.h asks for.
 template <class T>
-struct LogitsRow {
+struct ScaledLogits {
   const T* logits;
   int vocabulary, chunks;
   float scale;
   std::vector<SortKey> bests;  // Of each chunk. A chunk below the cutoff is never read.
   SortKey best;
 
-  LogitsRow(const T* logits, int vocabulary, float scale)
+  ScaledLogits(const T* logits, int vocabulary, float scale)
       : logits(logits), vocabulary(vocabulary), chunks(CeilDiv(vocabulary, kChunk)), scale(scale) {
     for (int chunk = 0; chunk < chunks; ++chunk) bests.push_back(Read(chunk).Best());
     best = *std::max_element(bests.begin(), bests.end());
@@ -131,7 +131,7 @@ Status Run(const Sample& op, const Context& context) {
     const int64_t cost = RoundUp(vocabulary, kChunk);
     return ForEach(context, op.token_ids.shape.count(), cost, [&](int64_t index) {
       const SampleOptions options = rows.Options(index);
-      const LogitsRow row(logits[index], vocabulary, SampleOptions::Scale(options.temperature));
+      const ScaledLogits row(logits[index], vocabulary, SampleOptions::Scale(options.temperature));
       const SampledToken drawn = Draw(row, options);
       rows.Store(index, drawn.token, drawn.logprob);
     });

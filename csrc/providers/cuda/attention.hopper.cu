@@ -16,7 +16,7 @@ LoadMethod ChooseLoadMethod(const Tensor& k, const BlockTable& table) {
 }
 
 template <class T, class Shape, class Source>
-Status LaunchAll(const Call& call, const Source& source, const Context& context) {
+Status LaunchAll(const AttendArgs& call, const Source& source, const Context& context) {
   const AttentionOperator& op = call.op;
   const TaskBounds& bounds = call.bounds;
   const int kv_heads = bounds.kv_heads, head_size = bounds.head_size;
@@ -62,7 +62,7 @@ Status LaunchAll(const Call& call, const Source& source, const Context& context)
 }  // namespace
 
 template <class Source>
-Status Attend(const Call& call, const Source& source, const Context& context) {
+Status Attend(const AttendArgs& call, const Source& source, const Context& context) {
   INFINIOPS_TRY(ExpectWorkspace(context, call.bounds.WorkspaceBytes()));
   const auto launch = [&](auto type, auto, auto dim) {
     return LaunchAll<typename decltype(type)::type, AttentionShape<decltype(dim)::value>>(
@@ -73,7 +73,7 @@ Status Attend(const Call& call, const Source& source, const Context& context) {
              : DispatchAttention<false>(launch, call.q, call.k, call.v, call.op.out);
 }
 
-template Status Attend(const Call&, const PackedSource&, const Context&);
-template Status Attend(const Call&, const CachedSource&, const Context&);
+template Status Attend(const AttendArgs&, const PackedSource&, const Context&);
+template Status Attend(const AttendArgs&, const CachedSource&, const Context&);
 
 }  // namespace infiniops::cuda::attention::hopper

@@ -19,7 +19,7 @@ Status RunOnHopper(const FlashAttnWithKvcache& op, const KvcachePlan& plan,
                       ? attention::Append<true>(op, rotated_queries, context)
                       : attention::Append<false>(op, rotated_queries, context));
   }
-  const attention::hopper::Call call{
+  const attention::hopper::AttendArgs call{
       op,
       rotated_queries.present ? rotated_queries : op.q,
       op.k_cache,

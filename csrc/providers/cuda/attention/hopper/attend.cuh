@@ -7,7 +7,7 @@
 namespace infiniops::cuda::attention::hopper {
 
 // The operands of one call of Hopper's attention, from either operator.
-struct Call {
+struct AttendArgs {
   const AttentionOperator& op;
   const Tensor &q, &k, &v;
   TaskBounds bounds;
@@ -17,7 +17,7 @@ struct Call {
 
 // `Source` is PackedSource or CachedSource.
 template <class Source>
-Status Attend(const Call& call, const Source& source, const Context& context);
+Status Attend(const AttendArgs& call, const Source& source, const Context& context);
 
 inline Status Attend(const FlashAttnVarlenFunc& op, const Context& context) {
   const int64_t heads = op.q.shape[1], kv_heads = op.k.shape[-2], head_size = op.q.shape[2];
