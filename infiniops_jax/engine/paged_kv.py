@@ -4,7 +4,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 
+from infiniops_jax.engine.batch_inputs import PrefillInputs
 from infiniops_jax.engine.kv_cache import Cache, CacheLayout
 from infiniops_jax.engine.operators import Operators
 from infiniops_jax.engine.protocol import checked_layer, is_traced, window_size
@@ -23,6 +25,19 @@ class PrefillBatch(NamedTuple):
     key_bounds: jax.Array
     last_tokens: jax.Array  # Where in `tokens` each sequence's chunk ends.
     block_table: jax.Array
+
+    @classmethod
+    def of(cls, inputs: PrefillInputs, page_size: int) -> Self:
+        tokens, query_bounds, key_bounds, table, _ = inputs
+        index, chunk_ends = jnp.arange(len(tokens), dtype=jnp.int32), query_bounds[1:]
+        rows = jnp.searchsorted(chunk_ends, index, side="right", method="compare_all")
+        is_padding = index >= chunk_ends[-1]
+        positions = jnp.where(
+            is_padding, 0, index + (jnp.diff(key_bounds) - chunk_ends).take(rows, mode="clip")
+        )
+        pages = table.at[rows, positions // page_size].get(mode="clip")
+        slots = jnp.where(is_padding, -1, pages * page_size + positions % page_size)
+        return cls(tokens, positions, slots, query_bounds, key_bounds, chunk_ends - 1, table)
 
     def attend(
         self, ops: Operators, heads: Heads, cache: Cache, layer: Any, **options: Any

@@ -37,8 +37,9 @@ class StepFunctions:
     ) -> DeviceState:
         # The barrier has XLA copy the parts out, so that no operator notices when `packed` moves.
         inputs = jax.lax.optimization_barrier(unpack(like, packed))
-        batch = PrefillBatch(_resolve(inputs.tokens, state), *inputs[1:-1])
-        positions = inputs.positions[inputs.last_tokens]
+        page_size = state.caches[0][0].shape[-3]
+        batch = PrefillBatch.of(inputs._replace(tokens=_resolve(inputs.tokens, state)), page_size)
+        positions = batch.positions[batch.last_tokens]
         tokens, logprobs, caches = self._next_tokens(weights, batch, state.caches, inputs.sampling, positions)
         return DeviceState(caches, _results_with(tokens, logprobs, state))
 

@@ -98,9 +98,9 @@ class EngineThread:
         if until_closed:
             self._unclosed.add(call)
         self.engine.add(call)
+        self._wake_the_ready(call)
 
     def _close(self, call: Call) -> None:
-        self._tickets.pop(call, None)
         self._unclosed.discard(call)
         self.engine.abort(call)
         self._wake_the_ready(call)
@@ -118,6 +118,8 @@ class EngineThread:
                 self.engine.set_awaited(call, False)
 
     def _wake_the_ready(self, call: Call) -> None:
+        if call not in self.engine.calls and call not in self._unclosed:
+            self._tickets.pop(call, None)  # There is nothing left to close, so dropping it need not wake us.
         for waiter in list(self._waiters.get(call, ())):
             if call not in self.engine.calls or waiter.is_ready():
                 self._remove_waiter(call, waiter)

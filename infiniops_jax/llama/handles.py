@@ -97,7 +97,7 @@ class CompletedRequests:
 
     def __init__(self, ticket: Ticket, completions: Sequence[Completion]) -> None:
         self._call, self._completions = ticket.call, completions
-        self._items = _as_ended(ticket, completions)
+        self._items = _as_ended(ticket, completions, until_closed=True)
 
     def __iter__(self) -> Self:
         return self
@@ -119,7 +119,21 @@ class CompletedRequests:
         return {index: completions[index].result() for index in wanted if completions[index].request in ended}
 
 
-def _as_ended(ticket: Ticket, completions: Sequence[Completion]) -> Generator[tuple[int, Result], None, None]:
+def all_results(ticket: Ticket, completions: Sequence[Completion]) -> list[Result]:
+    """In order. Each is decoded as it ends, while the others run."""
+    items = _as_ended(ticket, completions, until_closed=False)
+    try:
+        results = [result for _, result in sorted(items)]
+    finally:
+        items.close()
+    if any(result.error for result in results):
+        raise GenerationError(results)
+    return results
+
+
+def _as_ended(
+    ticket: Ticket, completions: Sequence[Completion], until_closed: bool
+) -> Generator[tuple[int, Result], None, None]:
     ended = ticket.call.ended
     index_of = {completion.request: index for index, completion in enumerate(completions)}
 
@@ -127,12 +141,13 @@ def _as_ended(ticket: Ticket, completions: Sequence[Completion]) -> Generator[tu
         return len(ended) >= count
 
     try:
-        ticket.open()
+        ticket.open(until_closed and bool(completions))
         for count in range(1, len(completions) + 1):
             ticket.wait(partial(has_at_least, count))
-            if count == len(completions):
+            if until_closed and count == len(completions):
                 ticket.close()  # A caller need not ask for more to have no request open.
             index = index_of[ended[count - 1]]
             yield index, completions[index].result()
-    finally:
+    except BaseException:
         ticket.close()
+        raise

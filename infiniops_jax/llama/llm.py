@@ -13,7 +13,7 @@ from infiniops_jax.engine.thread import EngineThread, Ticket
 from infiniops_jax.engine.weights import device_of
 from infiniops_jax.llama.completion import Completion
 from infiniops_jax.llama.engine_options import EngineOptions, build_engine
-from infiniops_jax.llama.handles import CompletedRequests, RequestHandle, stream_text
+from infiniops_jax.llama.handles import CompletedRequests, RequestHandle, all_results, stream_text
 from infiniops_jax.llama.loading import LoadedModel, load_checkpoint, load_tokenizer, save_checkpoint
 from infiniops_jax.llama.prompts import (
     Chat,
@@ -24,7 +24,7 @@ from infiniops_jax.llama.prompts import (
     token_ids,
     with_variables,
 )
-from infiniops_jax.llama.results import GenerationError, PromptError, Result
+from infiniops_jax.llama.results import PromptError, Result
 from infiniops_jax.llama.sampling_params import SamplingParams, params_of_each
 from infiniops_jax.text.tokenizer import Conversation, Tokenizer
 
@@ -147,7 +147,7 @@ class LLM:
         Raises:
             GenerationError: A request failed. The others have run to their ends.
         """
-        return _all_results(self._completed(as_list(prompts), None, sampling_params, options))
+        return all_results(*self._prepare(as_list(prompts), None, sampling_params, options))
 
     def chat(
         self,
@@ -175,7 +175,7 @@ class LLM:
                     f"got {reprlib.repr(conversation)}."
                 )
         variables = template_variables(tools, continue_final_message, chat_template_kwargs)
-        return _all_results(self._completed(conversations, variables, sampling_params, options))
+        return all_results(*self._prepare(conversations, variables, sampling_params, options))
 
     def as_completed(
         self,
@@ -193,7 +193,7 @@ class LLM:
         """
         variables = template_variables(tools, continue_final_message, chat_template_kwargs)
         each = [prompts] if is_conversation(prompts) else as_list(prompts)
-        return self._completed(each, variables, sampling_params, options)
+        return CompletedRequests(*self._prepare(each, variables, sampling_params, options))
 
     def submit(
         self,
@@ -289,15 +289,6 @@ class LLM:
 
         self._thread.run(checked)
 
-    def _completed(
-        self,
-        prompts: Sequence[Any],
-        variables: Mapping[str, Any] | None,
-        params: Any,
-        keywords: Mapping[str, Any],
-    ) -> CompletedRequests:
-        return CompletedRequests(*self._prepare(prompts, variables, params, keywords))
-
     def _prepare(
         self,
         prompts: Sequence[Any],
@@ -331,16 +322,6 @@ class LLM:
             tokens, new_tokens, frozenset() if params.ignore_eos else self._end_tokens, sampling
         )
         return Completion(request, self.tokenizer, begins_answer(prompt), params.stop, self._end_tokens)
-
-
-def _all_results(completed: CompletedRequests) -> list[Result]:
-    try:
-        results = [result for _, result in sorted(completed)]
-    finally:
-        completed.close()
-    if any(result.error for result in results):
-        raise GenerationError(results)
-    return results
 
 
 def _checked_end_tokens(given: Any, vocab_size: int) -> frozenset[int]:

@@ -3,6 +3,7 @@
 import reprlib
 from array import array
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,14 +67,23 @@ def token_ids(prompt: Any, tokenizer: Tokenizer | None, vocabulary: int, max_tok
             prompt = tokenizer._encode_chat(prompt.messages, prompt.variables, max_tokens)
         else:
             prompt = tokenizer._encode_text(prompt, max_tokens)
-    tokens = np.asarray(prompt)
+    tokens = _as_array(prompt)
     if tokens.size == 0:
         raise ValueError("it is empty, and must have at least 1 token")
     if tokens.ndim != 1 or tokens.dtype.kind not in "iu":
         raise ValueError(f"it must be text or a list of token ids, got {reprlib.repr(prompt)}")
-    if (bad := tokens[(tokens < 0) | (tokens >= vocabulary)]).size:
+    if tokens.max() >= vocabulary or (tokens.dtype.kind == "i" and tokens.min() < 0):
+        bad = tokens[(tokens < 0) | (tokens >= vocabulary)]
         raise ValueError(f"token ids must be from 0 to {vocabulary - 1}, got {bad[0]}")
     return array("i", tokens.astype(np.intc).tobytes())
+
+
+def _as_array(prompt: Any) -> np.ndarray:
+    """`array` reads a list of ids several times faster than NumPy, which matters for a first token."""
+    if type(prompt) is list and prompt and type(prompt[0]) is int:
+        with suppress(TypeError, OverflowError):
+            return np.frombuffer(array("I", prompt), np.uintc)
+    return np.asarray(prompt)
 
 
 def _unwrap(prompt: Mapping[Any, Any]) -> Any:

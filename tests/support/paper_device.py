@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections import deque
+from itertools import pairwise
 from typing import NamedTuple
 
 from infiniops_jax.engine.batch_inputs import DecodeInputs, lay_out
@@ -74,8 +75,7 @@ class PaperDevice:
                 slot = pages[position // size] * size + position % size
                 assert slot < pool_pages * size
                 if position >= entries[0][1]:
-                    token, given_position, given_slot = entries[position - entries[0][1]]
-                    assert (given_position, given_slot) in [(position, slot), (position, None)]
+                    token, _ = entries[position - entries[0][1]]
                     assert slot not in written
                     written.add(slot)
                     self.slots[slot] = _key(keys[-1] if keys else 0, token, position)
@@ -101,18 +101,16 @@ class PaperDevice:
                 self.is_nan[slot] = True
 
     def _rows(self, inputs, tokens):
-        """Each row's new (token, position, slot)."""
+        """Each row's new (token, position)."""
         if isinstance(inputs, DecodeInputs):
-            return [
-                [(t, n, None)] if n >= 0 else [] for t, n in zip(tokens, inputs.lengths.tolist(), strict=True)
-            ]
-        entries = list(zip(tokens, inputs.positions.tolist(), inputs.slots.tolist(), strict=True))
-        assert all(slot == -1 for _, _, slot in entries[inputs.query_bounds[-1] :])
-        rows = [entries[a:b] for a, b in zip(inputs.query_bounds, inputs.query_bounds[1:], strict=False)]
-        for row, own in enumerate(rows):
-            assert inputs.key_bounds[row + 1] - inputs.key_bounds[row] == (own[-1][1] + 1 if own else 0)
-            assert not own or inputs.last_tokens[row] == inputs.query_bounds[row + 1] - 1
-        return rows
+            return [[(t, n)] if n >= 0 else [] for t, n in zip(tokens, inputs.lengths.tolist(), strict=True)]
+        chunks = [tokens[a:b] for a, b in pairwise(inputs.query_bounds)]
+        lengths = [int(b - a) for a, b in pairwise(inputs.key_bounds)]
+        assert all(chunk or not length for chunk, length in zip(chunks, lengths, strict=True))
+        return [
+            list(zip(chunk, range(length - len(chunk), length), strict=True))
+            for chunk, length in zip(chunks, lengths, strict=True)
+        ]
 
 
 def paper_engine(pages, least_pages=None, prefix_caching=True, overflow=NO_OVERFLOW, **changes):
