@@ -63,9 +63,12 @@ def probe(model: Model, weights: PlacedWeights, devices: Devices) -> CacheLayout
         findings.visits = kv.visits if isinstance(kv.visits, np.ndarray) else None
         return kv.visits
 
-    traced = jax.jit(devices.on_each(count_visits, (weights.specs,), PartitionSpec())).trace(weights.arrays)
-    # Counts that JAX has traced must be computed. They need nothing else of the model, so that is quick.
-    visits = findings.visits if findings.visits is not None else traced.lower().compile()(weights.arrays)
+    with jax.set_mesh(None):  # As on the engine's thread, a trainer's mesh is not in force.
+        traced = jax.jit(devices.on_each(count_visits, (weights.specs,), PartitionSpec())).trace(
+            weights.arrays
+        )
+        # Counts that JAX has traced must be computed. That is quick: they need none of the model.
+        visits = findings.visits if findings.visits is not None else traced.lower().compile()(weights.arrays)
     for layer, count in enumerate(np.asarray(visits).tolist()):
         if count != 1:
             raise ValueError(

@@ -59,11 +59,11 @@ class Runner:
     def launch(self, step: Step, pool_pages: int) -> None:
         if pool_pages != self.pool_pages or not self.state.caches:
             self._resize_cache(pool_pages)
-        try:
-            (self._prefill if step.shape.tokens else self._decode)(step)
-        except Exception:
-            self.weights.require_alive()
-            raise
+        self.weights.require_alive()  # On several devices, a deleted buffer crashes jaxlib.
+        if step.shape.tokens:
+            self._prefill(step)
+        else:
+            self._decode(step)
         self._unreported += 1
         if not step.repeats or self._unreported == self._limits.steps_per_report:
             self._send_report()

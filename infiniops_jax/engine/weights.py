@@ -1,6 +1,7 @@
 """Holds a caller's pytree of weights on the devices, and takes new values for it."""
 
 from collections.abc import Sequence
+from operator import methodcaller
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -62,18 +63,18 @@ class PlacedWeights:
             are_floats = all(jnp.issubdtype(each.dtype, jnp.floating) for each in (new, old))
             if not are_floats and jax.typeof(new).dtype != old.dtype:
                 raise ValueError(f"`{name}` must have the dtype {old.dtype}, got {new.dtype}.")
-        return [
-            _placed(new if new.dtype == old.dtype else new.astype(old.dtype), sharding)
-            for new, old, sharding in zip(arrays, self.arrays, self._shardings, strict=True)
-        ]
+        with jax.set_mesh(None):  # A trainer's mesh may have other devices than these arrays.
+            return [
+                _placed(new if new.dtype == old.dtype else new.astype(old.dtype), sharding)
+                for new, old, sharding in zip(arrays, self.arrays, self._shardings, strict=True)
+            ]
 
     def require_alive(self) -> None:
-        for name, array in zip(self._names, self.arrays, strict=True):
-            if array.is_deleted():
-                raise RuntimeError(
-                    f"`{name}` has been deleted, most likely by a training step that donates it. "
-                    "Call `llm.update_weights` with the new weights first."
-                ) from None
+        if any(deleted := list(map(methodcaller("is_deleted"), self.arrays))):
+            raise RuntimeError(
+                f"`{self._names[deleted.index(True)]}` has been deleted, most likely by a training step that "
+                "donates it. Call `llm.update_weights` with the new weights first."
+            )
 
     def _require_same_tree(self, tree: WeightTree) -> None:
         old, new = set(self.tree.names), set(tree.names)

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from infiniops_jax.checkpoint.files import ModelFiles
@@ -46,7 +47,8 @@ def load_checkpoint(
     devices = pick_devices(options.implementation, options.tensor_parallel_size)
     tokenizer = Tokenizer(path, files) if (path := files.find("tokenizer.json")) else None
     tensors = RandomTensors() if load_format == "dummy" else Safetensors(files)
-    weights = load_weights(model, tensors, DTYPE_NAMES[dtype], devices)
+    with jax.set_mesh(None):  # A trainer's mesh may be in force, with other devices.
+        weights = load_weights(model, tensors, DTYPE_NAMES[dtype], devices)
     return LoadedModel(model, weights, devices, tokenizer, model.metadata.end_tokens)
 
 
@@ -67,7 +69,8 @@ def save_checkpoint(folder: str | os.PathLike[str], loaded: LoadedModel) -> None
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(f"`save_pretrained` needs a folder, and {str(path)!r} is a file.")
     tokenizer_files = loaded.tokenizer._files.changes_to(path) if loaded.tokenizer else {}
-    save_model(path, loaded.model, loaded.weights, loaded.end_tokens, tokenizer_files)
+    with jax.set_mesh(None):
+        save_model(path, loaded.model, loaded.weights, loaded.end_tokens, tokenizer_files)
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:

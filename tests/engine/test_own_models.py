@@ -93,9 +93,13 @@ def test_a_stack_that_grows_through_the_host_keeps_its_values_and_shards(rng):
 @pytest.mark.providers("cpu")
 def test_a_model_with_shard_runs_on_two_devices(implementation, rng):
     weights = toy_weights(ALIKE)
-    llm = LLM.from_model(ScannedToy(ALIKE), stacked(weights), tensor_parallel_size=2)
+    with jax.set_mesh(Mesh(jax.devices("cpu")[:4], ["data"])):  # A trainer's own.
+        llm = LLM.from_model(ScannedToy(ALIKE), stacked(weights), tensor_parallel_size=2)
     assert_serves(llm, weights, prompts_of(rng, 20, 3))
     assert llm._runner.state.caches[0][0].addressable_shards[0].data.shape[-2:] == (1, 32)
+    jax.jit(jnp.negative, donate_argnums=0)(llm.weights["layers"]["q"])
+    with pytest.raises(RuntimeError, match="update_weights"):
+        llm.generate([[1]], max_new_tokens=1)
     llm.update_weights(stacked(weights := toy_weights(ALIKE, seed=1)))
     assert_serves(llm, weights, prompts_of(rng, 20, 3))
     with pytest.raises(

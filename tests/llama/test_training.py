@@ -123,6 +123,16 @@ def test_weights_that_do_not_match_are_named_and_change_nothing(toy, change, tex
     assert jax.tree.all(jax.tree.map(lambda old, new: old is new, before, toy.weights))
 
 
+@pytest.mark.providers("cpu")
+def test_every_call_works_under_a_trainers_own_mesh(implementation, checkpoint, tmp_path):
+    with jax.set_mesh(jax.make_mesh((4,), ("data",), devices=jax.devices("cpu"))):
+        llm = LLM(checkpoint, load_format="dummy", implementation=implementation)
+        before, host = llm.generate("Hi", **SAMPLED), jax.device_get(llm.weights)
+        llm.update_weights(jax.device_put(jax.tree.map(np.float32, host), jax.devices("cpu")[5]))
+        llm.save_pretrained(tmp_path / "saved")
+        assert LLM(tmp_path / "saved", implementation=implementation).generate("Hi", **SAMPLED) == before
+
+
 def test_only_an_open_request_holds_up_an_update(checkpoint):
     llm, endless = LLM(checkpoint), {"ignore_eos": True, "temperature": 9}
     llm._thread.in_lockstep = True  # So that no request ends behind the test's back.
