@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -20,6 +21,12 @@ def replace_files(
     folder.mkdir(parents=True, exist_ok=True)
     work = Path(tempfile.mkdtemp(prefix=".saving-", dir=folder))
     moves: list[tuple[Path, Path]] = []
+    moving = threading.Lock()  # The executor does not wait for a thread whose start was interrupted.
+
+    def move_all() -> None:
+        with moving:
+            _move_all(moves, work)
+
     try:
         for index, write in enumerate(writers.values()):
             with (work / f"{index}.new").open("wb") as file:
@@ -33,10 +40,10 @@ def replace_files(
         moves += [(work / f"{index}.new", folder / name) for index, name in enumerate(writers)]
         # Ctrl-C reaches only the main thread, so it cannot come between two moves.
         with ThreadPoolExecutor(1) as thread:
-            thread.submit(_move_all, moves, work).result()
+            thread.submit(move_all).result()
     finally:
         # Whichever thread makes "old" owns `work`. So this never deletes files that are on the move.
-        with suppress(FileExistsError, FileNotFoundError):
+        with moving, suppress(FileExistsError, FileNotFoundError):
             for path in work.glob("*.new") if not moves else ():  # First, in case the disk is full.
                 path.unlink()
             (work / "old").mkdir()

@@ -79,9 +79,8 @@ def stream_text(ticket: Ticket, completion: Completion) -> Generator[str, None, 
     """The request starts at the first `next`."""
     try:
         ticket.open()
-        for update in RequestHandle(ticket, completion):
-            if update.text:
-                yield update.text
+        # In Python 3.13, Ctrl-C at the end of a `for` that ends in an `if` would skip the `finally`.
+        yield from (update.text for update in RequestHandle(ticket, completion) if update.text)
     finally:
         ticket.close()
     if completion.request.error:

@@ -45,6 +45,14 @@ def main(folder, wanted):
         signalled.append(None)
         raise KeyboardInterrupt
 
+    def call_until_signalled():
+        """A function, since in Python 3.13 an interrupt at a `while` can skip a `try` in the same one."""
+        os.write(sender.stdin.fileno(), b"x")
+        while not signalled:
+            index = choose.randrange(len(PROMPTS))
+            counts["wrong"] += choose.choice(calls)(index) != short[index]
+            counts["calls"] += 1
+
     signal.signal(signal.SIGINT, interrupt)
     sys.unraisablehook = lambda _: None  # Python drops an interrupt that lands in a finaliser.
     sender = subprocess.Popen([sys.executable, "-S", "-c", SENDER], stdin=subprocess.PIPE)
@@ -60,11 +68,7 @@ def main(folder, wanted):
             texts[index] = next(streams[index])
         signalled.clear()
         try:
-            os.write(sender.stdin.fileno(), b"x")
-            while not signalled:
-                index = choose.randrange(len(PROMPTS))
-                counts["wrong"] += choose.choice(calls)(index) != short[index]
-                counts["calls"] += 1
+            call_until_signalled()
         except KeyboardInterrupt:
             counts["interrupts"] += 1
     sender.communicate()

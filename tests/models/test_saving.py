@@ -162,6 +162,26 @@ def test_ctrl_c_while_files_move_lets_them_all_arrive(earlier, monkeypatch):
     jax.tree.map(np.testing.assert_array_equal, LLM(folder).weights, llm.weights)
 
 
+def test_ctrl_c_while_the_moving_thread_starts_waits_for_the_files(earlier, monkeypatch):
+    (llm, folder), replace, start, moving = earlier, os.replace, threading.Thread.start, threading.Event()
+
+    def replace_slowly(*args):
+        moving.set()
+        time.sleep(0.02)
+        replace(*args)
+
+    def start_and_interrupt(thread):
+        start(thread)
+        assert moving.wait(60)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(os, "replace", replace_slowly)
+        patch.setattr(threading.Thread, "start", start_and_interrupt)
+        llm.save_pretrained(folder)
+    assert contents(folder).keys() == SAVED
+
+
 def test_the_host_holds_one_array_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(transfer, "BLOCK_BYTES", 2**18)
     write_checkpoint(tmp_path, "float16")
