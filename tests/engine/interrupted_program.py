@@ -13,9 +13,10 @@ from infiniops_jax.llama import LLM
 SENDER = """if True:
     import os, random, signal, sys, time
     random.seed(0)
+    program = int(sys.argv[1])  # Not os.getppid(), which names another process once the program has died.
     while os.read(0, 1):
         time.sleep(random.uniform(0, 10 ** random.uniform(-4, -1.7)))
-        os.kill(os.getppid(), signal.SIGINT)
+        os.kill(program, signal.SIGINT)
 """
 PROMPTS = ["Grüße", "a", "Hello there", "日本"]
 
@@ -55,7 +56,7 @@ def main(folder, wanted):
 
     signal.signal(signal.SIGINT, interrupt)
     sys.unraisablehook = lambda _: None  # Python drops an interrupt that lands in a finaliser.
-    sender = subprocess.Popen([sys.executable, "-S", "-c", SENDER], stdin=subprocess.PIPE)
+    sender = subprocess.Popen([sys.executable, "-S", "-c", SENDER, str(os.getpid())], stdin=subprocess.PIPE)
     while counts["interrupts"] < wanted:
         faulthandler.dump_traceback_later(120, exit=True)
         for index, stream in enumerate(streams):
