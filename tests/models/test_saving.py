@@ -175,10 +175,11 @@ def test_ctrl_c_while_the_moving_thread_starts_waits_for_the_files(earlier, monk
         assert moving.wait(60)
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch:
         patch.setattr(os, "replace", replace_slowly)
         patch.setattr(threading.Thread, "start", start_and_interrupt)
-        llm.save_pretrained(folder)
+        with pytest.raises(KeyboardInterrupt):
+            llm.save_pretrained(folder)
     assert contents(folder).keys() == SAVED
 
 
