@@ -1,4 +1,4 @@
-// A gemm with the norm before it, the silu_and_mul after it, or both, for one kernel.
+// A gemm with the norm before it, the gated activation after it, or both, for one kernel.
 //
 // Each fold has a Match, which takes operators from the steps of a run while they fit. The lowering
 // offers only steps whose results share no memory with each other or with their arguments, and
@@ -8,6 +8,8 @@
 #include <optional>
 
 #include "ops/fused_add_rms_norm.h"
+#include "ops/gelu_and_mul.h"
+#include "ops/gelu_tanh_and_mul.h"
 #include "ops/gemm.h"
 #include "ops/rms_norm.h"
 #include "ops/silu_and_mul.h"
@@ -20,7 +22,10 @@ struct GemmFold {
 
   std::optional<FusedAddRmsNorm> norm;  // A plain norm has no residual.
   Gemm gemm;
-  std::optional<SiluAndMul> gate;
+  std::optional<GatedActivation> gate;
+
+  // For a kernel's parameters, where it has no meaning without a gate.
+  Activation activation() const { return gate ? gate->activation : Activation::kSilu; }
 
   template <class Steps>
   static std::optional<GemmFold> Match(Steps& steps) {
@@ -35,7 +40,10 @@ struct GemmFold {
     const auto* gemm = steps.template Take<Gemm>();
     if (!gemm) return {};
     fold.gemm = *gemm;
-    if (const auto* gate = steps.template Take<SiluAndMul>()) fold.gate = *gate;
+    const GatedActivation* gate = steps.template Take<SiluAndMul>();
+    if (!gate) gate = steps.template Take<GeluAndMul>();
+    if (!gate) gate = steps.template Take<GeluTanhAndMul>();
+    if (gate) fold.gate = *gate;
     const bool joins = (!fold.norm || fold.NormFeedsGemm()) &&
                        (!fold.gate || SameRows(gemm->out, fold.gate->input));
     if (!joins || !(fold.norm || fold.gate)) return {};

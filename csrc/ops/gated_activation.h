@@ -5,10 +5,12 @@
 
 namespace infiniops {
 
-// out = activation(gate) * up, the two halves of the last axis of `input`. Each activation is a
-// struct of its own, so a fold that is written for one cannot match another.
+enum class Activation { kSilu, kGelu, kGeluTanh };
+
+// out = activation(gate) * up, the two halves of the last axis of `input`.
 struct GatedActivation {
-  Tensor out, input;
+  Activation activation;
+  Tensor out = {}, input = {};
 
   template <class Binder>
   void Bind(Binder& bind) {

@@ -142,7 +142,7 @@ def _mark_folds(steps: Sequence[RunStep]) -> None:
     for index, step in enumerate(steps):
         if step.operator == "gemm":
             mark(index - 1, ("rms_norm", "fused_add_rms_norm"), first_is(step.arguments["a"].value))
-        elif step.operator == "silu_and_mul":
+        elif step.operator in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"):
             mark(index - 1, ("gemm",), only_for(step, "input"))
         elif step.operator == "flash_attn_with_kvcache" and mark(
             index - 1, ("rotary_embedding",), only_for(step, "q", "k")

@@ -143,12 +143,12 @@ def test_a_layer_s_launches(launches, device, batch, keys, count, early):
     [
         ("bfloat16", ops.silu_and_mul, 1),
         ("float32", ops.silu_and_mul, 2),
-        ("bfloat16", ops.gelu_and_mul, 2),
-        ("float32", ops.gelu_tanh_and_mul, 3),
+        ("bfloat16", ops.gelu_and_mul, 1),
+        ("float32", ops.gelu_tanh_and_mul, 2),
     ],
 )
 @pytest.mark.parametrize("rows", [1, 2])
-def test_a_gemm_folds_in_no_float32_norm_weight_and_no_gelu(launches, rows, norm_dtype, gate, count):
+def test_a_gemm_folds_in_every_gate_and_no_float32_norm_weight(launches, rows, norm_dtype, gate, count):
     @ops.fuse
     def mlp(x, scale, weight, implementation):
         return gate(ops.gemm(ops.rms_norm(x, scale), weight, trans_b=True))

@@ -58,27 +58,12 @@ def test_a_norm_into_a_wide_gemm(implementation, normal):
     )
 
 
-@pytest.mark.parametrize("rows", [1, 2, 40])
-def test_a_gate_sees_rounded_products_and_so_gives_the_same_bits(implementation, rng, rows):
+@pytest.mark.parametrize("gate", [ops.silu_and_mul, ops.gelu_and_mul, ops.gelu_tanh_and_mul])
+@pytest.mark.parametrize("rows", [pytest.param(1, marks=smoke), 2, 40])
+def test_a_gate_sees_rounded_products_and_so_gives_the_same_bits(implementation, rng, gate, rows):
     # Small integers, so that every sum is exact in float32, in any order.
     x, weight = (rng.integers(-3, 4, shape).astype("bfloat16") for shape in [(rows, 512), (202, 512)])
-    assert_same_bits(
-        *both_ways(lambda x, w: ops.silu_and_mul(ops.gemm(x, w, alpha=0.0123, trans_b=True)), x, weight)
-    )
-
-
-@pytest.mark.parametrize("gate", [ops.gelu_and_mul, ops.gelu_tanh_and_mul])
-@pytest.mark.parametrize("rows", [pytest.param(1, marks=smoke), 2, 40])
-def test_a_gelu_is_in_the_run_and_never_in_the_silu_fold(implementation, rng, gate, rows):
-    def function(x, weight):
-        return gate(ops.gemm(x, weight, alpha=0.0123, trans_b=True))
-
-    # Small integers, so that every sum is exact in float32, in any order.
-    x, weight = (rng.integers(-3, 4, shape).astype("bfloat16") for shape in [(rows, 512), (208, 512)])
-    lowered = jax.jit(ops.fuse(function)).lower(x, weight)
-    (run,) = runs_of(lowered)
-    assert [(step.operator, step.folds) for step in run] == [("gemm", False), (gate.__name__, False)]
-    assert_same_bits(*jax.device_get((lowered.compile()(x, weight), jax.jit(function)(x, weight))))
+    assert_same_bits(*both_ways(lambda x, w: gate(ops.gemm(x, w, alpha=0.0123, trans_b=True)), x, weight))
 
 
 @pytest.mark.parametrize("adds_residual", [False, True])

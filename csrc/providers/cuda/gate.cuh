@@ -1,5 +1,7 @@
-// The arithmetic of the sigmoid gates. A gemm may fold in that of silu_and_mul.
+// The arithmetic of the gated activations, for their own kernels and for a gemm that folds one in.
 #pragma once
+
+#include "ops/gelu_tanh_and_mul.h"
 
 namespace infiniops::cuda {
 
@@ -10,9 +12,16 @@ __device__ __forceinline__ float TimesSigmoid(float value, float logit) {
   return sizeof(T) == 2 ? __fdividef(value, 1.0f + __expf(-logit)) : value / (1.0f + expf(-logit));
 }
 
+// activation(gate) * up, for a result of type T.
 template <class T>
-__device__ __forceinline__ float SiluTimes(float gate, float up) {
-  return up * TimesSigmoid<T>(gate, gate);
+__device__ __forceinline__ float Gated(Activation activation, float gate, float up) {
+  if (__builtin_expect(activation == Activation::kGelu, false)) {
+    // Through erfc, since 1 + erf cancels for a negative gate.
+    constexpr float kSqrtHalf = 0.707106781f;
+    return up * (gate * (0.5f * erfcf(-kSqrtHalf * gate)));
+  }
+  const float slope = fmaf(GeluTanhAndMul::kCubic * gate, gate, GeluTanhAndMul::kLinear);
+  return up * TimesSigmoid<T>(gate, activation == Activation::kSilu ? gate : gate * slope);
 }
 
 }  // namespace infiniops::cuda

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "providers/cuda/for_each.cuh"
+#include "providers/cuda/gate.cuh"
 
 namespace infiniops::cuda {
 
-// ForEach's body for one packet. `Activation<T>::Times(gate, up)` is activation(gate) * up.
-template <template <class> class Activation, class T, int kWidth>
+// ForEach's body for one packet.
+template <Activation kActivation, class T, int kWidth>
 struct GatedPacket {
   Rows<T> out;
   Rows<const T> input;
@@ -18,17 +19,17 @@ struct GatedPacket {
     const auto up = Packet<T, kWidth>::Load(source + half, column);
     Packet<T, kWidth> result;
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) result.Set(i, Activation<T>::Times(gate[i], up[i]));
+    for (int i = 0; i < kWidth; ++i) result.Set(i, Gated<T>(kActivation, gate[i], up[i]));
     result.Store(out[row], column);
   }
 };
 
-template <template <class> class Activation>
+template <Activation kActivation>
 Status RunGated(const GatedActivation& op, const Context& context) {
   return DispatchPackets(op.out.dtype, FitWholePackets(op.out, op.input),
                          [&](auto type, auto width) {
                            using T = typename decltype(type)::type;
-                           using Body = GatedPacket<Activation, T, decltype(width)::value>;
+                           using Body = GatedPacket<kActivation, T, decltype(width)::value>;
                            const int64_t half = op.out.shape[-1];
                            return ForEach(context, op.out.shape.DropLast().count(), half / width,
                                           Body{op.out.rows<T>(), op.input.rows<const T>(), half});

@@ -124,7 +124,8 @@ Status Multiply(const GemmFold& fold, const Context& context) {
         plan.layout,
         FoldedNorm<T>::Of(fold.norm),
         {Epilogue<T>::Of(op), Matrix<char>::Of(out), static_cast<int>(op.rows()),
-         static_cast<int>(out.shape[-1]), out.RowsAlignedTo(Output<T>::kQuad * SizeOf(out.dtype))},
+         static_cast<int>(out.shape[-1]), out.RowsAlignedTo(Output<T>::kQuad * SizeOf(out.dtype)),
+         fold.activation()},
         LayerOf(op.layer, op.b),
         EarlyReads::Of(context, op.b, op.layer, fold.norm ? fold.norm->weight : Tensor{})};
     INFINIOPS_TRY(Describe(fold, context, params));

@@ -28,7 +28,8 @@ struct GemvParams {
   int packets;       // Along K.
   int width;         // Of `out`.
   int block_columns;
-  bool gates;        // If so, a block's columns alternate between `gate` and `up`.
+  bool gates;  // If so, a block's columns alternate between `gate` and `up`.
+  Activation activation;
   int64_t steps[2];  // From the weights of a block's even and odd columns to the next.
   const uint4* activations;
   FoldedNorm<T> norm;
@@ -181,7 +182,7 @@ struct GemvBlock {
       if (part >= kParts || part % (kDiagonal << gates) ||
           out_column < blockIdx.x * params.block_columns)
         continue;
-      if (gates) sum = SiluTimes<T>(Rounded<T>(sum), Rounded<T>(partner));
+      if (gates) sum = Gated<T>(params.activation, Rounded<T>(sum), Rounded<T>(partner));
       params.epilogue.Put(params.out, out_column, sum);
     }
   }
@@ -211,6 +212,7 @@ Status LaunchGemv(const GemmFold& fold, const Context& context) {
       width,
       fold.gate ? Tile::kColumns / 2 : Tile::kColumns,
       fold.gate.has_value(),
+      fold.activation(),
       {fold.gate ? width * stride : stride, fold.gate ? (1 - width) * stride : stride},
       op.a.as<const uint4>(),
       FoldedNorm<T>::Of(fold.norm),

@@ -18,6 +18,7 @@ struct Output {
   Matrix<char> out;  // The gemm's, or the gate's.
   int rows, width;
   bool quads_are_aligned;
+  Activation activation;
 
   // The consumers call this first. Without it the kernel would end with a wait for memory.
   template <class Shape>
@@ -71,7 +72,7 @@ struct Output {
         const Packet<float, kQuad> up = finished(1);
 #pragma unroll
         for (int i = 0; i < kQuad; ++i)
-          quad.values[i] = SiluTimes<T>(Rounded<T>(quad[i]), Rounded<T>(up[i]));
+          quad.values[i] = Gated<T>(activation, Rounded<T>(quad[i]), Rounded<T>(up[i]));
       }
       epilogue.out_is_float32 ? Store<float>(row, column, quad) : Store<T>(row, column, quad);
     }
