@@ -83,6 +83,12 @@ class Binder {
     if (attributes_.contains(name)) Option(name, value);
   }
 
+  // An option that keeps its value if the call leaves it out.
+  template <class T>
+  void OptionWithDefault(const char* name, T& value) {
+    if (attributes_.contains(name)) Option(name, value);
+  }
+
   // Takes the workspace, if there is one, and checks that nothing is left over.
   Status Finish(Tensor& workspace) {
     if (next_result_ < results_.size()) Output("workspace", workspace);

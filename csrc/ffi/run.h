@@ -5,17 +5,18 @@
 //               operator             its name.
 //               arguments, results   how many views it has of each kind.
 //               folds                whether it may share a kernel with the next step.
+//               role                 its part in that kernel, if it has one. See folds/all.h.
 //   views     those of all steps, in order. See views.h.
 //   aliases   pairs of an argument and the result that starts as its copy.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <variant>
 
 #include "ffi/bound_op.h"
 #include "ffi/views.h"
-#include "folds/attention.h"
-#include "folds/gemm.h"
+#include "folds/all.h"
 #include "ops/all.h"
 
 namespace infiniops::ffi {
@@ -58,21 +59,45 @@ class RunWalker<Provider, OperatorList<Ops...>> {
   struct Pending {
     Operands operands;
     std::variant<BoundOp<Ops>...> step;
+    std::string_view role;
   };
 
-  // A position among the pending operators, from which a fold takes them in order.
-  struct Cursor {
-    const std::vector<Pending>& pending;
-    size_t next;
-    Tensor workspace = {};  // Of the last one taken.
+  // Gives a fold the operators of some consecutive steps.
+  struct Roles {
+    const Pending *first, *end;
+    int64_t taken = 0;
+    bool lacks_one = false;
+    Tensor workspace = {};  // At most one operator of a fold has one.
 
     template <class Op>
-    const Op* Take() {
-      const auto* step =
-          next < pending.size() ? std::get_if<BoundOp<Op>>(&pending[next].step) : nullptr;
-      if (!step || !step->copies.empty() || step->op.empty()) return nullptr;
-      ++next, workspace = step->workspace;
-      return &step->op;
+    void Optional(std::string_view role, std::optional<Op>& op) {
+      if (const Op* found = Take<Op>(role)) op = *found;
+    }
+
+    template <class Op>
+    void Required(std::string_view role, Op& op) {
+      const Op* found = Take<Op>(role);
+      if (found) op = *found;
+      lacks_one |= !found;
+    }
+
+    bool AreAllFilled() const { return !lacks_one && taken == end - first; }
+
+    template <class Op>
+    const Op* Take(std::string_view role) {
+      const Pending* pending =
+          std::find_if(first, end, [&](const Pending& each) { return each.role == role; });
+      if (pending == end) return nullptr;
+      const auto take = [&](const auto& step) -> const Op* {
+        if constexpr (std::is_base_of_v<Op, decltype(step.op)>) {
+          if (!step.copies.empty() || step.op.empty()) return nullptr;
+          if (step.workspace.present) workspace = step.workspace;
+          return ++taken, &step.op;
+        } else {
+          return nullptr;
+        }
+      };
+      return std::visit(take, pending->step);
     }
   };
 
@@ -100,6 +125,7 @@ class RunWalker<Provider, OperatorList<Ops...>> {
     binder.Option("arguments", arguments);
     binder.Option("results", results);
     binder.Option("folds", folds);
+    binder.OptionWithDefault("role", pending.role);
     INFINIOPS_TRY(views.Read(arguments, /*written=*/false, pending.operands.arguments));
     INFINIOPS_TRY(views.Read(results, /*written=*/true, pending.operands.results));
     Status status;
@@ -112,14 +138,17 @@ class RunWalker<Provider, OperatorList<Ops...>> {
     return status.ok() ? binder.ExpectApart() : status;
   }
 
+  // Each kernel takes as many of the remaining steps as the provider can fold.
   Status RunPending() {
-    for (size_t first = 0, end = 0; first < pending_.size(); first = end) {
-      INFINIOPS_TRY(TryFold<GemmFold>(first, end));
-      if (end == first) INFINIOPS_TRY(TryFold<AttentionFold>(first, end));
-      if (end == first) {
-        INFINIOPS_TRY(
-            std::visit([&](const auto& step) { return RunAlone(step); }, pending_[end++].step));
+    for (size_t first = 0, end; first < pending_.size(); first = end) {
+      std::optional<Status> status;
+      for (end = pending_.size(); end > first + 1; --end) {
+        if ((status = TryFolds(first, end, AllFolds{}))) break;
       }
+      if (!status) {
+        status = std::visit([&](const auto& step) { return RunAlone(step); }, pending_[first].step);
+      }
+      INFINIOPS_TRY(*status);
       for (size_t done = first; done < end; ++done) {
         for (const Tensor& result : pending_[done].operands.results) provider_.NoteWritten(result);
       }
@@ -128,18 +157,42 @@ class RunWalker<Provider, OperatorList<Ops...>> {
     return {};
   }
 
-  // Moves `end` past the steps that it ran.
+  // Nothing, if no fold ran these steps.
+  template <class... Folds>
+  std::optional<Status> TryFolds(size_t first, size_t end, FoldList<Folds...>) {
+    std::optional<Status> status;
+    if (Provider::kFolds && !OverwritesEarlierOperand(first, end)) {
+      static_cast<void>(((status = TryFold<Folds>(first, end)) || ...));
+    }
+    return status;
+  }
+
   template <class Fold>
-  Status TryFold(size_t first, size_t& end) {
+  std::optional<Status> TryFold([[maybe_unused]] size_t first, [[maybe_unused]] size_t end) {
     if constexpr (Provider::kFolds && kHasEntry<typename Fold::Main>) {
-      Cursor cursor{pending_, first};
-      const std::optional<Fold> fold = Fold::Match(cursor);
-      if (fold && provider_.Takes(*fold)) {
-        end = cursor.next;
-        return provider_.Run(*fold, cursor.workspace);
+      Roles roles{pending_.data() + first, pending_.data() + end};
+      Fold fold;
+      fold.Bind(roles);
+      if (roles.AreAllFilled() && fold.Check() && provider_.Takes(fold)) {
+        return provider_.Run(fold, roles.workspace);
       }
     }
     return {};
+  }
+
+  // Within one kernel, such a write would race with the read.
+  bool OverwritesEarlierOperand(size_t first, size_t end) const {
+    for (size_t writer = first + 1; writer < end; ++writer) {
+      for (const Tensor& result : pending_[writer].operands.results) {
+        const Extent written = result.extent();
+        for (size_t reader = first; reader < writer; ++reader) {
+          for (const Tensor& argument : pending_[reader].operands.arguments) {
+            if (written.Overlaps(argument.extent())) return true;
+          }
+        }
+      }
+    }
+    return false;
   }
 
   template <class Op>

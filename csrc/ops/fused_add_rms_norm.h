@@ -10,7 +10,7 @@ struct FusedAddRmsNorm {
 
   Tensor input, residual, weight;
   Tensor input_out, residual_out;  // Each has its operand's shape, and mostly its buffer too.
-  float epsilon = 0;
+  float epsilon = 0, weight_offset = kNoWeightOffset;
 
   template <class Binder>
   void Bind(Binder& bind) {
@@ -18,15 +18,21 @@ struct FusedAddRmsNorm {
     bind.Rewritten("residual", residual, residual_out);
     bind.OptionalInput("weight", weight);
     bind.Option("epsilon", epsilon);
+    bind.OptionWithDefault("weight_offset", weight_offset);
   }
 
   Status Validate() const {
     INFINIOPS_TRY(ExpectFloats("input", input, 1));
     INFINIOPS_TRY(Expect("residual", residual, input.dtype, input.shape));
-    return ExpectNormWeight(weight, input);
+    return ExpectNormWeight(weight, weight_offset, input);
   }
 
   bool empty() const { return input.empty(); }
 };
+
+// A plain norm, for a kernel that takes both kinds.
+inline FusedAddRmsNorm WithoutResidual(const RmsNorm& op) {
+  return {op.input, {}, op.weight, op.out, {}, op.epsilon, op.weight_offset};
+}
 
 }  // namespace infiniops

@@ -8,7 +8,8 @@ import numpy as np
 from jax.extend.core import Jaxpr
 
 from infiniops_jax.fusion.memory import lay_out
-from infiniops_jax.fusion.steps import ValueView, list_steps
+from infiniops_jax.fusion.plan import ValueView
+from infiniops_jax.fusion.steps import list_steps
 
 # `DType`. After these come the other types of 1, 2, 4 and 8 bytes.
 _DTYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int32", "int64")
@@ -44,8 +45,9 @@ def call_run(provider: Any, jaxpr: Jaxpr, arrays: Sequence[jax.Array]) -> list[j
         for operand in (*step.arguments.values(), *(value.whole for value in step.results)):
             views += encode(operand)
         counts = {"arguments": np.int64(len(step.arguments)), "results": np.int64(len(step.results))}
+        role = {"role": step.role} if step.role else {}
         steps[str(index)] = _Attributes(
-            step.attributes, operator=step.operator, folds=np.bool_(step.folds), **counts
+            step.attributes, operator=step.operator, folds=np.bool_(step.folds), **counts, **role
         )
 
     as_input, as_result = ({place: i for i, place in enumerate(each)} for each in (inputs, results))

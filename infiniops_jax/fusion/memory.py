@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from infiniops_jax.fusion.steps import RunPlan, RunStep, Value
+from infiniops_jax.fusion.plan import RunPlan, RunStep, Value
 
 _ALIGNMENT = 256
 

@@ -12,6 +12,7 @@ from infiniops_jax.fusion.logprobs import fold_logprobs
 from infiniops_jax.fusion.primitive import RUN, as_equation
 from infiniops_jax.fusion.runs import Run, find_runs
 from infiniops_jax.fusion.views import is_view
+from infiniops_jax.fusion.weight_offsets import fold_weight_offsets
 
 # JAX caches what it compiles by a jaxpr's identity, so the same one must give the same one.
 _rewritten: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -20,7 +21,7 @@ _with_operators: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDiction
 
 def with_runs(jaxpr: Jaxpr) -> Jaxpr:
     equations, outputs = _flattened(jaxpr, {}, is_copy=False)
-    equations = without_dead(fold_logprobs(equations), outputs)
+    equations = without_dead(fold_logprobs(fold_weight_offsets(equations)), outputs)
     items, outputs = find_runs(equations, outputs, _joins)
     equations = [as_equation(item) if isinstance(item, Run) else _looked_into(item) for item in items]
     return jaxpr.replace(eqns=equations, outvars=outputs)

@@ -21,6 +21,11 @@ class SharedLayers:
     ops: Operators
     parallel: TensorParallel | None = None
 
+    def embeddings(self, tokens: jax.Array, table: jax.Array) -> jax.Array:
+        x, scale = self.ops.embedding(tokens, table), self.config.embedding_scale
+        # `x * scale` would first round the factor to 16 bits.
+        return x if scale == 1 else (x.astype(jnp.float32) * scale).astype(x.dtype)
+
     def norm(self, x: jax.Array, weight: jax.Array) -> jax.Array:
         return self.ops.rms_norm(x, weight, self.config.epsilon)
 
@@ -95,9 +100,11 @@ class SharedLayers:
         return self.ops.gemm(x, weights.weight.reshape(heads, -1, x.shape[1]), bias, trans_b=True, layer=head)
 
     def _summed_linear(self, x: jax.Array, weights: Linear) -> jax.Array:
-        """A projection whose inputs are sharded."""
+        """The projection that ends a branch, times the branch's scale. Its inputs are sharded."""
+        scale = self.config.residual_scale
         if self.parallel is None:
-            return self._linear(x, weights)
+            return self.ops.gemm(x, weights.weight, weights.bias, alpha=scale, beta=scale, trans_b=True)
         part = self.ops.gemm(x, weights.weight, trans_b=True, preferred_element_type=jnp.float32)
         whole = jax.lax.psum(part, self.parallel.axis_name)  # Rounded once, as on one device.
-        return (whole if weights.bias is None else whole + weights.bias[None]).astype(x.dtype)
+        whole = whole if weights.bias is None else whole + weights.bias[None]
+        return (whole if scale == 1 else whole * scale).astype(x.dtype)

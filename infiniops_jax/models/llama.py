@@ -62,14 +62,14 @@ class Llama(Decoder):
         self, weights: Weights, tokens: jax.Array, positions: jax.Array, kv: KV
     ) -> tuple[jax.Array, KV]:
         tables = self.rope_tables(positions)
-        x, residual = self.ops.embedding(tokens, weights.embedding), None
+        x, residual = self.embeddings(tokens, weights.embedding), None
         for index, layer in enumerate(weights.layers):
             x, residual = self.add_and_norm(x, residual, layer.attention_norm)
             q, k, v = self.qkv(x, layer.qkv)
             if self.config.head_norms:
                 q, k = self.norm(q, layer.q_norm), self.norm(k, layer.k_norm)
             q, k = self.rotate(q, k, tables[index])
-            x, kv = kv.attend(index, q, k, v)
+            x, kv = kv.attend(index, q, k, v, softmax_scale=self.config.softmax_scale)
             x = self.attention_output(x, layer.attention_out)
 
             x, residual = self.add_and_norm(x, residual, layer.mlp_norm)

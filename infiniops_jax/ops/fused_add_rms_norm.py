@@ -54,10 +54,14 @@ def fused_add_rms_norm(
 
 
 def _definition(
-    input: jax.Array, residual: jax.Array, weight: jax.Array | None, epsilon: float
+    input: jax.Array,
+    residual: jax.Array,
+    weight: jax.Array | None,
+    epsilon: float,
+    weight_offset: float | None = None,
 ) -> list[jax.Array]:
     total = jax.lax.optimization_barrier(input + residual)  # Or XLA may skip the rounding.
-    return [*normalize(total, weight, epsilon), total]
+    return [*normalize(total, weight, epsilon, weight_offset), total]
 
 
 def _axes(input: Any, **_: Any) -> Axes:

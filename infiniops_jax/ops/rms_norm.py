@@ -40,10 +40,16 @@ def check_norm(check: Checks, input: Any, weight: Any) -> tuple[jax.Array, jax.A
     return input, weight
 
 
-def normalize(input: jax.Array, weight: jax.Array | None, epsilon: float) -> list[jax.Array]:
+def normalize(
+    input: jax.Array, weight: jax.Array | None, epsilon: float, weight_offset: float | None = None
+) -> list[jax.Array]:
+    """Only `fuse` sets `weight_offset`."""
     x = input.astype(jnp.float32)
     x *= jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon)
-    return [(x if weight is None else x * weight.astype(x.dtype)).astype(input.dtype)]
+    if weight is not None:
+        weight = weight.astype(x.dtype)
+        x *= weight if weight_offset is None else weight + weight_offset
+    return [x.astype(input.dtype)]
 
 
 _EXAMPLES = {

@@ -138,6 +138,57 @@ def test_a_layer_s_launches(launches, device, batch, keys, count, early):
     assert sum(kernel.reads_early for kernel in kernels) >= early
 
 
+@ops.fuse
+def gemma3_layer(x, residual, weight, caches, indices, angles, decodes, implementation):
+    """From the norm that ends the layer before."""
+    scale = 1 + weight[0, :256].astype(jnp.float32)
+
+    def linear(x, width):
+        return ops.gemm(x, weight[:width, : x.shape[1]], trans_b=True)
+
+    x, residual = ops.fused_add_rms_norm(ops.rms_norm(x, scale), residual, scale)
+    q, k, v = jnp.split(linear(x, 1024).reshape(len(x), 4, 256), [2, 3], axis=1)
+    q, k = ops.rotary_embedding(indices, ops.rms_norm(q, scale), ops.rms_norm(k, scale), 256, angles, True)
+    if decodes:
+        q = ops.flash_attn_with_kvcache(q[:, None], *caches, k[:, None], v[:, None], cache_seqlens=indices)
+    else:  # Attention would read the caches next.
+        ops.reshape_and_cache_flash(k, v, *caches, indices)
+    x = ops.rms_norm(linear(q.reshape(len(x), -1), 256), scale)
+    x, residual = ops.fused_add_rms_norm(x, residual, scale)
+    return linear(ops.gelu_tanh_and_mul(linear(x, 512)), 256), residual
+
+
+@pytest.mark.parametrize(
+    ("device", "rows", "decodes", "count"),
+    [
+        (H100, 1, True, 5),
+        (RTX_4090, 1, True, 5),
+        (H100, 2, True, 7),
+        (H100, 64, True, 7),
+        (H100, 64, False, 7),
+    ],
+)
+def test_a_gemma_layer_s_launches(launches, device, rows, decodes, count):
+    """Above one row, each pair of norms is a kernel."""
+    caches = [jax.new_ref(ones(rows, 32, 1, 256)) for _ in "kv"]
+    arrays = ones(rows, 256), ones(rows, 256), ones(1024, 512), caches, ones(rows, dtype="int32")
+    kernels = launches(device, gemma3_layer, *arrays, ones(9, 256, dtype="float32"), decodes)
+    assert [kernel.dependent for kernel in kernels] == [False] + [device is H100] * (count - 1)
+    assert sum(kernel.reads_early for kernel in kernels) == count - (not decodes)
+
+
+@pytest.mark.parametrize(("reads_residual", "count"), [(False, 2), (True, 3)])
+def test_no_fold_overwrites_what_it_reads(launches, reads_residual, count):
+    @ops.fuse
+    def norms(x, other, implementation):
+        residual = ops.silu_and_mul(other)
+        return ops.fused_add_rms_norm(
+            ops.rms_norm(x, residual[0] if reads_residual else None), residual, None
+        )
+
+    assert len(launches(H100, norms, ones(9, 64), ones(9, 128))) == count
+
+
 @pytest.mark.parametrize(
     ("norm_dtype", "gate", "count"),
     [

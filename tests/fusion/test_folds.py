@@ -1,4 +1,4 @@
-"""Each fold against the same operators run apart, which their own tests hold to the references."""
+"""Each fold against the same operators run apart, and against the references."""
 
 import jax
 import jax.numpy as jnp
@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import infiniops_jax as ops
-from support import assert_close_to_plain, assert_same_bits
+from support import assert_close_to_plain, assert_rounded, assert_same_bits
 from support.hlo import runs_of
+from support.references import gated, normalized, product, rotated, wide
 
 pytestmark = pytest.mark.providers("cpu", "cuda")
 smoke = pytest.mark.smoke
@@ -107,6 +108,156 @@ def test_a_bad_layer_spoils_the_product_and_not_the_norm(implementation, normal,
     assert_close_to_plain(fused, plain, implementation)
 
 
+def one_plus(weight):
+    return 1 + weight.astype(jnp.float32)
+
+
+def assert_near(actual, exact):
+    """For several operators in a row, where the reference rounds between them and may round the other way."""
+    tolerance = 2 * float(jnp.finfo(actual.dtype).eps) * abs(exact).max()
+    np.testing.assert_allclose(wide(actual), exact, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("adds_residual", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "weight_dtype", "width"),
+    [
+        pytest.param("bfloat16", "bfloat16", 264, marks=smoke),
+        ("float16", "float16", 4099),
+        ("bfloat16", "float32", 4104),
+        ("float32", "float32", 31),
+    ],
+)
+def test_a_norm_adds_a_constant_to_its_weight(
+    implementation, normal, dtype, weight_dtype, width, adds_residual
+):
+    def function(x, zeros, weight):
+        scale = weight.astype(jnp.float32) + 0.7
+        return ops.fused_add_rms_norm(x, zeros, scale)[0] if adds_residual else ops.rms_norm(x, scale)
+
+    arguments = normal(dtype, 3, width), np.zeros((3, width), dtype), normal(weight_dtype, width) / 8
+    arguments = *arguments[:2], arguments[2].astype(weight_dtype)
+    assert "stablehlo.add" not in jax.jit(ops.fuse(function)).lower(*arguments).as_text()
+    fused, plain = both_ways(function, *arguments)
+    assert_same_bits(fused, plain)
+    scale = arguments[2].astype(np.float32) + np.float32(0.7)
+    assert_rounded(fused, normalized(arguments[0], scale, 1e-6), dtype)
+
+
+@pytest.mark.parametrize(
+    "scale_of",
+    [
+        lambda w: 1 + w,
+        lambda w: (1 + w).astype(jnp.float32),
+        lambda w: 1 + w.astype(jnp.float16).astype(jnp.float32),
+        lambda w: 1 + w.astype(jnp.float8_e5m2).astype(jnp.float32),
+        lambda w: 1 - w.astype(jnp.float32),
+        lambda w: w[0].astype(jnp.float32) + w.astype(jnp.float32),
+    ],
+)
+def test_other_arithmetic_on_a_weight_is_kept(implementation, normal, scale_of):
+    x, weight = normal("bfloat16", 3, 64), normal("bfloat16", 64)
+    fused = jax.jit(ops.fuse(lambda x, weight: ops.rms_norm(x, scale_of(weight))))(x, weight)
+    # The kernel's own rounding, and that of a 16-bit sum, which a compiler may skip.
+    assert_near(jax.device_get(fused), normalized(x, scale_of(jnp.asarray(weight)), 1e-6))
+
+
+def test_a_16_bit_sum_is_no_weight_offset():
+    function = ops.fuse(lambda x, weight: ops.rms_norm(x, 1 + weight))
+    ones = np.ones(8, "bfloat16")
+    assert "weight_offset" not in str(jax.make_jaxpr(function)(ones, ones))
+
+
+@pytest.mark.parametrize("definition_only", [False, True])
+def test_a_weight_offset_under_grad_and_vmap(implementation, normal, definition_only):
+    provider = "xla" if definition_only else implementation
+
+    def function(x, weight):
+        y = ops.rms_norm(x, one_plus(weight), implementation=provider)
+        y, total = ops.fused_add_rms_norm(y, x, one_plus(weight), implementation=provider)
+        return (y * total).sum()
+
+    def in_jnp(x, weight):
+        def norm(x):
+            return x / jnp.sqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6) * (1 + weight[None])
+
+        return (norm(norm(x) + x) * (norm(x) + x)).sum()
+
+    x, weights = normal("float32", 3, 16), normal("float32", 2, 16)
+    fused = jax.jit(ops.fuse(function))
+    assert str(jax.make_jaxpr(fused)(x, weights[0])).count("weight_offset") == 2
+    actual, expected = (
+        jax.jit(jax.vmap(jax.value_and_grad(each, (0, 1)), (None, 0)))(x, weights) for each in (fused, in_jnp)
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), actual, expected)
+
+
+def two_norms(x, residual, weights, is_swapped=False):
+    branch = ops.rms_norm(x, None if weights[0] is None else one_plus(weights[0]), 0.3)
+    terms = (residual, branch) if is_swapped else (branch, residual)
+    return ops.fused_add_rms_norm(*terms, 2 + weights[1].astype(jnp.float32), 0.1)
+
+
+def check_two_norms(results, x, residual, weights):
+    normed, total = results
+    branch = normalized(x, None if weights[0] is None else 1 + wide(weights[0]), 0.3).astype(x.dtype)
+    assert_near(total, wide(branch) + wide(residual))
+    assert_rounded(normed, normalized(total, 2 + wide(weights[1]), 0.1), x.dtype)
+
+
+@pytest.mark.parametrize("is_swapped", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "rows", "width"),
+    [
+        pytest.param("bfloat16", 3, 2560, marks=smoke),
+        pytest.param("float16", 2, 5376, marks=smoke),
+        ("bfloat16", 11, 128),
+        ("float16", 9, 1027),
+        ("float32", 2, 264),
+    ],
+)
+def test_a_branch_s_norm_and_the_next(implementation, normal, dtype, rows, width, is_swapped):
+    arguments = normal(dtype, rows, width), normal(dtype, rows, width), [normal(dtype, width) for _ in "ab"]
+    fused, plain = both_ways(lambda *given: two_norms(*given, is_swapped), *arguments)
+    jax.tree.map(assert_same_bits, fused, plain)
+    check_two_norms(fused, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "k", "has_weight"),
+    [
+        pytest.param("bfloat16", 1, 2560, True, marks=smoke),
+        ("float16", 1, 520, False),
+        ("bfloat16", 1, 8192, True),
+        ("bfloat16", 1, 8200, True),
+        ("float16", 2, 264, True),
+        ("bfloat16", 16, 264, True),
+    ],
+)
+def test_two_norms_gemm_and_gate(implementation, normal, dtype, rows, k, has_weight):
+    def function(x, residual, weights, matrix):
+        x, residual = two_norms(x, residual, weights)
+        return ops.gelu_tanh_and_mul(ops.gemm(x, matrix, alpha=k**-0.5, trans_b=True)), (x, residual)
+
+    weights = [normal(dtype, k) if has_weight else None, normal(dtype, k)]
+    arguments, matrix = (normal(dtype, rows, k), normal(dtype, rows, k), weights), normal(dtype, 44, k)
+    (out, norms), plain = both_ways(function, *arguments, matrix)
+    assert_close_to_plain((out, norms), plain, implementation)
+    check_two_norms(norms, *arguments)
+    assert_near(out, gated(product(norms[0], matrix.T, alpha=k**-0.5)[0].astype(dtype), "gelu_tanh_and_mul"))
+
+
+@pytest.mark.parametrize("trans_b", [True, False])
+@pytest.mark.parametrize("rows", [1, pytest.param(2, marks=smoke)])
+def test_a_weight_offset_before_a_gemm(implementation, normal, rows, trans_b):
+    def function(x, weight, identity):
+        return ops.gemm(ops.rms_norm(x, one_plus(weight)), identity, trans_b=trans_b)
+
+    x, weight = normal("bfloat16", rows, 264), normal("bfloat16", 264)
+    fused, _ = both_ways(function, x, weight, np.eye(264, dtype="bfloat16"))
+    assert_rounded(fused, normalized(x, 1 + wide(weight), 1e-6), "bfloat16")
+
+
 def attention_arguments(
     normal, rng, dtype, size, lengths, tokens=1, group=4, rotary_dim=None, cache_dtype=None
 ):
@@ -123,12 +274,19 @@ def attention_arguments(
     }
 
 
-def attend(packed, scales, positions, angles, caches, norms="", is_neox=True, inverse=False, **layout):
-    q, k, v = jnp.split(packed, [packed.shape[2] - 4, packed.shape[2] - 2], axis=2)
+def rotate(packed, scales, positions, angles, norms="", is_neox=True, inverse=False, adds_one=False):
+    scales = [one_plus(scale) if adds_one else scale for scale in scales]
+    q, k, v = jnp.split(packed, [packed.shape[-2] - 4, packed.shape[-2] - 2], axis=-2)
     k = ops.rms_norm(k, scales[1], 0.3) if "k" in norms else k
     q = ops.rms_norm(q, scales[0] if "k" in norms else None) if "q" in norms else q
-    q, k = ops.rotary_embedding(positions, q, k, q.shape[-1], angles, is_neox, inverse=inverse)
-    return ops.flash_attn_with_kvcache(q, *caches, k, v, causal=True, **layout)
+    return *ops.rotary_embedding(positions, q, k, q.shape[-1], angles, is_neox, inverse=inverse), v
+
+
+def attend(caches, cache_seqlens, block_table, **heads):
+    q, k, v = rotate(**heads)
+    return ops.flash_attn_with_kvcache(
+        q, *caches, k, v, causal=True, cache_seqlens=cache_seqlens, block_table=block_table
+    )
 
 
 @pytest.mark.parametrize(
@@ -136,6 +294,7 @@ def attend(packed, scales, positions, angles, caches, norms="", is_neox=True, in
     [
         pytest.param(("bfloat16", 128, [160]), {"norms": "qk"}, marks=smoke),
         pytest.param(("float16", 64, [0, -1, 300, 31]), {}, marks=smoke),
+        pytest.param(("bfloat16", 256, [1100, 31], 1, 2), {"norms": "qk", "adds_one": True}, marks=smoke),
         (("float16", 80, [5, 127], 2, 7, 32), {"norms": "qk", "inverse": True}),
         (("float16", 256, [70, 15], 4, 1), {"norms": "q", "is_neox": False}),
         (("bfloat16", 96, [2000], 1, 16, 48), {"norms": "k", "is_neox": False}),
@@ -173,6 +332,170 @@ def test_a_bad_position_spoils_its_own_row_alone(implementation, normal, rng, po
     fused, plain = both_ways(lambda given: attend(**given, norms="qk"), arguments)
     assert np.isnan(fused[0]).mean((1, 2, 3)).tolist() == [0, 1, 0]
     assert_close_to_plain(fused, plain, implementation)
+
+
+def prefill_arguments(normal, rng, dtype, size, tokens, group=4, rotary_dim=None):
+    arguments = attention_arguments(normal, rng, dtype, size, [0], tokens, group, rotary_dim)
+    heads = {name: arguments[name] for name in ("scales", "angles")}
+    return heads | {name: arguments[name][0] for name in ("packed", "positions")}
+
+
+def exact_heads(packed, scales, positions, angles, norms="", is_neox=True, inverse=False, adds_one=False):
+    q, k, v = np.split(packed, [packed.shape[1] - 4, packed.shape[1] - 2], axis=1)
+    q_scale, k_scale = (wide(scale) + adds_one for scale in scales)
+    k = normalized(k, k_scale, 0.3).astype(k.dtype) if "k" in norms else k
+    q = normalized(q, q_scale if "k" in norms else None, 1e-6).astype(q.dtype) if "q" in norms else q
+    return *(rotated(heads, angles[positions], is_neox, inverse=inverse)[0] for heads in (q, k)), v
+
+
+PREFILL_CASES = [
+    pytest.param(("bfloat16", 256, 19, 2), {"norms": "qk", "adds_one": True}, marks=smoke),
+    pytest.param(("float16", 80, 5, 7, 32), {"norms": "qk", "inverse": True}, marks=smoke),
+    (("bfloat16", 64, 33, 17), {"norms": "q"}),
+    (("float16", 96, 1, 1, 48), {"norms": "k", "is_neox": False}),
+    (("float16", 16, 7), {"norms": "qk"}),
+    # The GPU runs these apart.
+    (("float16", 40, 3), {"norms": "qk"}),
+    (("float32", 64, 3), {"norms": "qk"}),
+]
+
+
+@pytest.mark.parametrize(("shape", "options"), PREFILL_CASES)
+def test_head_norms_and_rotary(implementation, normal, rng, shape, options):
+    arguments = prefill_arguments(normal, rng, *shape)
+    fused, plain = both_ways(lambda given: rotate(**given, **options)[:2], arguments)
+    assert_close_to_plain(fused, plain, implementation)
+    jax.tree.map(assert_near, fused, exact_heads(**arguments, **options)[:2])
+
+
+@pytest.mark.parametrize(("shape", "options"), [*PREFILL_CASES, (("bfloat16", 128, 130), {})])
+def test_head_norms_rotary_and_cache_write(implementation, normal, rng, shape, options):
+    def function(given, caches, slots):
+        q, k, v = rotate(**given, **options)
+        return q, *ops.reshape_and_cache_flash(k, v, *caches, slots)
+
+    dtype, size, tokens = shape[:3]
+    arguments, slots = prefill_arguments(normal, rng, *shape), rng.permutation(144)[:tokens].astype(np.int32)
+    caches = [normal(dtype, 9, 16, 2, size) for _ in "kv"]
+    fused, plain = both_ways(function, arguments, caches, slots)
+    assert_close_to_plain(fused, plain, implementation)
+    q, k, v = exact_heads(**arguments, **options)
+    keys, values = (cache.reshape(-1, 2, size) for cache in (wide(caches[0]), caches[1].copy()))
+    keys[slots], values[slots] = k, v
+    assert_near(fused[0], q)
+    assert_near(fused[1], keys.reshape(caches[0].shape))
+    assert_same_bits(fused[2], values.reshape(caches[1].shape))
+
+
+@pytest.mark.arbitrary_indices
+@pytest.mark.parametrize(
+    ("cache_dtype", "layer"),
+    [pytest.param("float8_e4m3fn", 1, marks=smoke), ("float8_e5m2", 0), ("float16", 1), ("float16", 2)],
+)
+def test_a_folded_cache_write_with_scales_layers_and_bad_indices(
+    implementation, normal, rng, cache_dtype, layer
+):
+    def function(given, caches, slots, layer):
+        q, k, v = rotate(**given)
+        name = {"float8_e4m3fn": "fp8_e4m3", "float8_e5m2": "fp8_e5m2"}.get(cache_dtype, "auto")
+        scales = [] if name == "auto" else [np.float32([0.5, 3]), np.float32([0.25, 2])]
+        return q, *ops.reshape_and_cache_flash(k, v, *caches, slots, name, *scales, layer=layer)
+
+    arguments = prefill_arguments(normal, rng, "float16", 72, 8, rotary_dim=32)
+    # Quarter turns, so that the rotation is exact however its products are rounded.
+    turns = rng.integers(4, size=(50, 16)) * np.pi / 2
+    arguments["angles"] = np.hstack([np.cos(turns), np.sin(turns)]).round().astype(np.float32)
+    arguments["positions"][[2, 3]] = -1, 50
+    slots = np.int32([5, -1, 32, -(2**31), 31, 2**31 - 1, 0])  # The last token has none.
+    caches = [normal(cache_dtype, 2, 2, 16, 2, 72) for _ in "kv"]
+    fused, plain = both_ways(function, arguments, caches, slots, np.int32(layer))
+    assert np.isnan(fused[0]).mean((1, 2)).tolist() == [0, 0, 1, 1, 0, 0, 0, 0]
+    for actual, expected in zip(fused, plain, strict=True):
+        np.testing.assert_array_equal(wide(actual), wide(expected))
+    for cache, old in zip(fused[1:], caches, strict=True):
+        changed = np.flatnonzero((wide(cache) != wide(old)).any((-2, -1))).tolist()
+        assert changed == ([32 * layer + slot for slot in (0, 5, 31)] if layer < 2 else [])
+
+
+def kernels_of(function, *arguments):
+    """The operators that are offered as each kernel, once the results are known to be the plain ones."""
+    lowered = jax.jit(ops.fuse(function)).lower(*arguments)
+    fused, plain = jax.device_get((lowered.compile()(*arguments), jax.jit(function)(*arguments)))
+    jax.tree.map(lambda actual, expected: assert_near(actual, wide(expected)), fused, plain)
+    (run,) = runs_of(lowered)
+    return "".join(step.operator + ("+" if step.folds else " ") for step in run).split()
+
+
+def test_steps_between_a_fold_s_are_moved_aside(implementation, normal):
+    def function(x, other, weight):
+        x = ops.rms_norm(x, None)
+        follows, is_free = ops.gelu_and_mul(x), ops.gelu_tanh_and_mul(other)
+        y = ops.gemm(x, weight, is_free, trans_b=True)
+        return follows, ops.rms_norm(follows, None), ops.silu_and_mul(y)
+
+    arguments = normal("float16", 1, 64), normal("float16", 1, 64), normal("float16", 32, 64)
+    assert kernels_of(function, *arguments) == [
+        "gelu_tanh_and_mul",
+        "rms_norm+gemm+silu_and_mul",
+        "gelu_and_mul",
+        "rms_norm",
+    ]
+
+
+def test_a_step_that_a_fold_would_surround_prevents_it(implementation, normal):
+    def function(x, weight):
+        x = ops.rms_norm(x, None)
+        return ops.gemm(x, weight, ops.silu_and_mul(x), trans_b=True)
+
+    arguments = normal("float16", 1, 64), normal("float16", 32, 64)
+    assert kernels_of(function, *arguments) == ["rms_norm", "silu_and_mul", "gemm"]
+
+
+def test_a_value_that_another_step_reads_is_not_folded_away(implementation, normal):
+    def function(x, weight):
+        branch = ops.rms_norm(x, None)
+        y = ops.gemm(ops.fused_add_rms_norm(branch, x, None)[0], weight, trans_b=True)
+        return ops.silu_and_mul(branch), ops.silu_and_mul(y), y
+
+    arguments = normal("float16", 1, 64), normal("float16", 32, 64)
+    assert kernels_of(function, *arguments)[:2] == ["rms_norm", "fused_add_rms_norm+gemm"]
+
+
+def test_a_write_in_place_stays_after_the_reads_of_what_it_overwrites(implementation, normal):
+    def function(caches, k, weight):
+        x = ops.rms_norm(caches[0][0, :1, 0], None)
+        caches = ops.reshape_and_cache_flash(k, k, *caches, np.int32([0]))
+        return ops.gemm(x, weight, trans_b=True), caches
+
+    arguments = [normal("float16", 2, 4, 1, 64) for _ in "kv"], normal("float16", 1, 1, 64)
+    kernels = kernels_of(function, *arguments, normal("float16", 32, 64))
+    assert kernels == ["rms_norm+gemm", "reshape_and_cache_flash"]
+
+
+def test_a_write_over_what_the_first_norm_reads(implementation, normal):
+    def function(x, other):
+        residual = ops.silu_and_mul(other)
+        return ops.fused_add_rms_norm(ops.rms_norm(x, residual[0]), residual, None)
+
+    arguments = normal("float16", 900, 264), normal("float16", 900, 528)
+    assert kernels_of(function, *arguments) == ["silu_and_mul", "rms_norm+fused_add_rms_norm"]
+
+
+def test_head_norms_are_found_across_the_projections(implementation, normal):
+    def function(x, weights, angles, caches):
+        def heads(index):
+            return ops.gemm(x, weights[index], trans_b=True).reshape(1, 1, 1, 64)
+
+        q, k = ops.rms_norm(heads(0), None), ops.rms_norm(heads(1), None)
+        q, k = ops.rotary_embedding(np.int32([[1]]), q, k, 64, angles, True)
+        return ops.flash_attn_with_kvcache(q, *caches, k, heads(2), cache_seqlens=np.int32([3]))
+
+    weights, caches = (
+        [normal("float16", 64, 8) for _ in "qkv"],
+        [normal("float16", 1, 16, 1, 64) for _ in "kv"],
+    )
+    kernels = kernels_of(function, normal("float16", 1, 8), weights, normal("float32", 2, 64), caches)
+    assert kernels == ["gemm"] * 3 + ["rms_norm+rms_norm+rotary_embedding+flash_attn_with_kvcache"]
 
 
 @pytest.mark.parametrize("length", [1, 7, pytest.param(9001, marks=smoke), 128_256])

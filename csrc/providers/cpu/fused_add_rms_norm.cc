@@ -15,7 +15,7 @@ Status Run(const FusedAddRmsNorm& op, const Context& context) {
       ForEachVector(width, [&](int64_t i, int count) {
         Store(sum + i, Load(input + i, count) + Load(residual + i, count), count);
       });
-      NormalizeRow(sum, weight, width, op.epsilon, outs[row]);
+      NormalizeRow(sum, weight, op.weight_offset, width, op.epsilon, outs[row]);
     });
   });
 }

@@ -9,7 +9,8 @@
 namespace infiniops::cpu {
 
 template <class T, class W>
-void NormalizeRow(const T* input, const W* weight, int64_t width, float epsilon, T* out) {
+void NormalizeRow(const T* input, const W* weight, float weight_offset, int64_t width,
+                  float epsilon, T* out) {
   Floats squares = {};
   ForEachVector(width, [&](int64_t i, int count) {
     const Floats values = Load(input + i, count);
@@ -18,7 +19,7 @@ void NormalizeRow(const T* input, const W* weight, int64_t width, float epsilon,
   const float scale = 1.0f / std::sqrt(Sum(squares) / static_cast<float>(width) + epsilon);
   ForEachVector(width, [&](int64_t i, int count) {
     const Floats scaled = Load(input + i, count) * scale;
-    Store(out + i, weight ? scaled * Load(weight + i, count) : scaled, count);
+    Store(out + i, weight ? scaled * (Load(weight + i, count) + weight_offset) : scaled, count);
   });
 }
 

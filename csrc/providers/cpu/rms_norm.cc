@@ -10,7 +10,7 @@ Status Run(const RmsNorm& op, const Context& context) {
     const auto outs = op.out.rows<T>();
     const int64_t width = op.input.shape[-1];
     return ForEach(context, op.input.shape.DropLast().count(), width, [&](int64_t row) {
-      NormalizeRow(inputs[row], weight, width, op.epsilon, outs[row]);
+      NormalizeRow(inputs[row], weight, op.weight_offset, width, op.epsilon, outs[row]);
     });
   });
 }

@@ -51,7 +51,8 @@ Status Run(const FlashAttnWithKvcache& op, const Context& context) {
 }
 
 bool Takes(const AttentionFold& fold, const Device&) {
-  return !PlanOf(fold.attention).has_many_rows && attention::CanFoldHeads(fold);
+  return !PlanOf(fold.attention).has_many_rows &&
+         attention::CanFoldHeads(fold, fold.attention.q, fold.attention.k);
 }
 
 Status Run(const AttentionFold& fold, const Context& context) {

@@ -3,8 +3,13 @@
 namespace infiniops::cuda {
 
 Status Run(const FusedAddRmsNorm& op, const Context& context) {
-  return norm::Normalize</*kAddsResidual=*/true>(op.input_out, op.input, op.residual,
-                                                 op.residual_out, op.weight, op.epsilon, context);
+  return norm::Normalize<norm::Prologue::kAdd>(op, {}, context);
+}
+
+bool Takes(const NormFold&, const Device&) { return true; }
+
+Status Run(const NormFold& fold, const Context& context) {
+  return norm::Normalize<norm::Prologue::kNormalizeAndAdd>(fold.norm, fold.branch_norm, context);
 }
 
 }  // namespace infiniops::cuda

@@ -27,7 +27,7 @@ bool Takes(const GemmFold& fold, const Device& device) {
     return false;
   }
   // A norm that is too long for the GEMV kernel runs before it.
-  if (gemm::IsGemv(op)) return !fold.norm || op.size_k() <= gemm::kMaxMediumK;
+  if (gemm::IsGemv(op)) return gemm::GemvTakesNorms(fold);
   return device.wgmma && gemm::hopper::Takes(fold);
 }
 

@@ -103,7 +103,7 @@ Status LaunchRows(const GemmPlan& plan, bool k_major, const GemmParams<T>& param
 
 bool Takes(const GemmFold& fold) {
   const Gemm& op = fold.gemm;
-  if (op.rows() > kGemmMaxRows) return false;
+  if (op.rows() > kGemmMaxRows || fold.branch_norm) return false;
   if (fold.norm && (op.rows() > kMaxNormRows ||
                     NormBytes(op.rows(), CeilDiv(op.size_k(), kPanelK)) > kMaxNormBytes)) {
     return false;

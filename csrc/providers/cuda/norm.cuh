@@ -1,4 +1,5 @@
-// The kernel of both norms. A block takes a row, or a warp does if the row is short.
+// The kernel of both norms, and of their fold. A block takes a row, or a warp does if the row is
+// short.
 #pragma once
 
 #include <algorithm>
@@ -10,16 +11,30 @@ namespace infiniops::cuda::norm {
 constexpr int kMaxThreads = 512;
 constexpr int kShortRowsPerBlock = 8;
 
+// What a kernel does before it normalises.
+enum class Prologue { kNone, kAdd, kNormalizeAndAdd };
+
+// What a normalised row is multiplied by.
+template <class W>
+struct Scaling {
+  const W* weight;  // May be null.
+  float weight_offset, epsilon;
+
+  template <class Op>
+  static Scaling Of(const Op& op) {
+    return {op.weight.template as<const W>(), op.weight_offset, op.epsilon};
+  }
+};
+
 template <class T, class W>
 struct NormParams {
   Rows<T> out;
   Rows<const T> input;
   Rows<const T> residual;  // Unused by the plain norm, as is `sum`.
   Rows<T> sum;
-  const W* weight;  // May be null.
   int64_t rows, width;
-  float epsilon;
-  EarlyReads early;  // Of the weight.
+  Scaling<W> scaling, branch_scaling;
+  EarlyReads early;  // Of the weights.
 };
 
 // The float32 weights of one whole packet of 16-bit input. They take two loads.
@@ -41,7 +56,9 @@ struct WideWeights {
   }
 };
 
-// Over threadIdx.x. A block with rows longer than a warp has only one row.
+// Over threadIdx.x. A block with rows longer than a warp has only one row. Each `kUse` has shared
+// memory of its own, so two sums need no barrier between them.
+template <int kUse>
 __device__ __forceinline__ float RowSum(float value) {
   __shared__ float warp_sums[kMaxThreads / kWarpSize];
   value = WarpSum(value);
@@ -52,89 +69,145 @@ __device__ __forceinline__ float RowSum(float value) {
   return WarpSum(lane < blockDim.x / kWarpSize ? warp_sums[lane] : 0.0f);
 }
 
-template <class T, class W, int kWidth, bool kAddsResidual>
-__global__ void __launch_bounds__(kMaxThreads)
-    NormKernel(const __grid_constant__ NormParams<T, W> params) {
+// One thread's part of a norm. Its first packet stays in registers, so a row of up to 8 KB takes
+// one trip to memory.
+template <class T, class W, int kWidth>
+struct ThreadNorm {
   using Values = Packet<T, kWidth>;
   using Weight =
       std::conditional_t<(sizeof(W) * kWidth > kPacketBytes), WideWeights, Packet<W, kWidth>>;
-  params.early.Begin();
-  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
-  if (row >= params.rows) return;
-  const T* input = params.input[row];
-  const T* residual = kAddsResidual ? params.residual[row] : nullptr;
-  T* sum = kAddsResidual ? params.sum[row] : nullptr;
-  T* out = params.out[row];
-  const int64_t packets = params.width / kWidth;
 
-  float squares = 0;
-  const auto gather = [&](int64_t index) {
-    Values values = Values::Load(input, index);
-    if constexpr (kAddsResidual) {
-      const Values old = Values::Load(residual, index);
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) values.Set(i, values[i] + old[i]);
-      values.Store(sum, index);
-    }
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) squares += values[i] * values[i];
-    return values;
-  };
-  const auto load_weight = [&](int64_t index) {
-    if (params.weight) return Weight::Load(params.weight, index);
+  const Scaling<W>& scaling;
+  Weight first_weight = {};
+  float squares = 0, scale = 0;
+
+  __device__ __forceinline__ Weight LoadWeight(int64_t index) const {
+    if (scaling.weight) return Weight::Load(scaling.weight, index);
     Weight ones;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) ones.Set(i, 1.0f);
     return ones;
-  };
-
-  // A thread's first packet stays in registers, so a row of up to 8 KB takes one trip to memory.
-  const bool has_first = threadIdx.x < packets;
-  Values first = {};
-  Weight first_weight = {};
-  if (has_first) first_weight = load_weight(threadIdx.x);
-  ptx::WaitForPreviousKernel();
-  if (has_first) first = gather(threadIdx.x);
-  for (int64_t index = threadIdx.x + blockDim.x; index < packets; index += blockDim.x)
-    gather(index);
-
-  const float scale = rsqrtf(RowSum(squares) / static_cast<float>(params.width) + params.epsilon);
-  const auto scatter = [&](int64_t index, Values values, const Weight& weight) {
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) values.Set(i, values[i] * scale * weight[i]);
-    values.Store(out, index);
-  };
-  if (has_first) scatter(threadIdx.x, first, first_weight);
-  for (int64_t index = threadIdx.x + blockDim.x; index < packets; index += blockDim.x) {
-    scatter(index, Values::Load(kAddsResidual ? sum : input, index), load_weight(index));
   }
+
+  __device__ __forceinline__ void Count(const Values& values) {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) squares += values[i] * values[i];
+  }
+
+  // All threads of the row call this, once they have counted their packets.
+  template <int kUse>
+  __device__ __forceinline__ void FindScale(int64_t width) {
+    scale = rsqrtf(RowSum<kUse>(squares) / static_cast<float>(width) + scaling.epsilon);
+  }
+
+  __device__ __forceinline__ Values Scaled(Values values, const Weight& weight) const {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      // A plain product of floats could merge with the addition of a residual, and not be rounded.
+      values.Set(i, __fmul_rn(values[i] * scale, weight[i] + scaling.weight_offset));
+    }
+    return values;
+  }
+};
+
+// `kFits` says that no thread has a second packet. Without the loops, the kernel needs so few
+// registers that an SM holds 2,048 threads, whose loads are enough to keep memory busy. With
+// two norms, it would spill.
+template <class T, class W, int kWidth, Prologue kPrologue, bool kFits>
+__global__ void __launch_bounds__(kMaxThreads,
+                                  kFits&& kPrologue != Prologue::kNormalizeAndAdd ? 4 : 0)
+    NormKernel(const __grid_constant__ NormParams<T, W> params) {
+  using Values = Packet<T, kWidth>;
+  constexpr bool kAdds = kPrologue != Prologue::kNone;
+  constexpr bool kHasBranch = kPrologue == Prologue::kNormalizeAndAdd;
+  params.early.Begin();
+  const int64_t row = int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+  if (row >= params.rows) return;
+  const T* input = params.input[row];
+  const T* residual = kAdds ? params.residual[row] : nullptr;
+  T* sum = kAdds ? params.sum[row] : nullptr;
+  T* out = params.out[row];
+  const int64_t packets = params.width / kWidth;
+  const auto for_later_packets = [&](auto body) {
+#pragma unroll 1
+    for (int64_t index = threadIdx.x + blockDim.x; !kFits && index < packets; index += blockDim.x)
+      body(index);
+  };
+
+  ThreadNorm<T, W, kWidth> norm{params.scaling}, branch{params.branch_scaling};
+  const bool has_first = threadIdx.x < packets;
+  if (has_first) norm.first_weight = norm.LoadWeight(threadIdx.x);
+  if (has_first && kHasBranch) branch.first_weight = branch.LoadWeight(threadIdx.x);
+  ptx::WaitForPreviousKernel();
+  Values first = {}, first_residual = {};
+  if (has_first) first = Values::Load(input, threadIdx.x);
+  if (has_first && kAdds) first_residual = Values::Load(residual, threadIdx.x);
+
+  if constexpr (kHasBranch) {
+    branch.Count(first);
+    for_later_packets([&](int64_t index) { branch.Count(Values::Load(input, index)); });
+    branch.template FindScale<0>(params.width);
+    first = branch.Scaled(first, branch.first_weight);
+  }
+
+  const auto gather = [&](int64_t index, Values values, const Values& old) {
+    if constexpr (kAdds) {
+#pragma unroll
+      for (int i = 0; i < kWidth; ++i) values.Set(i, values[i] + old[i]);
+      values.Store(sum, index);
+    }
+    norm.Count(values);
+    return values;
+  };
+  if (has_first) first = gather(threadIdx.x, first, first_residual);
+  for_later_packets([&](int64_t index) {
+    const Values values = Values::Load(input, index);
+    gather(index, kHasBranch ? branch.Scaled(values, branch.LoadWeight(index)) : values,
+           kAdds ? Values::Load(residual, index) : Values{});
+  });
+
+  norm.template FindScale<1>(params.width);
+  if (has_first) norm.Scaled(first, norm.first_weight).Store(out, threadIdx.x);
+  for_later_packets([&](int64_t index) {
+    norm.Scaled(Values::Load(kAdds ? sum : input, index), norm.LoadWeight(index)).Store(out, index);
+  });
 }
 
-template <bool kAddsResidual>
-Status Normalize(const Tensor& out, const Tensor& input, const Tensor& residual, const Tensor& sum,
-                 const Tensor& weight, float epsilon, const Context& context) {
+// A plain norm has no residual, and `branch_norm` is for Prologue::kNormalizeAndAdd.
+template <Prologue kPrologue>
+Status Normalize(const FusedAddRmsNorm& op, const RmsNorm& branch_norm, const Context& context) {
+  const Tensor& out = op.input_out;
   const auto launch = [&](auto type, auto weight_type, auto width) {
     using T = typename decltype(type)::type;
     using W = typename decltype(weight_type)::type;
     const NormParams<T, W> params{out.rows<T>(),
-                                  input.rows<const T>(),
-                                  residual.rows<const T>(),
-                                  sum.rows<T>(),
-                                  weight.as<const W>(),
+                                  op.input.rows<const T>(),
+                                  op.residual.rows<const T>(),
+                                  op.residual_out.rows<T>(),
                                   out.shape.DropLast().count(),
                                   out.shape[-1],
-                                  epsilon,
-                                  EarlyReads::Of(context, weight)};
+                                  Scaling<W>::Of(op),
+                                  Scaling<W>::Of(branch_norm),
+                                  EarlyReads::Of(context, op.weight, branch_norm.weight)};
     const unsigned threads =
         std::min<int64_t>(RoundUp(params.width / width, kWarpSize), kMaxThreads);
     const unsigned rows_per_block = threads == kWarpSize ? kShortRowsPerBlock : 1;
-    return Launch<NormKernel<T, W, decltype(width)::value, kAddsResidual>>(
-        context, {CeilDiv(params.rows, rows_per_block), dim3(threads, rows_per_block)}, params);
+    const LaunchShape shape{CeilDiv(params.rows, rows_per_block), dim3(threads, rows_per_block)};
+    constexpr int kWidth = decltype(width)::value;
+    if constexpr (kWidth > 1 && std::is_same_v<T, W>) {
+      if (params.width / kWidth <= threads) {
+        return Launch<NormKernel<T, W, kWidth, kPrologue, true>>(context, shape, params);
+      }
+    }
+    return Launch<NormKernel<T, W, kWidth, kPrologue, false>>(context, shape, params);
   };
-  const bool wide = FitWholePackets(out, input, residual, sum, weight);
+  const bool wide =
+      FitWholePackets(out, op.input, op.residual, op.residual_out, op.weight, branch_norm.weight);
   return DispatchPackets(out.dtype, wide, [&](auto type, auto width) {
-    return HasWiderWeight(weight, input) ? launch(type, Type<float>{}, width)
-                                         : launch(type, type, width);
+    if constexpr (kPrologue != Prologue::kNormalizeAndAdd) {  // The fold has no wider weights.
+      if (HasWiderWeight(op.weight, op.input)) return launch(type, Type<float>{}, width);
+    }
+    return launch(type, type, width);
   });
 }
 

@@ -6,8 +6,7 @@
 
 #include <vector>
 
-#include "folds/attention.h"
-#include "folds/gemm.h"
+#include "folds/all.h"
 #include "ops/all.h"
 
 namespace infiniops::cuda {
@@ -60,7 +59,11 @@ Status Run(const SiluAndMul& op, const Context& context);
 // A fold that the device does not take runs as its operators.
 bool Takes(const AttentionFold& fold, const Device& device);
 bool Takes(const GemmFold& fold, const Device& device);
+bool Takes(const NormFold& fold, const Device& device);
+bool Takes(const RotaryFold& fold, const Device& device);
 Status Run(const AttentionFold& fold, const Context& context);
 Status Run(const GemmFold& fold, const Context& context);
+Status Run(const NormFold& fold, const Context& context);
+Status Run(const RotaryFold& fold, const Context& context);
 
 }  // namespace infiniops::cuda

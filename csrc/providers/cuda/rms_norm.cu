@@ -3,8 +3,7 @@
 namespace infiniops::cuda {
 
 Status Run(const RmsNorm& op, const Context& context) {
-  return norm::Normalize</*kAddsResidual=*/false>(op.out, op.input, {}, {}, op.weight, op.epsilon,
-                                                  context);
+  return norm::Normalize<norm::Prologue::kNone>(WithoutResidual(op), {}, context);
 }
 
 }  // namespace infiniops::cuda

@@ -74,7 +74,7 @@ Status LaunchDecode(const FlashAttnWithKvcache& op, const AttentionFold* fold,
                                       InBase2(op.scoring()),
                                       outputs,
                                       workspace,
-                                      fold ? FoldedHeads<T>::Of(*fold) : FoldedHeads<T>{},
+                                      fold ? FoldedHeads<T>::Of(*fold, queries) : FoldedHeads<T>{},
                                       early,
                                       EarlyReads::Of(context, op.q).allowed};
   const LaunchShape decode{int64_t{shards} * plan.query_tiles.value, dim3(Tile::kThreads),

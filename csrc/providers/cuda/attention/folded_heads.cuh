@@ -1,4 +1,4 @@
-// The Q and K norms and RoPE, where `fuse` folds them into decode attention.
+// The Q and K norms and RoPE, where `fuse` folds them into another kernel.
 #pragma once
 
 #include "providers/cuda/elements.cuh"
@@ -14,15 +14,15 @@ inline Tensor WeightOf(const std::optional<RmsNorm>& norm) {
   return norm ? norm->weight : Tensor{};
 }
 
-inline bool CanFoldHeads(const AttentionFold& fold) {
-  const RotaryEmbedding& rotary = fold.rotary;
+// `q` and `k` are the heads before the norms.
+inline bool CanFoldHeads(const HeadSteps& steps, const Tensor& q, const Tensor& k) {
+  const RotaryEmbedding& rotary = steps.rotary;
   const Rows<const int32_t> positions = rotary.positions.rows<const int32_t>(0);
   const Tensor& table = rotary.cos_sin_cache;
   return rotary.rope_dim_offset == 0 && rotary.pairs() % kPacketChannels == 0 &&
          table.dtype == DType::kFloat32 && positions.levels == 1 &&
          std::max(positions.strides[0], table.stride(0)) <= INT_MAX &&
-         FitWholePackets(table, fold.attention.q, fold.attention.k, WeightOf(fold.q_norm),
-                         WeightOf(fold.k_norm));
+         FitWholePackets(table, q, k, WeightOf(steps.q_norm), WeightOf(steps.k_norm));
 }
 
 // The operands of the folded norms and RoPE.
@@ -33,7 +33,7 @@ struct FoldedHeads {
   // The RMSNorm of Q's or K's heads.
   struct HeadNorm {
     bool present;
-    float epsilon;
+    float epsilon, weight_offset;
     const T* weight;  // May be null.
   };
 
@@ -46,14 +46,16 @@ struct FoldedHeads {
   float sine_sign;
   HeadNorm norms[2];  // By HeadKind.
 
-  static FoldedHeads Of(const AttentionFold& fold) {
+  // `tokens` counts those of one sequence.
+  static FoldedHeads Of(const HeadSteps& fold, int64_t tokens) {
     const RotaryEmbedding& rotary = fold.rotary;
     const auto norm = [](const std::optional<RmsNorm>& op) {
-      return op ? HeadNorm{true, op->epsilon, op->weight.as<const T>()} : HeadNorm{};
+      return op ? HeadNorm{true, op->epsilon, op->weight_offset, op->weight.as<const T>()}
+                : HeadNorm{};
     };
     return {rotary.positions.as<const int32_t>(),
             static_cast<int>(rotary.positions.rows<const int32_t>(0).strides[0]),
-            static_cast<int>(fold.attention.q.shape[1]),
+            static_cast<int>(tokens),
             rotary.cos_sin_cache.as<const float>(),
             rotary.cos_sin_cache.shape[0],
             static_cast<int>(rotary.cos_sin_cache.stride(0)),
@@ -113,7 +115,7 @@ struct FoldedHeads {
           is_read ? rsqrtf(squares / static_cast<float>(head_size) + norm.epsilon) : 0;
 #pragma unroll
       for (int i = 0; i < kPacketChannels; ++i)
-        values.Set(i, values[i] * scale * (norm.weight ? weight[i] : 1.0f));
+        values.Set(i, values[i] * scale * (norm.weight ? weight[i] + norm.weight_offset : 1.0f));
     }
 
     uint4 words = BitCast<uint4>(values);

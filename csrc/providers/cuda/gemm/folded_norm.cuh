@@ -40,7 +40,7 @@ struct FoldedNorm {
   Matrix<uint4> out, sum;
   const uint4* weight;  // May be null.
   int rows, packets;
-  float epsilon;
+  float epsilon, weight_offset;
 
   static FoldedNorm Of(const std::optional<FusedAddRmsNorm>& op) {
     if (!op) return {};
@@ -51,7 +51,8 @@ struct FoldedNorm {
             op->weight.as<const uint4>(),
             static_cast<int>(op->input.shape.DropLast().count()),
             static_cast<int>(op->input.shape[-1] / kPacketK),
-            op->epsilon};
+            op->epsilon,
+            op->weight_offset};
   }
 
   __device__ __forceinline__ bool present() const { return input.data; }
@@ -73,8 +74,8 @@ struct FoldedNorm {
     return squares;
   }
 
-  __device__ __forceinline__ float Scale(float row_squares) const {
-    return rsqrtf(__fdividef(row_squares, packets * kPacketK) + epsilon);
+  __device__ __forceinline__ float Scale(float row_squares, float norm_epsilon) const {
+    return rsqrtf(__fdividef(row_squares, packets * kPacketK) + norm_epsilon);
   }
 
   // The factors where there is no weight.
@@ -83,10 +84,12 @@ struct FoldedNorm {
     return make_uint4(ones, ones, ones, ones);
   }
 
-  static __device__ __forceinline__ uint4 Scaled(uint4 packet, float scale, uint4 factors) {
+  static __device__ __forceinline__ uint4 Scaled(uint4 packet, float scale, uint4 factors,
+                                                 float offset) {
     const auto scaled = [&](uint32_t word, uint32_t factor_word) {
       const float2 pair = UnpackPair<T>(word), factor = UnpackPair<T>(factor_word);
-      return PackPair<T>(pair.x * scale * factor.x, pair.y * scale * factor.y);
+      return PackPair<T>(pair.x * scale * (factor.x + offset),
+                         pair.y * scale * (factor.y + offset));
     };
     return make_uint4(scaled(packet.x, factors.x), scaled(packet.y, factors.y),
                       scaled(packet.z, factors.z), scaled(packet.w, factors.w));

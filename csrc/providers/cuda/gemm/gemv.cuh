@@ -18,13 +18,29 @@ namespace infiniops::cuda::gemm {
 
 constexpr int kGemvMaxWarps = 16;
 
+// The norms that a GemvKernel works out. `kGeneral` adds a weight offset and a branch's norm, so
+// that the models without them do not pay for them.
+enum class GemvNorms { kNone, kPlain, kGeneral };
+
+// The norm of a folded norm's `input`.
+struct BranchNorm {
+  bool present;
+  const uint4* weight;  // May be null.
+  float epsilon, weight_offset;
+
+  static BranchNorm Of(const std::optional<RmsNorm>& op) {
+    if (!op) return {};
+    return {true, op->weight.as<const uint4>(), op->epsilon, op->weight_offset};
+  }
+};
+
 // The parameters of GemvKernel.
 template <class T>
 struct GemvParams {
   Matrix<const uint4> weights;
   int64_t layer_stride;
   LayerIndex layer;
-  EarlyReads early;  // Of the weights, the norm's too.
+  EarlyReads early;  // Of the weights, the norms' too.
   int packets;       // Along K.
   int width;         // Of `out`.
   int block_columns;
@@ -35,6 +51,7 @@ struct GemvParams {
   FoldedNorm<T> norm;
   char* out;  // The gemm's, or the gate's.
   Epilogue<T> epilogue;
+  BranchNorm branch_norm;
 };
 
 // The columns of a block, and the packets that each thread loads for each column.
@@ -53,18 +70,20 @@ constexpr int kMaxSmallK = 1024;    // Twice that with a norm, which more column
 constexpr int kMaxMediumK = 10240;  // Past it, an SM has registers for one block.
 
 // One thread block's work in GemvKernel.
-template <class T, class Tile, bool kNorms>
+template <class T, class Tile, GemvNorms kNorms>
 struct GemvBlock {
   using Activations = uint4[Tile::kLoads];
   static constexpr int kDiagonal = 8;
-  // Registers for the weights, the activations, a norm's weight and residual, and the rest.
+  static constexpr bool kHasNorm = kNorms != GemvNorms::kNone;
+  static constexpr bool kIsGeneral = kNorms == GemvNorms::kGeneral;
+  // Registers for the weights, the activations, the norms' weights and residual, and the rest.
   static constexpr int kRegisters =
-      4 * Tile::kLoads * (Tile::kColumns + 1 + 2 * kNorms) + 16 + 16 * kNorms;
+      4 * Tile::kLoads * (Tile::kColumns + 1 + 2 * kHasNorm + kIsGeneral) + 16 + 16 * kHasNorm;
 
   // The warps' partial sums, in shared memory.
   struct Shared {
     float sums[kGemvMaxWarps][Tile::kColumns][kDiagonal];
-    float squares[kGemvMaxWarps];
+    float squares[1 + kIsGeneral][kGemvMaxWarps];
   };
 
   const GemvParams<T>& params;
@@ -84,7 +103,7 @@ struct GemvBlock {
     }
 
     Activations x = {};
-    if constexpr (kNorms) {
+    if constexpr (kHasNorm) {
       LoadNormed(x);
     } else {
       ptx::WaitForPreviousKernel();
@@ -129,32 +148,54 @@ struct GemvBlock {
     }
   }
 
+  __device__ __forceinline__ void LoadFactors(const uint4* weight, Activations& factors) const {
+#pragma unroll
+    for (uint4& factor : factors) factor = FoldedNorm<T>::Ones();
+    Load(weight, factors);
+  }
+
+  // What normalises the row. `warp_squares` is shared memory that nothing else uses.
+  __device__ __forceinline__ float ScaleOf(const Activations& x, float epsilon,
+                                           float* warp_squares) const {
+    float squares = 0;
+#pragma unroll
+    for (const uint4& packet : x) squares += FoldedNorm<T>::Squares(packet);
+    squares = WarpSum(squares);
+    const int lane = threadIdx.x % kWarpSize;
+    if (lane == 0) warp_squares[threadIdx.x / kWarpSize] = squares;
+    __syncthreads();
+    return params.norm.Scale(WarpSum(lane * kWarpSize < blockDim.x ? warp_squares[lane] : 0),
+                             epsilon);
+  }
+
   __device__ __forceinline__ void LoadNormed(Activations& x) const {
     const FoldedNorm<T>& norm = params.norm;
-    Activations factors, old = {};
-#pragma unroll
-    for (uint4& factor : factors) factor = norm.Ones();
-    Load(norm.weight, factors);
+    const BranchNorm& branch = params.branch_norm;
+    Activations factors, branch_factors, old = {};
+    LoadFactors(norm.weight, factors);
+    if constexpr (kIsGeneral) LoadFactors(branch.weight, branch_factors);
     ptx::WaitForPreviousKernel();
     Load(norm.input.data, x);
     Load(norm.residual.data, old);
-    float squares = 0;
+    if constexpr (kIsGeneral) {
+      if (branch.present) {
+        const float scale = ScaleOf(x, branch.epsilon, shared.squares[1]);
 #pragma unroll
-    for (int load = 0; load < Tile::kLoads; ++load) {
-      x[load] = norm.Add(x[load], old[load]);
-      squares += norm.Squares(x[load]);
+        for (int load = 0; load < Tile::kLoads; ++load) {
+          if (!Has(load)) continue;
+          x[load] = norm.Scaled(x[load], scale, branch_factors[load], branch.weight_offset);
+        }
+      }
     }
-    squares = WarpSum(squares);
-    const int lane = threadIdx.x % kWarpSize;
-    if (lane == 0) shared.squares[threadIdx.x / kWarpSize] = squares;
-    __syncthreads();
-    const float scale =
-        norm.Scale(WarpSum(lane * kWarpSize < blockDim.x ? shared.squares[lane] : 0));
+#pragma unroll
+    for (int load = 0; load < Tile::kLoads; ++load) x[load] = norm.Add(x[load], old[load]);
+    const float scale = ScaleOf(x, norm.epsilon, shared.squares[0]);
+    const float offset = kIsGeneral ? norm.weight_offset : kNoWeightOffset;
 #pragma unroll
     for (int load = 0; load < Tile::kLoads; ++load) {
       if (!Has(load)) continue;
       const uint4 sum = x[load];
-      x[load] = norm.Scaled(sum, scale, factors[load]);
+      x[load] = norm.Scaled(sum, scale, factors[load], offset);
       if (blockIdx.x > 0) continue;
       norm.out.data[PacketOf(load)] = x[load];
       if (norm.sum.data) norm.sum.data[PacketOf(load)] = sum;
@@ -188,7 +229,7 @@ struct GemvBlock {
   }
 };
 
-template <class T, class Tile, bool kNorms>
+template <class T, class Tile, GemvNorms kNorms>
 __global__ void __maxnreg__(std::min(128, GemvBlock<T, Tile, kNorms>::kRegisters))
     GemvKernel(const __grid_constant__ GemvParams<T> params) {
   using Block = GemvBlock<T, Tile, kNorms>;
@@ -197,7 +238,7 @@ __global__ void __maxnreg__(std::min(128, GemvBlock<T, Tile, kNorms>::kRegisters
   Block{params, shared}.Run();
 }
 
-template <class T, class Tile, bool kNorms>
+template <class T, class Tile, GemvNorms kNorms>
 Status LaunchGemv(const GemmFold& fold, const Context& context) {
   const Gemm& op = fold.gemm;
   const Tensor& out = fold.gate ? fold.gate->out : op.out;
@@ -207,7 +248,8 @@ Status LaunchGemv(const GemmFold& fold, const Context& context) {
       {op.b.as<const uint4>(), stride},
       op.layer.present ? op.b.stride(0) / kPacketK : 0,
       LayerOf(op.layer, op.b),
-      EarlyReads::Of(context, op.b, op.layer, fold.norm ? fold.norm->weight : Tensor{}),
+      EarlyReads::Of(context, op.b, op.layer, fold.norm ? fold.norm->weight : Tensor{},
+                     fold.branch_norm ? fold.branch_norm->weight : Tensor{}),
       packets,
       width,
       fold.gate ? Tile::kColumns / 2 : Tile::kColumns,
@@ -217,7 +259,8 @@ Status LaunchGemv(const GemmFold& fold, const Context& context) {
       op.a.as<const uint4>(),
       FoldedNorm<T>::Of(fold.norm),
       out.as<char>(),
-      Epilogue<T>::Of(op)};
+      Epilogue<T>::Of(op),
+      BranchNorm::Of(fold.branch_norm)};
   LaunchShape shape{CeilDiv(op.width(), Tile::kColumns),
                     dim3(RoundUp(CeilDiv(packets, Tile::kLoads), kWarpSize))};
   shape.wants_l1 = true;
@@ -229,17 +272,35 @@ inline bool IsGemv(const Gemm& op) {
          op.size_k() <= HugeKTile::kMaxK;
 }
 
+inline GemvNorms NormsOf(const GemmFold& fold) {
+  if (!fold.norm) return GemvNorms::kNone;
+  const bool is_general = fold.branch_norm || IsWeightOffset(fold.norm->weight_offset);
+  return is_general ? GemvNorms::kGeneral : GemvNorms::kPlain;
+}
+
+inline bool GemvTakesNorms(const GemmFold& fold) {
+  const int64_t size_k = fold.gemm.size_k();
+  if (NormsOf(fold) != GemvNorms::kGeneral) return !fold.norm || size_k <= kMaxMediumK;
+  return size_k <= SmallKTile::kMaxK &&
+         (!fold.branch_norm || FitWholePackets(fold.branch_norm->weight));
+}
+
 template <class T>
 Status RunGemv(const GemmFold& fold, const Context& context) {
+  constexpr GemvNorms kNone = GemvNorms::kNone, kPlain = GemvNorms::kPlain;
   const int64_t size_k = fold.gemm.size_k();
-  if (fold.norm) {
-    return size_k <= 2 * kMaxSmallK ? LaunchGemv<T, SmallKTile, true>(fold, context)
-                                    : LaunchGemv<T, MediumKTile, true>(fold, context);
+  if (NormsOf(fold) == GemvNorms::kGeneral) {
+    // With four packets a thread, a second norm's weight would not fit the registers.
+    return LaunchGemv<T, SmallKTile, GemvNorms::kGeneral>(fold, context);
   }
-  if (size_k <= kMaxSmallK) return LaunchGemv<T, SmallKTile, false>(fold, context);
-  if (size_k <= kMaxMediumK) return LaunchGemv<T, MediumKTile, false>(fold, context);
-  if (size_k <= LargeKTile::kMaxK) return LaunchGemv<T, LargeKTile, false>(fold, context);
-  return LaunchGemv<T, HugeKTile, false>(fold, context);
+  if (fold.norm) {
+    return size_k <= 2 * kMaxSmallK ? LaunchGemv<T, SmallKTile, kPlain>(fold, context)
+                                    : LaunchGemv<T, MediumKTile, kPlain>(fold, context);
+  }
+  if (size_k <= kMaxSmallK) return LaunchGemv<T, SmallKTile, kNone>(fold, context);
+  if (size_k <= kMaxMediumK) return LaunchGemv<T, MediumKTile, kNone>(fold, context);
+  if (size_k <= LargeKTile::kMaxK) return LaunchGemv<T, LargeKTile, kNone>(fold, context);
+  return LaunchGemv<T, HugeKTile, kNone>(fold, context);
 }
 
 }  // namespace infiniops::cuda::gemm

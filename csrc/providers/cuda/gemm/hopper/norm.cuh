@@ -49,13 +49,13 @@ struct SharedNorm {
       float squares = 0;
 #pragma unroll
       for (float part : warp_squares[row]) squares += part;
-      const float scale = norm.Scale(squares);
+      const float scale = norm.Scale(squares, norm.epsilon);
 #pragma unroll 1
       for (int own = first_own; own < count; own += kConsumers) {
         uint4 values = {};
         if (first + own < packets) {
           values = norm.Scaled(shared[own * rows + row], scale,
-                               norm.weight ? weights[own] : norm.Ones());
+                               norm.weight ? weights[own] : norm.Ones(), norm.weight_offset);
           if (stores) norm.out[row][first + own] = values;
         }
         shared[own * rows + row] = values;
