@@ -81,7 +81,8 @@ NB_MODULE(_cuda, module) {
     cudaDriverGetVersion(&version);
     return version;
   });
-  module.attr("gemm_max_rows") = cuda::kGemmMaxRows;
+  module.attr("gemm_few_rows") = cuda::kGemmFewRows;
+  module.def("gemm_workspace_bytes", cuda::ManyRowsWorkspace::Bytes);
   module.def("argmax_workspace_bytes", cuda::ArgmaxWorkspaceBytes);
   module.def("sample_workspace_bytes", cuda::SampleWorkspaceBytes);
   module.def("varlen_workspace_bytes",

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from infiniops_jax.providers.base import OperatorCall
 from infiniops_jax.providers.native import NativeProvider, import_extension, install_command, is_built
 
-_OLDEST_GPU = 80
+_OLDEST_GPU, _HOPPER = 80, 90
 _PACKET_BYTES = 16  # Of one load.
 PACKET = 8  # The 16-bit values in one.
 # XLA copies a layer out before its dot, which pays only for more rows than this.
@@ -35,6 +35,10 @@ def covers(architecture: str, capability: int, compiles_ptx: bool = True) -> boo
     same_family = capability // 10 == int(number) // 10
     has_portable_ptx = kind != "real" and not variant
     return capability >= int(number) and (same_family or has_portable_ptx)
+
+
+def _rows(gemm: OperatorCall) -> int:
+    return math.prod(gemm.operands["a"].shape[:-1])
 
 
 class CudaProvider(NativeProvider):
@@ -62,6 +66,10 @@ class CudaProvider(NativeProvider):
             for gpu in gpus()
             if hasattr(gpu, "compute_capability")
         ]
+
+    def _runs_wgmma(self) -> bool:
+        is_built_for_it = any(each.startswith(f"{_HOPPER}a") for each in self.architectures)
+        return is_built_for_it and set(self._capabilities()) == {_HOPPER}
 
     def _compiles_ptx(self) -> bool:
         """A driver runs the machine code of a compiler newer than itself, but cannot compile its PTX."""
@@ -104,23 +112,31 @@ class CudaProvider(NativeProvider):
         if call.operator != "gemm":
             return None
         a, b, layer = (call.operands[name] for name in ("a", "b", "layer"))
-        most_rows = self.module.gemm_max_rows if layer is None else _MOST_ROWS_WITH_LAYER
+        most_rows = self.module.gemm_few_rows if layer is None else _MOST_ROWS_WITH_LAYER
+        has_too_many = _rows(call) > most_rows
         for_xla = {
             "float32": a.dtype == jnp.float32,
             "`trans_a`": call.options["trans_a"],
             "a batch of weights": b.ndim > (2 if layer is None else 3),
             f"a K that is not a multiple of {PACKET}": a.shape[-1] % PACKET,
-            f"over {most_rows} rows": math.prod(a.shape[:-1]) > most_rows,
+            f"over {most_rows} rows and no kernels for Hopper": has_too_many and not self._runs_wgmma(),
+            f"over {most_rows} rows and an [in, out] weight whose width is not a multiple of {PACKET}": (
+                has_too_many and b.shape[-1] % PACKET
+            ),
         }
         return next((f"with {case}, it is XLA's dot" for case, holds in for_xla.items() if holds), None)
 
     def alignment(self, call: OperatorCall, operand: str) -> int:
         if call.operator == "gemm":
-            return _PACKET_BYTES if operand == "a" or (operand == "b" and call.options["trans_b"]) else 1
+            # Only the kernels for few rows can read [in, out] weights from any address.
+            needs_packets = call.options["trans_b"] or _rows(call) > self.module.gemm_few_rows
+            return _PACKET_BYTES if operand == "a" or (operand == "b" and needs_packets) else 1
         is_heads = call.operator.startswith("flash_attn") and operand in ("q", "k", "v", "k_cache", "v_cache")
         return _PACKET_BYTES if is_heads else 1
 
     def workspace_bytes(self, call: OperatorCall) -> int:
+        if call.operator == "gemm":
+            return self.module.gemm_workspace_bytes(_rows(call))
         if call.operator == "argmax":
             *rows, length = call.operands["input"].shape
             return self.module.argmax_workspace_bytes(math.prod(rows), length)

@@ -1,7 +1,9 @@
 #include "providers/cuda/gemm/gemv.cuh"
 #include "providers/cuda/gemm/hopper/multiply.cuh"
+#include "providers/cuda/gemm/many_rows/multiply.cuh"
 #include "providers/cuda/gemm/streaming.cuh"
 #include "providers/cuda/gemm/tiled.cuh"
+#include "providers/cuda/plans.h"
 
 namespace infiniops::cuda {
 namespace {
@@ -32,6 +34,7 @@ bool Takes(const GemmFold& fold, const Device& device) {
 }
 
 Status Run(const GemmFold& fold, const Context& context) {
+  if (fold.gemm.rows() > kGemmFewRows) return gemm::many_rows::Multiply(fold, context);
   if (!gemm::IsGemv(fold.gemm)) return gemm::hopper::Multiply(fold, context);
   return DispatchHalf(fold.gemm.a.dtype, [&](auto type) {
     return gemm::RunGemv<typename decltype(type)::type>(fold, context);

@@ -1,7 +1,6 @@
 #include "providers/cuda/gemm/hopper/kernel.cuh"
 #include "providers/cuda/gemm/hopper/multiply.cuh"
-#include "providers/cuda/plans.h"
-#include "providers/cuda/tensor_map.cuh"
+#include "providers/cuda/gemm/hopper/tensor_maps.cuh"
 
 namespace infiniops::cuda::gemm::hopper {
 namespace {
@@ -69,21 +68,9 @@ GemmPlan MakePlan(const GemmFold& fold, const Device& device) {
 template <class T>
 Status Describe(const GemmFold& fold, const Context& context, GemmParams<T>& params) {
   const Gemm& op = fold.gemm;
-  const int64_t layers = op.layer.present ? op.b.shape[0] : 1;
-  constexpr int64_t kBytes = sizeof(T);
-  const TmaTensor weights{op.b.data,
-                          {op.b.shape[-1], op.b.shape[-2], layers, 1},
-                          {0, op.b.stride(-2) * kBytes, op.b.stride(0) * kBytes},
-                          {kPanelK, kTileColumns, 1, 1},
-                          CU_TENSOR_MAP_L2_PROMOTION_L2_128B};
-  INFINIOPS_TRY(weights.Encode(params.weights, context));
+  INFINIOPS_TRY(TmaTensorOfWeights(op).Encode(params.weights, context));
   if (fold.norm) return {};
-  const TmaTensor activations{op.a.data,
-                              {op.size_k(), op.rows(), 1, 1},
-                              {0, op.a.rows<char>().strides[0]},
-                              {kPanelK, PaddedRows(op.rows()), 1, 1},
-                              CU_TENSOR_MAP_L2_PROMOTION_L2_128B};
-  return activations.Encode(params.activations, context);
+  return TmaTensorOfActivations(op, PaddedRows(op.rows())).Encode(params.activations, context);
 }
 
 template <class T, int kRows>
@@ -103,7 +90,6 @@ Status LaunchRows(const GemmPlan& plan, bool k_major, const GemmParams<T>& param
 
 bool Takes(const GemmFold& fold) {
   const Gemm& op = fold.gemm;
-  if (op.rows() > kGemmMaxRows) return false;
   if (fold.norm && (op.rows() > kMaxNormRows ||
                     NormBytes(op.rows(), CeilDiv(op.size_k(), kPanelK)) > kMaxNormBytes)) {
     return false;

@@ -17,6 +17,11 @@ __device__ __forceinline__ void ArriveInClusterRelaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
 
+// Before ArriveInClusterRelaxed, it shows the cluster the mbarriers that this thread initialised.
+__device__ __forceinline__ void FenceBarrierInit() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
 __device__ __forceinline__ void WaitForCluster() {
   asm volatile("barrier.cluster.wait.acquire;" ::: "memory");
 }

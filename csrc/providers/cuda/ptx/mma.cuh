@@ -63,6 +63,13 @@ __device__ __forceinline__ void StoreMatrices(uint32_t row_address, const Fragme
       : "memory");
 }
 
+__device__ __forceinline__ void StoreMatricesTransposed(uint32_t row_address, const Fragment& f) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(f.part[0]), "r"(f.part[1]), "r"(f.part[2]), "r"(f.part[3])
+      : "memory");
+}
+
 // sum[16x8] += a[16x16] * b[8x16]^T. `b0` and `b1` are the left and right half of b.
 // sum[0] and sum[1] are in the lane's row, sum[2] and sum[3] eight rows below.
 template <class T>

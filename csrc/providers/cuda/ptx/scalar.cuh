@@ -3,6 +3,8 @@
 
 #include <cuda_runtime.h>
 
+#include <cstdint>
+
 namespace infiniops::cuda::ptx {
 
 // 2^x in one instruction, within 2 units in the last place. exp2f adds a fix-up for denormals.
@@ -20,6 +22,12 @@ __device__ __forceinline__ void StoreIf(bool wanted, void* target, uint4 v) {
       "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(int{wanted}));
 }
 
+__device__ __forceinline__ void StoreIf(bool wanted, float* target, float value) {
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %2, 0;\n@p st.global.f32 [%0], %1;\n}" ::"l"(target),
+      "f"(value), "r"(int{wanted}));
+}
+
 // Loads data that is used once, leaving the L1 to what is used again; or zeros, if not `wanted`.
 __device__ __forceinline__ uint4 LoadStreaming(const uint4* source, bool wanted) {
   uint4 v = make_uint4(0, 0, 0, 0);
@@ -30,6 +38,17 @@ __device__ __forceinline__ uint4 LoadStreaming(const uint4* source, bool wanted)
       : "l"(source), "r"(int{wanted})
       : "memory");
   return v;
+}
+
+// Whoever sees this value by LoadAcquire also sees all writes that this thread has made or seen.
+__device__ __forceinline__ void StoreRelease(uint64_t* target, uint64_t value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(target), "l"(value) : "memory");
+}
+
+__device__ __forceinline__ uint64_t LoadAcquire(const uint64_t* source) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(source) : "memory");
+  return value;
 }
 
 }  // namespace infiniops::cuda::ptx

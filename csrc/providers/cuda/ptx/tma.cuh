@@ -21,17 +21,46 @@ __device__ __forceinline__ void TmaLoad(uint32_t target, const CUtensorMap& map,
       : "memory");
 }
 
-// The same for a box that is read once, which the L2 should give up first.
-__device__ __forceinline__ void TmaLoadEvictFirst(uint32_t target, const CUtensorMap& map,
-                                                  int4 corner, Barrier landed) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+// How long the L2 should keep a box. It gives up first what is read once.
+struct CachePolicy {
+  uint64_t bits;
+
+  static __device__ __forceinline__ CachePolicy Of(bool is_read_once) {
+    uint64_t first, normal;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(first));
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(normal));
+    return {is_read_once ? first : normal};
+  }
+};
+
+__device__ __forceinline__ void TmaLoad(uint32_t target, const CUtensorMap& map, int4 corner,
+                                        Barrier landed, CachePolicy policy) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
       "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(landed.address),
-      "l"(policy)
+      "l"(policy.bits)
       : "memory");
+}
+
+// The same into both blocks of a cluster of two, at the same `target` and `landed` in each.
+__device__ __forceinline__ void TmaLoadToPair(uint32_t target, const CUtensorMap& map, int4 corner,
+                                              Barrier landed, CachePolicy policy) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(
+          target),
+      "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(landed.address),
+      "h"(uint16_t{0b11}), "l"(policy.bits)
+      : "memory");
+#endif
+}
+
+__device__ __forceinline__ void TmaPrefetch(const CUtensorMap& map, int4 corner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w)
+               : "memory");
 }
 
 // TMA and wgmma see the writes to shared memory that this thread has made or seen only after this.

@@ -6,6 +6,7 @@
 
 #include "providers/cuda/launch.cuh"
 #include "providers/cuda/ptx/mma.cuh"
+#include "providers/cuda/ptx/wgmma_sums.cuh"
 
 namespace infiniops::cuda::ptx {
 
@@ -36,18 +37,6 @@ struct WgmmaOperand {
   }
 };
 
-#define INFINIOPS_SUMS_4(b) "+f"(sums[b][0]), "+f"(sums[b][1]), "+f"(sums[b][2]), "+f"(sums[b][3])
-#define INFINIOPS_SUMS_16(b) \
-  INFINIOPS_SUMS_4(b), INFINIOPS_SUMS_4(b + 1), INFINIOPS_SUMS_4(b + 2), INFINIOPS_SUMS_4(b + 3)
-#define INFINIOPS_SUMS_32(b) INFINIOPS_SUMS_16(b), INFINIOPS_SUMS_16(b + 4)
-#define INFINIOPS_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
-#define INFINIOPS_NAMES_32 \
-  INFINIOPS_NAMES_16       \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define INFINIOPS_NAMES_64                                                                  \
-  INFINIOPS_NAMES_32                                                                        \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
-  "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define INFINIOPS_WGMMA_OF(type, columns, adds, operands, ...)                                   \
   asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, " adds                                    \
                ", 0;\n"                                                                          \
@@ -72,12 +61,12 @@ __device__ __forceinline__ void Wgmma(float (*sums)[4], const Fragment& a, Wgmma
   if constexpr (kColumns == 64) {
     INFINIOPS_WGMMA("64", "%37",
                     "{" INFINIOPS_NAMES_32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, %38",
-                    INFINIOPS_SUMS_32(0) : INFINIOPS_INPUTS)
+                    INFINIOPS_SUMS_32 : INFINIOPS_INPUTS)
   } else {
     static_assert(kColumns == 128);
     INFINIOPS_WGMMA("128", "%69",
                     "{" INFINIOPS_NAMES_64 "}, {%64, %65, %66, %67}, %68, adds, 1, 1, %70",
-                    INFINIOPS_SUMS_32(0), INFINIOPS_SUMS_32(8) : INFINIOPS_INPUTS)
+                    INFINIOPS_SUMS_64 : INFINIOPS_INPUTS)
   }
 #undef INFINIOPS_INPUTS
 }
@@ -85,37 +74,36 @@ __device__ __forceinline__ void Wgmma(float (*sums)[4], const Fragment& a, Wgmma
 // The rows of `a` in shared memory are its rows, or its 16 columns if `kTransposedA`.
 template <class T, int kColumns, bool kTransposed, bool kTransposedA = false>
 __device__ __forceinline__ void Wgmma(float (*sums)[4], WgmmaOperand a, WgmmaOperand b, bool adds) {
-#define INFINIOPS_INPUTS                                                            \
-  "l"(a.Descriptor()), "l"(b.Descriptor()), "r"(int{adds}), "n"(int{kTransposedA}), \
-      "n"(int{kTransposed})
-  if constexpr (kColumns == 8) {
-    INFINIOPS_WGMMA("8", "%6", "{%0, %1, %2, %3}, %4, %5, adds, 1, 1, %7, %8",
-                    INFINIOPS_SUMS_4(0) : INFINIOPS_INPUTS)
-  } else if constexpr (kColumns == 16) {
-    INFINIOPS_WGMMA("16", "%10", "{%0, %1, %2, %3, %4, %5, %6, %7}, %8, %9, adds, 1, 1, %11, %12",
-                    INFINIOPS_SUMS_4(0), INFINIOPS_SUMS_4(1) : INFINIOPS_INPUTS)
-  } else if constexpr (kColumns == 32) {
-    INFINIOPS_WGMMA("32", "%18", "{" INFINIOPS_NAMES_16 "}, %16, %17, adds, 1, 1, %19, %20",
-                    INFINIOPS_SUMS_16(0) : INFINIOPS_INPUTS)
-  } else if constexpr (kColumns == 64) {
-    INFINIOPS_WGMMA("64", "%34", "{" INFINIOPS_NAMES_32 "}, %32, %33, adds, 1, 1, %35, %36",
-                    INFINIOPS_SUMS_32(0) : INFINIOPS_INPUTS)
-  } else {
-    static_assert(kColumns == 128);
-    INFINIOPS_WGMMA("128", "%66", "{" INFINIOPS_NAMES_64 "}, %64, %65, adds, 1, 1, %67, %68",
-                    INFINIOPS_SUMS_32(0), INFINIOPS_SUMS_32(8) : INFINIOPS_INPUTS)
+  static_assert(kColumns == 8 || (kColumns % 16 == 0 && kColumns <= 256));
+#define INFINIOPS_CASE(columns, count, descriptors, adds_name, transposes)                     \
+  if constexpr (kColumns == columns) {                                                         \
+    INFINIOPS_WGMMA(#columns, adds_name,                                                       \
+                    "{" INFINIOPS_NAMES_##count "}, " descriptors ", adds, 1, 1, " transposes, \
+                    INFINIOPS_SUMS_##count : "l"(a.Descriptor()), "l"(b.Descriptor()),         \
+                    "r"(int{adds}), "n"(int{kTransposedA}), "n"(int{kTransposed}))             \
   }
-#undef INFINIOPS_INPUTS
+  INFINIOPS_CASE(8, 4, "%4, %5", "%6", "%7, %8");
+  INFINIOPS_CASE(16, 8, "%8, %9", "%10", "%11, %12");
+  INFINIOPS_CASE(32, 16, "%16, %17", "%18", "%19, %20");
+  INFINIOPS_CASE(48, 24, "%24, %25", "%26", "%27, %28");
+  INFINIOPS_CASE(64, 32, "%32, %33", "%34", "%35, %36");
+  INFINIOPS_CASE(80, 40, "%40, %41", "%42", "%43, %44");
+  INFINIOPS_CASE(96, 48, "%48, %49", "%50", "%51, %52");
+  INFINIOPS_CASE(112, 56, "%56, %57", "%58", "%59, %60");
+  INFINIOPS_CASE(128, 64, "%64, %65", "%66", "%67, %68");
+  INFINIOPS_CASE(144, 72, "%72, %73", "%74", "%75, %76");
+  INFINIOPS_CASE(160, 80, "%80, %81", "%82", "%83, %84");
+  INFINIOPS_CASE(176, 88, "%88, %89", "%90", "%91, %92");
+  INFINIOPS_CASE(192, 96, "%96, %97", "%98", "%99, %100");
+  INFINIOPS_CASE(208, 104, "%104, %105", "%106", "%107, %108");
+  INFINIOPS_CASE(224, 112, "%112, %113", "%114", "%115, %116");
+  INFINIOPS_CASE(240, 120, "%120, %121", "%122", "%123, %124");
+  INFINIOPS_CASE(256, 128, "%128, %129", "%130", "%131, %132");
+#undef INFINIOPS_CASE
 }
 
 #undef INFINIOPS_WGMMA
 #undef INFINIOPS_WGMMA_OF
-#undef INFINIOPS_NAMES_64
-#undef INFINIOPS_NAMES_32
-#undef INFINIOPS_NAMES_16
-#undef INFINIOPS_SUMS_32
-#undef INFINIOPS_SUMS_16
-#undef INFINIOPS_SUMS_4
 
 // Needed between other instructions that touch a wgmma's registers and that wgmma.
 __device__ __forceinline__ void WgmmaFence() {

@@ -42,8 +42,8 @@ __device__ __forceinline__ void Produce(const GemmParams<T>& params, const Block
         const int column = work.first_column + tile * layout.tile_step;
         const int4 corner = Shape::kKMajor ? make_int4(first_k, column, layer, 0)
                                            : make_int4(column, first_k, layer, 0);
-        ptx::TmaLoadEvictFirst(stage.Panel(panel) + tile * kTileBytes, params.weights, corner,
-                               stage.Full());
+        ptx::TmaLoad(stage.Panel(panel) + tile * kTileBytes, params.weights, corner, stage.Full(),
+                     ptx::CachePolicy::Of(/*is_read_once=*/true));
       }
     }
   };

@@ -5,6 +5,7 @@
 
 namespace infiniops::cuda::gemm::hopper {
 
+// It answers for the many-row kernel too, which has the same needs and folds no norm.
 bool Takes(const GemmFold& fold);
 Status Multiply(const GemmFold& fold, const Context& context);
 

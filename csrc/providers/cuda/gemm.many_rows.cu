@@ -1,0 +1,51 @@
+#include "providers/cuda/gemm/hopper/tensor_maps.cuh"
+#include "providers/cuda/gemm/many_rows/dense_weights.cuh"
+#include "providers/cuda/gemm/many_rows/kernel.cuh"
+#include "providers/cuda/gemm/many_rows/multiply.cuh"
+#include "providers/cuda/gemm/many_rows/planner.cuh"
+
+namespace infiniops::cuda::gemm::many_rows {
+namespace {
+int g_prefetch = 0, g_evict = 1, g_promote = 0, g_stages = 0;
+
+template <class T, bool kKMajor>
+Status LaunchDense(const GemmFold& fold, const Schedule& schedule, const Context& context) {
+  using Weights = DenseWeights<T, kKMajor>;
+  using Params = ManyRowsParams<Weights, StagedOutput<T>>;
+  const Gemm& op = fold.gemm;
+  Params params{{},
+                {},
+                schedule,
+                SharedLayout::Of(schedule.tile_rows, Weights::kHalfBytes, context.device),
+                {context.workspace.as<char>(), schedule.tile_rows / kGroupRows},
+                StagedOutput<T>::Of(fold),
+                LayerOf(op.layer, op.b),
+                EarlyReads::Of(context, op.b, op.layer),
+                g_prefetch,
+                g_evict};
+  if (g_stages) params.layout.stages = std::min(params.layout.stages, g_stages);
+  auto w = TmaTensorOfWeights(op), a = TmaTensorOfActivations(op, schedule.tile_rows / 2);
+  if (g_promote) w.promotion = a.promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
+  INFINIOPS_TRY(w.Encode(params.weights.map, context));
+  INFINIOPS_TRY(a.Encode(params.activations, context));
+  LaunchShape shape{2 * schedule.pairs, dim3(kThreads), params.layout.bytes()};
+  shape.cluster_blocks = 2;
+  return Launch<ManyRowsKernel<Params>>(context, shape, params);
+}
+
+}  // namespace
+
+Status Multiply(const GemmFold& fold, const Context& context) {
+  const Gemm& op = fold.gemm;
+  INFINIOPS_TRY(ExpectWorkspace(context, ManyRowsWorkspace::Bytes(op.rows())));
+  const bool gated = fold.gate.has_value();
+  const Schedule schedule =
+      Planner(op.rows(), op.width() >> gated, op.size_k(), gated, context.device).Best();
+  return DispatchHalf(op.a.dtype, [&](auto type) {
+    using T = typename decltype(type)::type;
+    return op.trans_b ? LaunchDense<T, true>(fold, schedule, context)
+                      : LaunchDense<T, false>(fold, schedule, context);
+  });
+}
+
+}  // namespace infiniops::cuda::gemm::many_rows

@@ -1,0 +1,26 @@
+// Describes a gemm's operands to TMA, for both of Hopper's kernels.
+#pragma once
+
+#include "providers/cuda/tensor_map.cuh"
+
+namespace infiniops::cuda::gemm {
+
+// A box is 64 columns by 64 values along K, in either layout.
+inline TmaTensor TmaTensorOfWeights(const Gemm& op) {
+  const int64_t layers = op.layer.present ? op.b.shape[0] : 1, bytes = SizeOf(op.b.dtype);
+  return {op.b.data,
+          {op.b.shape[-1], op.b.shape[-2], layers, 1},
+          {0, op.b.stride(-2) * bytes, op.b.stride(0) * bytes},
+          {64, 64, 1, 1},
+          CU_TENSOR_MAP_L2_PROMOTION_L2_128B};
+}
+
+inline TmaTensor TmaTensorOfActivations(const Gemm& op, int box_rows) {
+  return {op.a.data,
+          {op.size_k(), op.rows(), 1, 1},
+          {0, op.a.rows<char>().strides[0]},
+          {64, box_rows, 1, 1},
+          CU_TENSOR_MAP_L2_PROMOTION_L2_128B};
+}
+
+}  // namespace infiniops::cuda::gemm
