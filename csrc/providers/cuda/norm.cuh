@@ -56,6 +56,20 @@ struct WideWeights {
   }
 };
 
+// A packet, or `otherwise` if it is not `wanted`. It chooses between whole words: a choice between
+// 16-bit values would give each a register.
+template <class Values, class T>
+__device__ __forceinline__ Values LoadOr(const Values& otherwise, const T* base, int64_t index,
+                                         bool wanted) {
+  if constexpr (sizeof(Values) == kPacketBytes) {
+    uint4 words = BitCast<uint4>(otherwise);
+    if (wanted) words = reinterpret_cast<const uint4*>(base)[index];
+    return BitCast<Values>(words);
+  } else {
+    return wanted ? Values::Load(base, index) : otherwise;
+  }
+}
+
 // Over threadIdx.x. A block with rows longer than a warp has only one row. Each `kUse` has shared
 // memory of its own, so two sums need no barrier between them.
 template <int kUse>
@@ -81,12 +95,11 @@ struct ThreadNorm {
   Weight first_weight = {};
   float squares = 0, scale = 0;
 
-  __device__ __forceinline__ Weight LoadWeight(int64_t index) const {
-    if (scaling.weight) return Weight::Load(scaling.weight, index);
+  __device__ __forceinline__ Weight LoadWeight(int64_t index, bool wanted = true) const {
     Weight ones;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) ones.Set(i, 1.0f);
-    return ones;
+    return LoadOr(ones, scaling.weight, index, wanted && scaling.weight);
   }
 
   __device__ __forceinline__ void Count(const Values& values) {
@@ -111,11 +124,11 @@ struct ThreadNorm {
 };
 
 // `kFits` says that no thread has a second packet. Without the loops, the kernel needs so few
-// registers that an SM holds 2,048 threads, whose loads are enough to keep memory busy. With
-// two norms, it would spill.
+// registers that an SM holds four of the largest blocks, or three with two norms. It takes that
+// many loads in flight to keep memory busy.
 template <class T, class W, int kWidth, Prologue kPrologue, bool kFits>
 __global__ void __launch_bounds__(kMaxThreads,
-                                  kFits&& kPrologue != Prologue::kNormalizeAndAdd ? 4 : 0)
+                                  kFits ? 4 - (kPrologue == Prologue::kNormalizeAndAdd) : 0)
     NormKernel(const __grid_constant__ NormParams<T, W> params) {
   using Values = Packet<T, kWidth>;
   constexpr bool kAdds = kPrologue != Prologue::kNone;
@@ -136,12 +149,11 @@ __global__ void __launch_bounds__(kMaxThreads,
 
   ThreadNorm<T, W, kWidth> norm{params.scaling}, branch{params.branch_scaling};
   const bool has_first = threadIdx.x < packets;
-  if (has_first) norm.first_weight = norm.LoadWeight(threadIdx.x);
-  if (has_first && kHasBranch) branch.first_weight = branch.LoadWeight(threadIdx.x);
+  norm.first_weight = norm.LoadWeight(threadIdx.x, has_first);
+  branch.first_weight = branch.LoadWeight(threadIdx.x, has_first && kHasBranch);
   ptx::WaitForPreviousKernel();
-  Values first = {}, first_residual = {};
-  if (has_first) first = Values::Load(input, threadIdx.x);
-  if (has_first && kAdds) first_residual = Values::Load(residual, threadIdx.x);
+  Values first = LoadOr(Values{}, input, threadIdx.x, has_first);
+  const Values first_residual = LoadOr(Values{}, residual, threadIdx.x, has_first && kAdds);
 
   if constexpr (kHasBranch) {
     branch.Count(first);
