@@ -1,4 +1,4 @@
-"""Time infiniops_jax and each installed peer on the GPU, and print a Markdown table."""
+"""Time infiniops_jax's kernels and each installed peer's on the GPU, and print a Markdown table."""
 
 import argparse
 import importlib.util
@@ -48,7 +48,6 @@ def table(works: Sequence[Workload], records: Sequence[Record]) -> list[str]:
         "| Workload | Ours | Ratio to the fastest peer | % of roofline | Peers |",
         "|---|---|---|---|---|",
     ]
-    notes = []
     for work in works:
         seconds = {r["who"]: r["seconds"] for other, r in timed if other is work}
         if (ours := seconds.pop("ours", None)) is None or work.base:
@@ -61,8 +60,7 @@ def table(works: Sequence[Workload], records: Sequence[Record]) -> list[str]:
         lines.append(
             f"| {work.name} | {work.size / ours:,.0f} {work.unit} | {ratio} | {fraction:.0%} | {peers} |"
         )
-        notes += [f"{work.name}: {r['note']}" for other, r in timed if other is work and r["note"]]
-    return [*lines, "", *notes]
+    return lines
 
 
 def options_table(works: Sequence[Workload], records: Sequence[Record]) -> list[str]:
@@ -80,7 +78,7 @@ def options_table(works: Sequence[Workload], records: Sequence[Record]) -> list[
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("patterns", nargs="*", help="parts of workloads' names, such as decode or '8B step'")
+    parser.add_argument("patterns", nargs="*", help="parts of workloads' names, such as decode or many-row")
     parser.add_argument("--no-peers", action="store_true", help="time only infiniops_jax")
     parser.add_argument("--save", type=Path, metavar="FILE", help="write the records as JSON, for plot.py")
     flags = parser.parse_args()

@@ -1,23 +1,18 @@
-"""infiniops_jax: attention and `gemm` under `jax.jit`, and the models through `LLM.generate`."""
+"""infiniops_jax: attention and `gemm` under `jax.jit`."""
 
 import functools
-import json
-import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from jax_timing import time_decode, time_gemm, time_prefill
-from workloads import HEADS, KV_HEADS, ModelShape, Workload, block_table, bounds, serve
+from workloads import HEADS, KV_HEADS, Workload, block_table, bounds, serve
 
 import infiniops_jax as ops
 from infiniops_jax import providers
-from infiniops_jax.cli.bench import measure
-from infiniops_jax.llama import LLM
 
-_OUTPUT, _WINDOW = 256, 1024
+_WINDOW = 1024
 _FP8_SCALES = {"k_scale": np.full(KV_HEADS, 0.5, np.float32), "v_scale": np.full(KV_HEADS, 2, np.float32)}
 # The dtype of the keys and values, and the arguments.
 OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -89,62 +84,11 @@ def gemm(work: Workload) -> float:
     return time_gemm(product, work, ops.fuse)
 
 
-def make_llm(model: ModelShape, prefix_caching: bool = False) -> LLM:
-    config = {
-        "model_type": model.family,
-        "vocab_size": model.vocabulary,
-        "hidden_size": model.hidden,
-        "intermediate_size": model.mlp,
-        "num_hidden_layers": model.layers,
-        "num_attention_heads": HEADS,
-        "num_key_value_heads": KV_HEADS,
-        "head_dim": model.head_size,
-        "max_position_embeddings": 8192,
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
-        return LLM(
-            folder,
-            load_format="dummy",
-            dtype="bfloat16",
-            prefix_caching=prefix_caching,
-            implementation="cuda",
-        )
-
-
-load = functools.lru_cache(maxsize=1)(make_llm)
-
-
-def step(work: Workload) -> tuple[float, str]:
-    llm, batch, input_len = load(work.model), len(work.lengths), work.lengths[0] - _OUTPUT // 2
-    # A call on long prompts takes several seconds, so once is enough.
-    rate = measure(llm, batch, input_len, _OUTPUT, repeats=1 if input_len > 1024 else 3)[
-        "decode_tokens_per_s"
-    ]
-    assert rate is not None
-
-    def handler_calls(steps: int) -> int:
-        before = providers.CUDA.module.handler_calls()
-        llm.generate([[0]] * batch, max_new_tokens=steps, ignore_eos=True)
-        return providers.CUDA.module.handler_calls() - before
-
-    _, few, many = map(handler_calls, (8, 8, 40))
-    return batch / rate, f"{max(many - few, 0) / 32:g} handler calls a step"
-
-
-def prompt(work: Workload) -> float:
-    rate = measure(load(work.model), 1, work.lengths[0], 1)["prefill_tokens_per_s"]
-    assert rate is not None
-    return work.size / rate
-
-
 _BY_KIND: dict[str, Callable[..., Any]] = {
     "decode": decode,
     "prefill": prefill,
     "chunked": chunked,
     "gemm": gemm,
-    "step": step,
-    "prompt": prompt,
 }
 
 

@@ -1,6 +1,5 @@
-"""What JAX itself offers: cuDNN and Pallas attention, XLA's dot, and a Llama step in plain jax.numpy."""
+"""What JAX itself offers: cuDNN and Pallas attention, and XLA's dot."""
 
-import functools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax_timing import normal, time_decode, time_gemm, time_prefill, timed
-from workloads import HEADS, KV_HEADS, VOCABULARY, ModelShape, Workload, block_table, seconds, serve
+from workloads import Workload, block_table, serve
 
 
 def decode_cudnn(work: Workload) -> float:
@@ -48,72 +47,6 @@ def gemm_dot(work: Workload) -> float:
     return time_gemm(lambda a, b, c: a @ b.T + c, work)
 
 
-@functools.lru_cache(maxsize=1)
-def draw_weights(model: ModelShape) -> Any:
-    def weight(outputs: int, inputs: int) -> jax.Array:
-        return normal(outputs, inputs) * inputs**-0.5
-
-    hidden, size = model.hidden, model.head_size
-    shapes = [
-        ((HEADS + 2 * KV_HEADS) * size, hidden),
-        (hidden, HEADS * size),
-        (2 * model.mlp, hidden),
-        (hidden, model.mlp),
-    ]
-    layers = [[weight(*shape) for shape in shapes] for _ in range(model.layers)]
-    return normal(VOCABULARY, hidden), weight(VOCABULARY, hidden), layers
-
-
-@partial(jax.jit, donate_argnums=1)
-def plain_step(weights: Any, state: Any, lengths: jax.Array) -> Any:
-    (table, head, layers), (tokens, caches) = weights, state
-    batch, size = len(tokens), caches[0][0].shape[-1]
-    x, rows, new_caches = table[tokens], jnp.arange(batch), []
-    angles = lengths[:, None, None] * 1e4 ** -jnp.linspace(0, 1, size // 2)
-    cos, sin = jnp.cos(angles).astype(x.dtype), jnp.sin(angles).astype(x.dtype)
-
-    def norm(x: jax.Array) -> jax.Array:
-        x = x.astype("float32")
-        return (x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6)).astype("bfloat16")
-
-    def rotate(heads: jax.Array) -> jax.Array:
-        a, b = jnp.split(heads, 2, -1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
-
-    for (qkv, out, gate_up, down), (keys, values) in zip(layers, caches, strict=True):
-        q, k, v = jnp.split((norm(x) @ qkv.T).reshape(batch, -1, size), [HEADS, HEADS + KV_HEADS], 1)
-        keys, values = keys.at[rows, lengths].set(rotate(k)), values.at[rows, lengths].set(v)
-        attended = jax.nn.dot_product_attention(
-            rotate(q)[:, None],
-            keys,
-            values,
-            query_seq_lengths=lengths * 0 + 1,
-            key_value_seq_lengths=lengths + 1,
-            implementation="cudnn",
-        )
-        x += attended.reshape(batch, -1) @ out.T
-        gate, up = jnp.split(norm(x) @ gate_up.T, 2, -1)
-        x += (jax.nn.silu(gate) * up) @ down.T
-        new_caches.append((keys, values))
-    return (norm(x) @ head.T).argmax(-1), new_caches
-
-
-def step_plain(work: Workload) -> float:
-    weights, batch, context = draw_weights(work.model), len(work.lengths), work.lengths[0]
-    shape, lengths = (
-        (batch, -(-context // 256) * 256, KV_HEADS, work.model.head_size),
-        jnp.full(batch, context - 1),
-    )
-    state = jnp.arange(batch), [(normal(*shape), normal(*shape)) for _ in range(work.model.layers)]
-
-    def launch() -> Any:
-        nonlocal state
-        state = plain_step(weights, state, lengths)
-        return state
-
-    return seconds(launch, jax.block_until_ready)
-
-
 def probe_read(work: Workload) -> float:
     return timed(lambda data: data.sum(dtype="float32"), normal(2**15, int(work.bytes) // 2**16))
 
@@ -128,7 +61,6 @@ _PEERS = {
     "decode": {"jax-cudnn": decode_cudnn, "jax-pallas": decode_pallas},
     "prefill": {"jax-cudnn": prefill_cudnn},
     "gemm": {"jax-dot": gemm_dot},
-    "step": {"jax-plain": step_plain},
 }
 
 

@@ -12,7 +12,7 @@ import torch
 import workloads
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from workloads import HEADS, KV_HEADS, VOCABULARY, HeadShape, ModelShape, Workload, bounds
+from workloads import HeadShape, Workload, bounds
 
 Attend = Callable[..., Any]
 # attend(q, k_cache, v_cache) over packed queries, the shape of a cache, and the block table.
@@ -161,67 +161,6 @@ def prefill(who: str, work: Workload, timed: Timer = replayed) -> float:
     return timed(lambda: [attend(*qkv) for qkv in layers]) / len(layers)
 
 
-@functools.lru_cache(maxsize=1)
-def llama(model: ModelShape) -> Callable[..., Any]:
-    """A Llama on FlashInfer and cuBLAS. Returns forward(tokens, positions, attend, rows)."""
-
-    def weight(outputs: int, inputs: int) -> Any:
-        return normal(outputs, inputs) * inputs**-0.5
-
-    hidden, size = model.hidden, model.head_size
-    widths = [HEADS * size, KV_HEADS * size, KV_HEADS * size]
-    shapes = [(sum(widths), hidden), (hidden, widths[0]), (2 * model.mlp, hidden), (hidden, model.mlp)]
-    layers = [[weight(*shape) for shape in shapes] for _ in range(model.layers)]
-    table, head = normal(VOCABULARY, hidden), weight(VOCABULARY, hidden)
-    scale, angles = normal(hidden), torch.rand(8192, size, device="cuda")
-
-    def forward(tokens: Any, positions: Any, attend: Attend, rows: slice) -> Any:
-        x = table[tokens]
-        residual = torch.zeros_like(x)
-        for index, (qkv, out, gate_up, down) in enumerate(layers):
-            flashinfer.fused_add_rmsnorm(x, residual, scale, enable_pdl=True)
-            q, k, v = functional.linear(x, qkv).split(widths, -1)
-            flashinfer.apply_rope_with_cos_sin_cache_inplace(positions, q, k, size, angles)
-            x = functional.linear(
-                attend(index, *(t.unflatten(-1, (-1, size)) for t in (q, k, v))).flatten(1), out
-            )
-            flashinfer.fused_add_rmsnorm(x, residual, scale, enable_pdl=True)
-            x = functional.linear(
-                flashinfer.silu_and_mul(functional.linear(x, gate_up), enable_pdl=True), down
-            )
-        flashinfer.fused_add_rmsnorm(x, residual, scale, enable_pdl=True)
-        return functional.linear(x[rows], head).argmax(-1)
-
-    return forward
-
-
-def step(who: str, work: Workload) -> float:
-    forward, batch = llama(work.model), len(work.lengths)
-    attend, shape, table = decoder(who, work)
-    caches = [(normal(shape), normal(shape)) for _ in range(work.model.layers)]
-    tokens, positions, rows = (
-        torch.randint(VOCABULARY, (batch,), device="cuda"),
-        ints(work.lengths) - 1,
-        ints(range(batch)),
-    )
-    paging = ints(table.ravel()), ints(np.arange(batch + 1) * table.shape[1]), positions % shape[1] + 1
-
-    def append_and_attend(index: int, q: Any, k: Any, v: Any) -> Any:
-        flashinfer.append_paged_kv_cache(k, v, rows, positions, caches[index], *paging)
-        return attend(q, *caches[index])
-
-    return replayed(lambda: tokens.copy_(forward(tokens, positions, append_and_attend, slice(None))))
-
-
-def prompt(who: str, work: Workload) -> float:
-    forward, attend = llama(work.model), prefiller(who, work)
-    tokens, positions = (
-        torch.randint(VOCABULARY, tuple(work.lengths), device="cuda"),
-        ints(range(work.lengths[0])),
-    )
-    return replayed(lambda: forward(tokens, positions, lambda _, *qkv: attend(*qkv), slice(-1, None)))
-
-
 def probe_read(who: str, work: Workload) -> float:
     return replayed(normal(int(work.bytes) // 2).view(torch.float32).sum)
 
@@ -237,8 +176,6 @@ _PEERS = {
     "decode": (decode, ["flashinfer-fa2", "flashinfer-xqa", "flash-attn"]),
     "prefill": (prefill, ["torch-cudnn", "flashinfer-fa3", "flashinfer-fa2", "flash-attn"]),
     "chunked": (chunked, ["flashinfer-fa2", "flashinfer-fa3", "flash-attn", "flash-attn-kvcache"]),
-    "step": (step, ["flashinfer-fa2", "flashinfer-xqa"]),
-    "prompt": (prompt, ["torch-cudnn", "flashinfer-fa3"]),
 }
 
 
@@ -253,7 +190,7 @@ def cudnn_takes(heads: HeadShape) -> bool:
 
 def takes(who: str, work: Workload) -> bool:
     """FlashInfer and flash-attn are kept to a few shapes: each one more takes many minutes to compile."""
-    if not flashinfer and (work.model or who.startswith("flashinfer")):
+    if not flashinfer and who.startswith("flashinfer"):
         return False
     built = work.heads.size in (64, 128)
     match who:

@@ -1,4 +1,4 @@
-"""Draw attention or the models from a file that `gpu.py --save` wrote. Needs matplotlib."""
+"""Draw attention from a saved run of gpu.py, or the models from one of engines.py. Needs matplotlib."""
 
 import argparse
 import json
@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import matplotlib
+from engine_results import Results, merged
+from engine_work import MODELS
 from gpu import Record, limits
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from workloads import MAIN_DECODES, MAIN_PREFILLS, MODELS, WORKLOADS, Workload
+from workloads import MAIN_DECODES, MAIN_PREFILLS, WORKLOADS, Workload
 
 # For each library, what the names of its contenders hold, and its colour.
 _LIBRARIES = {
@@ -18,7 +20,6 @@ _LIBRARIES = {
     "cuDNN": ("cudnn", "#6dbb9a"),
     "flash-attn": ("flash-attn", "#cf8fb5"),
     "Pallas": ("pallas", "#b3b3b3"),
-    "Plain JAX": ("jax-plain", "#8c7bbd"),
 }
 _STYLE = {
     "font.family": "sans-serif",
@@ -54,6 +55,10 @@ def _bars(axes: Axes, names: Sequence[str], rates: dict[str, list[float]], limit
     axes.set_xticks(range(len(names)), names)
     axes.set(xlim=(-0.5, len(names) - 0.5), ylim=(0, 1.1 * limit), axisbelow=True)
     axes.yaxis.set_major_formatter("{x:,.0f}")
+    _plain_frame(axes)
+
+
+def _plain_frame(axes: Axes) -> None:
     axes.grid(axis="y", color="#e6e6e6")
     axes.tick_params(length=0)
     axes.spines[["left", "right", "top"]].set_visible(False)
@@ -73,39 +78,58 @@ def draw_attention(card: str, records: Sequence[Record]) -> Figure:
     return figure
 
 
-def draw_models(card: str, records: Sequence[Record]) -> Figure:
+def _ratios(results: Results) -> dict[str, dict[str, float]]:
+    """Ours over vLLM's speed, by model and work, wherever both have been timed."""
+    ratios = {
+        name: {work.name: ratio for work in model.works if (ratio := results.ratio(name, work.name))}
+        for name, model in MODELS.items()
+    }
+    return {name: own for name, own in ratios.items() if own}
+
+
+def draw_models(card: str, ratios: dict[str, dict[str, float]]) -> Figure:
     figure = Figure(figsize=(9, 3.3), layout="constrained", facecolor="white")
-    bandwidth, peak = limits(WORKLOADS, records)
-
-    def percent(work: Workload, library: str) -> float:
-        return 100 * _best_rate(work, library, records) / work.size * work.least_seconds(bandwidth, peak)
-
-    axes = figure.subplots()
-    _bars(
-        axes,
-        ["\n".join(work.name.rsplit(" ", 1)) for work in MODELS],
-        {library: [percent(work, library) for work in MODELS] for library in _LIBRARIES},
-        100,
-    )
-    figure.legend(loc="outside lower center", ncols=len(axes.containers), frameon=False)
-    figure.suptitle(f"Models in bfloat16 on the {card}, in percent of its roofline", fontsize=11)
+    widths = [len(own) for own in ratios.values()]
+    (panels,) = figure.subplots(1, len(ratios), width_ratios=widths, sharey=True, squeeze=False)
+    for axes, (model, own) in zip(panels, ratios.items(), strict=True):
+        names = [name.replace(" ", "\n") for name in own]
+        bars = axes.bar(names, list(own.values()), 0.7, color=_LIBRARIES["infiniops_jax"][1])
+        axes.bar_label(bars, fmt="{:.2f}", padding=2)
+        peer = axes.axhline(1, color="#e9a23b", linestyle="--", linewidth=1.5)
+        axes.set(xlim=(-0.5, len(own) - 0.5), axisbelow=True)
+        axes.margins(y=0.1)
+        axes.set_title(model, fontsize=10)
+        _plain_frame(axes)
+    figure.legend([bars, peer], ["infiniops_jax", "vLLM"], loc="outside lower center", ncols=2, frameon=False)
+    figure.suptitle(f"Models on the {card}: tokens/s as a ratio to vLLM's", fontsize=11)
     return figure
 
 
-_PLOTS = {"attention": (draw_attention, [*MAIN_DECODES, *MAIN_PREFILLS]), "models": (draw_models, MODELS)}
+def _attention_figure(file: Path) -> Figure:
+    saved, works = json.loads(file.read_text()), [*MAIN_DECODES, *MAIN_PREFILLS]
+    if missing := [work.name for work in works if not _best_rate(work, "infiniops_jax", saved["records"])]:
+        raise SystemExit(f"{file} has no time of ours for {', '.join(missing)}.")
+    return draw_attention(saved["card"], saved["records"])
+
+
+def _models_figure(file: Path) -> Figure:
+    results = merged([file])
+    if not (ratios := _ratios(results)):
+        raise SystemExit(f"{file} has no work that both engines ran. Join runs with `engines.py --merge`.")
+    return draw_models(results.card, ratios)
+
+
+_PLOTS = {"attention": _attention_figure, "models": _models_figure}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", choices=list(_PLOTS), default="attention")
-    parser.add_argument("file", type=Path, help="from `gpu.py --save FILE`")
+    parser.add_argument("file", type=Path, help="from the --save of gpu.py, or for the models of engines.py")
     parser.add_argument("out", type=Path, help="the SVG file to write")
     flags = parser.parse_args()
-    saved, (draw, works) = json.loads(flags.file.read_text()), _PLOTS[flags.plot]
-    if missing := [work.name for work in works if not _best_rate(work, "infiniops_jax", saved["records"])]:
-        parser.error(f"{flags.file} has no time of ours for {', '.join(missing)}")
     with matplotlib.rc_context(_STYLE):
-        draw(saved["card"], saved["records"]).savefig(flags.out, metadata={"Date": None, "Creator": None})
+        _PLOTS[flags.plot](flags.file).savefig(flags.out, metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":

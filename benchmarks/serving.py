@@ -13,8 +13,8 @@ from logging.handlers import BufferingHandler
 from typing import Any
 
 import numpy as np
-from ours import make_llm
-from workloads import LARGE, SMALL, VOCABULARY
+from engine_ours import load
+from engine_work import MODELS
 
 from infiniops_jax.cli.bench import measure
 from infiniops_jax.cli.flags import positive
@@ -22,6 +22,7 @@ from infiniops_jax.llama import LLM, SamplingParams
 
 _RNG = np.random.default_rng(0)
 _SAMPLE_MS = 100
+_VOCABULARY = MODELS["8B"].config["vocab_size"]  # The 1B has the same.
 _FILTERS: dict[str, dict[str, Any]] = {
     "top-k": {"top_k": 50},
     "top-p": {"top_p": 0.9},
@@ -30,7 +31,7 @@ _FILTERS: dict[str, dict[str, Any]] = {
 
 
 def _tokens(count: int) -> list[int]:
-    return _RNG.integers(VOCABULARY, size=count).tolist()
+    return _RNG.integers(_VOCABULARY, size=count).tolist()
 
 
 def _timed(function: Callable[[], object]) -> float:
@@ -132,7 +133,7 @@ def main() -> None:
     )
     for name in flags.only or parts:
         # Timing a step repeats its prompts, which must not be cache hits.
-        print(parts[name](make_llm(SMALL if flags.small else LARGE, name != "sampling")), flush=True)
+        print(parts[name](load("1B" if flags.small else "8B", name != "sampling")), flush=True)
 
 
 if __name__ == "__main__":

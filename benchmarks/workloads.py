@@ -1,4 +1,4 @@
-"""The GPU workloads, all in bfloat16, and how one is timed and reported. Every engine runs the same."""
+"""The GPU kernels' workloads, all in bfloat16, and how one is timed and reported."""
 
 import json
 import statistics
@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-HEADS, KV_HEADS, HEAD_SIZE, VOCABULARY = 32, 8, 128, 128256
+HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
 PAGE_SIZE = 16
 
 
@@ -40,31 +40,6 @@ USUAL_HEADS = HeadShape()
 
 
 @dataclass(frozen=True)
-class ModelShape:
-    """The shape of Llama 3.1 8B, of Llama 3.2 1B, or of Qwen3-4B. The peers have only the first two."""
-
-    name: str
-    layers: int
-    hidden: int
-    mlp: int
-    head_size: int
-    vocabulary: int = VOCABULARY
-    family: str = "llama"
-
-    @property
-    def heads(self) -> HeadShape:
-        return HeadShape(size=self.head_size)
-
-    @property
-    def layer_weights(self) -> int:
-        return self.layers * self.hidden * (3 * self.mlp + 2 * (HEADS + KV_HEADS) * self.head_size)
-
-    @property
-    def head_weights(self) -> int:
-        return self.vocabulary * self.hidden
-
-
-@dataclass(frozen=True)
 class Workload:
     """One timed case. Its rate is `size` a second, and its `bytes` and `flops` give its roofline."""
 
@@ -79,7 +54,6 @@ class Workload:
     heads: HeadShape = USUAL_HEADS
     page_size: int = 0  # 0 for packed keys.
     table_keys: int = 0  # The block table is padded to hold this many keys a row.
-    model: Any = None
     sizes: Sequence[int] = ()  # A gemm's M, K and N.
     option: str = ""  # One of ours.py's OPTIONS, or a gemm's layout.
     base: str = ""  # If set, the work is compared with our own time on that one, and with no peer.
@@ -135,23 +109,11 @@ def _gemm(m: int, k: int, n: int) -> Workload:
     return Workload("gemm", name, read / 1e9, "GB/s", read, m * read, sizes=(m, k, n))
 
 
-def _step(model: ModelShape, batch: int, mean_context: int) -> Workload:
-    lengths, weights = [mean_context] * batch, model.layer_weights + model.head_weights
-    read, flops = 2 * weights + model.layers * kv_bytes(lengths, model.heads), 2 * batch * weights
-    name, queries = f"{model.name} step {batch}x{mean_context}", [1] * batch
-    return Workload(
-        "step", name, batch, "tokens/s", read, flops, lengths, queries, model.heads, PAGE_SIZE, model=model
-    )
+def _many_row_gemm(m: int, k: int, n: int) -> Workload:
+    moved, flops, name = 2 * (m * k + k * n + m * n), 2 * m * k * n, f"many-row gemm {m}x{k}x{n}"
+    return Workload("gemm", name, flops / 1e12, "TFLOP/s", moved, flops, sizes=(m, k, n))
 
 
-def _prompt(model: ModelShape, length: int) -> Workload:
-    name, lengths = f"{model.name} prompt {length}", [length]
-    flops = 2 * length * model.layer_weights + model.layers * _causal_flops(lengths, lengths, model.heads)
-    return Workload("prompt", name, length, "tokens/s", 0, flops, lengths, lengths, model.heads, model=model)
-
-
-LARGE, SMALL = ModelShape("8B", 32, 4096, 14336, 128), ModelShape("1B", 16, 2048, 8192, 64)
-QWEN = ModelShape("Qwen3-4B", 36, 2560, 9728, 128, 151936, "qwen3")
 _PROBE_BYTES, _PROBE_FLOPS = 2**32, 2 * 8192**3
 _RAGGED = [32768] + [256 + 24 * i for i in range(63)]
 _SHORT, _LONG = decode_work("1x4k", [4096]), decode_work("1x32k", [32768])
@@ -170,12 +132,11 @@ _GEMMS = [
     for shape in [(4096, 4096), (14336, 4096), (4096, 28672), (4096, 50257)]
     for m in (1, 16, 64)
 ]
-MODELS = [
-    *(_step(LARGE, *shape) for shape in [(1, 160), (16, 160), (64, 160), (16, 4096)]),
-    _prompt(LARGE, 2048),
-    *(_step(SMALL, *shape) for shape in [(1, 160), (64, 160)]),
-    _prompt(SMALL, 2048),
-    _step(QWEN, 1, 160),
+# The two products of an MLP, which are most of a layer's work, in Llama 3.1 8B and in Llama 3.2 1B.
+_MANY_ROW_GEMMS = [
+    _many_row_gemm(m, *shape)
+    for shape in [(4096, 28672), (14336, 4096), (2048, 16384), (8192, 2048)]
+    for m in (128, 256, 400, 2048, 8192)
 ]
 WORKLOADS = [
     Workload("read", "limit read", _PROBE_BYTES / 1e9, "GB/s", bytes=_PROBE_BYTES),
@@ -206,7 +167,7 @@ WORKLOADS = [
     _variant("pages of 1", _PROMPT, page_size=1),
     *_GEMMS,
     *(_variant("[in, out]", work, option="[in, out]") for work in _GEMMS),
-    *MODELS,
+    *_MANY_ROW_GEMMS,
 ]
 PREFILL_LAYERS = 4
 
@@ -251,20 +212,17 @@ def seconds(launch: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
 
 
 def serve(
-    contenders: Callable[[Workload], Iterator[tuple[str, Callable[[], Any]]]], variants: bool = False
+    contenders: Callable[[Workload], Iterator[tuple[str, Callable[[], float]]]], variants: bool = False
 ) -> None:
     """The main function of an engine's script: time each contender on each workload, one JSON line each.
 
-    A measurement gives seconds, or seconds and a note. One that fails is reported as such.
-    Workloads with a `base`, and Qwen3, run only with `variants`.
+    A measurement that fails is reported as such. Workloads with a `base` run only with `variants`.
     """
     for work in selected(sys.argv[1:]):
-        is_for_peers = not work.base and work.model is not QWEN
-        for who, measure in contenders(work) if variants or is_for_peers else ():
+        for who, measure in contenders(work) if variants or not work.base else ():
             record: dict[str, Any] = {"work": work.name, "who": who}
             try:
-                outcome = measure()
-                record["seconds"], record["note"] = outcome if isinstance(outcome, tuple) else (outcome, "")
+                record["seconds"] = measure()
             except Exception as error:
                 traceback.print_exc()
                 record["error"] = f"{type(error).__name__}: {error}"[:200]

@@ -1,0 +1,47 @@
+"""vLLM as an engine of engines.py: its defaults, but no prefix cache and no tokenizer, as ours is run."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from engine_work import MODELS, Generate, config_folder, require_lengths
+
+# It needs no network, and neither DeepGEMM nor FlashInfer. To let it use those two, set theirs to 1.
+for name, value in {
+    "VLLM_USE_DEEP_GEMM": "0",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "HF_HUB_OFFLINE": "1",
+}.items():
+    os.environ.setdefault(name, value)
+
+from vllm import LLM, SamplingParams, __version__  # noqa: E402
+
+
+def versions() -> str:
+    return f"vLLM {__version__}"
+
+
+@contextmanager
+def started(model: str) -> Iterator[Generate]:
+    def generate(prompts: list[list[int]], count: int, temperature: float = 0.0, **sampling: Any) -> None:
+        params = SamplingParams(max_tokens=count, ignore_eos=True, temperature=temperature, **sampling)
+        results = llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
+        require_lengths([result.outputs[0].token_ids for result in results], len(prompts), count)
+
+    with config_folder(model) as folder:
+        llm = LLM(
+            folder,
+            load_format="dummy",
+            skip_tokenizer_init=True,
+            enable_prefix_caching=False,
+            kv_cache_memory_bytes=MODELS[model].cache_gib << 30,
+            # With the cache's size given, this is only how much of the card must be free at the start.
+            gpu_memory_utilization=0.05,
+        )
+        try:
+            yield generate
+        finally:
+            llm.llm_engine.engine_core.shutdown()

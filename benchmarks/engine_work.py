@@ -1,0 +1,187 @@
+"""The models that whole engines run, and the work that is timed through each engine's `generate`."""
+
+import json
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+# generate(prompts, count, **sampling) makes `count` tokens for each list of ids, greedily by default.
+Generate = Callable[..., None]
+Record = dict[str, Any]
+START_UP, FIRST_JOB = "start-up", "first job"
+_SEED, _DECODE_STEPS = 3, 128
+
+
+@dataclass(frozen=True)
+class Work:
+    """A call of `generate`. With `baseline_tokens`, the work is what it adds to a call for that many."""
+
+    name: str
+    lengths: Sequence[int]
+    new_tokens: int
+    size: int  # The work's rate is this many tokens over its seconds.
+    baseline_tokens: int = 0
+    sampling: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def steps(self) -> int:
+        """What the work's time is divided by: the added decode steps, or 1 for a whole call."""
+        return self.new_tokens - self.baseline_tokens if self.baseline_tokens else 1
+
+
+def _job(requests: int, new_tokens: int) -> Work:
+    lengths = np.random.default_rng(_SEED).integers(100, 1025, requests).tolist()
+    sampling = {"temperature": 0.7, "top_p": 0.9}
+    return Work("job", lengths, new_tokens, requests * new_tokens, sampling=sampling)
+
+
+def _decode(name: str, batch: int, mean_context: int, baseline_tokens: int) -> Work:
+    length = mean_context - baseline_tokens - _DECODE_STEPS // 2
+    return Work(name, [length] * batch, baseline_tokens + _DECODE_STEPS, batch, baseline_tokens)
+
+
+def _batches(*sizes: int) -> list[Work]:
+    return [_decode(f"batch {size}", size, mean_context=96, baseline_tokens=16) for size in sizes]
+
+
+JOB = _job(requests=400, new_tokens=256)
+_ONE_PROMPT = Work("one prompt", [2048], 1, 2048)
+# The baseline outlasts the prefill's 32 chunks of 2,048 tokens, so every added step has the whole batch.
+_LONG_CONTEXT = _decode("long context", 16, mean_context=4096, baseline_tokens=48)
+
+
+@dataclass(frozen=True)
+class Model:
+    """A `config.json`, and its work in the order of timing.
+
+    A job comes first, so that its first run pays for whatever is left to compile.
+    """
+
+    config: dict[str, Any]
+    works: Sequence[Work]
+    weights_gib: float
+    cache_gib: int  # vLLM's KV cache. It has room for all the requests of any work at once.
+
+
+def _sizes(
+    layers: int, hidden: int, mlp: int, heads: int = 32, kv_heads: int = 8, head_size: int = 128
+) -> dict[str, Any]:
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": mlp,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_size,
+        "max_position_embeddings": 8192,
+        "rope_theta": 5e5,
+        "rms_norm_eps": 1e-5,
+        "torch_dtype": "bfloat16",
+    }
+
+
+_LLAMA = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 128256,
+    "hidden_act": "silu",
+}
+_GEMMA = {
+    "model_type": "gemma3_text",
+    "architectures": ["Gemma3ForCausalLM"],
+    "vocab_size": 262208,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "sliding_window": 1024,
+    "tie_word_embeddings": True,
+}
+MODELS = {
+    "8B": Model(
+        _LLAMA | _sizes(32, 4096, 14336),
+        [JOB, *_batches(1, 16, 64, 128, 256), _ONE_PROMPT, _LONG_CONTEXT],
+        weights_gib=15,
+        cache_gib=40,
+    ),
+    "1B": Model(
+        _LLAMA | _sizes(16, 2048, 8192, head_size=64),
+        [JOB, *_batches(1, 64), _ONE_PROMPT],
+        weights_gib=2.8,
+        cache_gib=10,
+    ),
+    "gemma-4B": Model(
+        _GEMMA | _sizes(34, 2560, 10240, heads=8, kv_heads=4, head_size=256),
+        [*_batches(1, 16, 64), _ONE_PROMPT],
+        weights_gib=7.3,
+        cache_gib=4,
+    ),
+}
+WORK_NAMES = list(dict.fromkeys(work.name for model in MODELS.values() for work in model.works))
+
+
+def selected(model: str, names: Sequence[str]) -> list[Work]:
+    return [work for work in MODELS[model].works if work.name in names]
+
+
+@contextmanager
+def config_folder(model: str) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(MODELS[model].config))
+        yield folder
+
+
+_rng = np.random.default_rng(_SEED)
+
+
+def new_prompts(work: Work) -> list[list[int]]:
+    return [_rng.integers(100, 100_000, length).tolist() for length in work.lengths]
+
+
+def require_lengths(answers: Sequence[Sequence[int]], prompts: int, count: int) -> None:
+    """An engine that stops early would look fast."""
+    if (lengths := [len(answer) for answer in answers]) != [count] * prompts:
+        raise ValueError(
+            f"Expected {prompts} answers of {count} tokens, got {len(lengths)} of {sorted(set(lengths))}."
+        )
+
+
+def _call_seconds(generate: Generate, work: Work, count: int) -> float:
+    prompts = new_prompts(work)
+    start = time.perf_counter()
+    generate(prompts, count, **work.sampling)
+    return time.perf_counter() - start
+
+
+def _seconds(generate: Generate, work: Work) -> float:
+    def best(count: int) -> float:
+        _warm_up, *times = (_call_seconds(generate, work, count) for _ in range(3))
+        return min(times)
+
+    if work is JOB:
+        return _call_seconds(generate, work, work.new_tokens)
+    seconds = best(work.new_tokens) - (best(work.baseline_tokens) if work.baseline_tokens else 0)
+    if seconds <= 0:
+        raise ValueError(f"{work.new_tokens} tokens took no longer than {work.baseline_tokens}.")
+    return seconds / work.steps
+
+
+def failure(name: str, error: Exception) -> Record:
+    traceback.print_exception(error)
+    return {"work": name, "error": f"{type(error).__name__}: {error}"[:300]}
+
+
+def measure(generate: Generate, works: Sequence[Work]) -> Iterator[Record]:
+    """Yields each figure as soon as it is known. A work that fails is reported, and the rest go on."""
+    for work in works:
+        for name in (FIRST_JOB, work.name) if work is JOB else (work.name,):
+            try:
+                seconds = _seconds(generate, work)
+            except Exception as error:
+                yield failure(name, error)
+                break
+            yield {"work": name, "seconds": seconds, "tokens_per_s": work.size / seconds}
