@@ -17,7 +17,7 @@ _KINDS = {
     r"^infiniops.*::attention::": "prefill attention",
     r"^infiniops.*::NormKernel": "norms",
     r"^infiniops.*::(Search|Pick|Summary|Draw)Kernel": "sampling",
-    r"^infiniops.*(::ForEachKernel|[eE]lementwise)": "elementwise",
+    r"^infiniops.*(::ForEachKernel|::Rotary|[eE]lementwise)": "elementwise",
     r"^infiniops|^Mem(cpy|set)": "other",
     r"nvjet|cublas|cutlass|gemm|gemv": "XLA's dot",
     r"": "XLA's own",

@@ -98,6 +98,7 @@ def draw_models(card: str, ratios: dict[str, dict[str, float]]) -> Figure:
         peer = axes.axhline(1, color="#e9a23b", linestyle="--", linewidth=1.5)
         axes.set(xlim=(-0.5, len(own) - 0.5), axisbelow=True)
         axes.margins(y=0.1)
+        axes.tick_params(axis="x", labelsize=8)
         axes.set_title(model, fontsize=10)
         _plain_frame(axes)
     figure.legend([bars, peer], ["infiniops_jax", "vLLM"], loc="outside lower center", ncols=2, frameon=False)

@@ -71,7 +71,8 @@ def main() -> int:
         f"--xla_enable_command_buffers_during_profiling=true {os.environ.get('XLA_FLAGS', '')}"
     )
 
-    results, label = Results(first_card()[0]), {"model": flags.model, "who": "ours"}
+    results = Results(first_card()[0])
+    label = {"model": flags.model, "who": "ours", "versions": engine_ours.versions()}
     with engine_ours.started(flags.model) as generate:
         # All timing comes first, since launches may stay slower once the profiler has been attached.
         for record in measure(generate, selected(flags.model, [*(flags.work or known), *profiled])):

@@ -84,7 +84,10 @@ def test_saved_runs_of_one_card_merge_into_one_table(tmp_path):
         "| 8B job | 3,000 tokens/s | 2,000 tokens/s | 1.50 |",
         "| 8B first job's time over the second's | 1.25 | 2.50 |  |",
     ]
-    assert "one card, got Card and Other" in engines(tmp_path, "--merge", "a", save("d", "Other", "vllm", 1, 1)).stderr
+    assert (
+        "one card, got Card and Other"
+        in engines(tmp_path, "--merge", "a", save("d", "Other", "vllm", 1, 1)).stderr
+    )
 
 
 def test_a_decode_step_is_the_time_that_more_tokens_add(module, monkeypatch):
@@ -101,11 +104,19 @@ def test_a_decode_step_is_the_time_that_more_tokens_add(module, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "kind", "short"),
     [
-        ("gemm::many_rows::ManyRowsKernel<__nv_bfloat16, 128>(gemm::P<1>)", "gemm", "ManyRowsKernel<bfloat16, 128>"),
+        (
+            "gemm::many_rows::ManyRowsKernel<__nv_bfloat16, 128>(gemm::P<1>)",
+            "gemm",
+            "ManyRowsKernel<bfloat16, 128>",
+        ),
         ("attention::DecodeMergeKernel<64>(P)", "decode attention", "DecodeMergeKernel<64>"),
         ("attention::hopper::MergeKernel<half>(P)", "prefill attention", "MergeKernel<half>"),
         ("(anonymous namespace)::DrawKernel<float>(P)", "sampling", "DrawKernel<float>"),
-        ("ForEachKernel<infiniops::cuda::gemm::F(int)::L, 0>(P)", "elementwise", "ForEachKernel<F(int)::L, 0>"),
+        (
+            "ForEachKernel<infiniops::cuda::gemm::F(int)::L, 0>(P)",
+            "elementwise",
+            "ForEachKernel<F(int)::L, 0>",
+        ),
     ],
 )
 def test_our_kernels_are_told_apart_by_name(module, name, kind, short):
