@@ -90,6 +90,7 @@ Status LaunchRows(const GemmPlan& plan, bool k_major, const GemmParams<T>& param
 
 bool Takes(const GemmFold& fold) {
   const Gemm& op = fold.gemm;
+  if (fold.branch_norm) return false;
   if (fold.norm && (op.rows() > kMaxNormRows ||
                     NormBytes(op.rows(), CeilDiv(op.size_k(), kPanelK)) > kMaxNormBytes)) {
     return false;
