@@ -9,6 +9,8 @@ foreach(header IN LISTS headers)
     list(APPEND ALL_OPERATORS ${CMAKE_MATCH_1})
   endif()
 endforeach()
+# Any run may need this private operator, so it is never pruned.
+list(REMOVE_ITEM ALL_OPERATORS elementwise)
 
 string(REGEX MATCHALL "[^,; ]+" wanted "${INFINIOPS_OPS}")
 set(PRUNED_OPERATORS "")

@@ -115,12 +115,12 @@ class Binder {
     return {};
   }
 
- private:
   template <class... Parts>
   void Fail(const Parts&... parts) {
     if (status_.ok()) status_ = InvalidArgument(parts...);
   }
 
+ private:
   void Require(const char* name, const Tensor& tensor) {
     if (!tensor.present) Fail("the operand `", name, "` is missing");
   }

@@ -100,7 +100,7 @@ void ExportHandlers(nanobind::module_& module, OperatorList<Ops...>) {
 // For a provider that has every operator, and so has runs.
 template <class Provider>
 void ExportAllHandlers(nanobind::module_& module) {
-  ExportHandlers<Provider>(module, AllOperators{});
+  ExportHandlers<Provider>(module, PublicOperators{});
   module.attr("run_handler") = HandlerOf<Provider, WholeRun>();
 }
 

@@ -7,6 +7,7 @@
 
 #include "ops/argmax.h"
 #include "ops/copy.h"
+#include "ops/elementwise.h"
 #include "ops/embedding.h"
 #include "ops/flash_attn_varlen_func.h"
 #include "ops/flash_attn_with_kvcache.h"
@@ -23,11 +24,18 @@
 namespace infiniops {
 
 template <class... Ops>
-struct OperatorList {};
+struct OperatorList {
+  template <class Op>
+  using With = OperatorList<Ops..., Op>;
+};
 
-using AllOperators =
+// Each of these has a custom call of its own.
+using PublicOperators =
     OperatorList<Argmax, Copy, Embedding, FlashAttnVarlenFunc, FlashAttnWithKvcache,
                  FusedAddRmsNorm, GeluAndMul, GeluTanhAndMul, Gemm, ReshapeAndCacheFlash, RmsNorm,
                  RotaryEmbedding, Sample, SiluAndMul>;
+
+// What a run may hold.
+using AllOperators = PublicOperators::With<Elementwise>;
 
 }  // namespace infiniops

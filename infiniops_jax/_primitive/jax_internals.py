@@ -1,7 +1,7 @@
 """The parts of JAX that may change in any release. A new JAX that breaks one is handled here alone.
 
-They are its experimental modules, the context of a lowering rule, and the parameters of `jit` and of
-its other primitives that hold jaxprs or functions.
+They are its experimental modules, the context of a lowering rule, its tracers, and the parameters
+of `jit` and of its other primitives that hold jaxprs or functions.
 """
 
 import functools
@@ -17,7 +17,7 @@ from jax.experimental.hijax import TransformedRef as TransformedRef
 from jax.experimental.xla_metadata import set_xla_metadata as set_xla_metadata
 from jax.extend.core import JaxprEqn, Primitive
 from jax.extend.mlir import lower_with_sharding_in_types
-from jax.interpreters import mlir
+from jax.interpreters import ad, mlir
 from jax.sharding import Sharding
 
 
@@ -94,8 +94,15 @@ def register_lowering(primitive: Primitive, rule: Callable[..., Sequence[Any]]) 
         mlir.register_lowering(primitive, functools.partial(lower, platform), platform=platform)
 
 
-# The control-flow primitives, and the parameters that hold their jaxprs.
+# `stop_gradient`, `checkpoint_name`, `jnp.copy`, and `pcast` to varying.
+IDENTITY_PRIMITIVES = ("stop_gradient", "name", "copy", "pvary")
+
+# The calls that matter only to derivatives, and the parameters that hold their bodies.
+_DERIVATIVE_CALLS = {"remat2": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+
+# The calls and the control-flow primitives, and the parameters that hold their jaxprs.
 JAXPR_PARAMS = {
+    **{name: (body,) for name, body in _DERIVATIVE_CALLS.items()},
     "jit": ("jaxpr",),
     "scan": ("jaxpr",),
     "shard_map": ("jaxpr",),
@@ -140,6 +147,33 @@ def is_plain_jit(equation: JaxprEqn) -> bool:
         or any((*params["in_layouts"], *params["out_layouts"]))
         or params["compiler_options_kvs"]
     )
+
+
+def is_derivative_call(equation: JaxprEqn) -> bool:
+    """Whether it is a `checkpoint` or a `custom_jvp` that, once lowered, is just its body.
+
+    A `checkpoint` of a backward pass is not: it keeps the compiler from reusing the forward pass.
+    """
+    is_call = equation.primitive.name in _DERIVATIVE_CALLS
+    return is_call and not equation.effects and not equation.params.get("differentiated")
+
+
+def derivative_call_body(equation: JaxprEqn) -> Any:
+    return equation.params[_DERIVATIVE_CALLS[equation.primitive.name]]
+
+
+def has_tangent(result: Any, argument: Any) -> bool:
+    """Inside `jax.jvp`, whether a result has a tangent other than a symbolic zero, as `argument` does."""
+    return _is_traced_like(result, argument) and not isinstance(result.tangent, ad.Zero)
+
+
+def is_mapped(result: Any, argument: Any) -> bool:
+    """Inside `jax.vmap`, whether a result has the mapped axis, as `argument` does."""
+    return _is_traced_like(result, argument) and result.batch_dim is not None
+
+
+def _is_traced_like(value: Any, tracer: Any) -> bool:
+    return isinstance(value, jax.core.Tracer) and value._trace is tracer._trace
 
 
 def accesses_whole_ref(equation: JaxprEqn, primitive: str) -> bool:

@@ -5,8 +5,11 @@ trees         takes the arrays out of its arguments and results, and puts others
 mutation      finds what it changes in Python objects, which `objects` reads and writes
 eager         outside `jit`, compiles each `structure` of jaxpr once
 rewrite       rewrites a jaxpr and those that it calls
+inlining      puts the bodies of some calls in their place
 runs          sorts equations into runs, and the rest
-primitive     what stands for a run in a jaxpr, and splits it again at lowering
+primitive     what stands for a run in a jaxpr
+lowering      splits a run again, once the provider is known
+elementwise   turns a run's elementwise equations into programs for one private operator
 steps         a run's operators, with views for their operands, and which of them may fold
 memory        gives each value its place
 custom_call   what `csrc/ffi/run.h` reads

@@ -42,13 +42,6 @@ def as_jaxpr(inputs: Sequence[Var], equations: Sequence[JaxprEqn], outputs: Sequ
     return Jaxpr([], inputs, outputs, equations, debug_info=DebugInfo("fuse", "run", None, None))
 
 
-def evaluate(equation: JaxprEqn, *arrays: Any) -> list[Any]:
-    """For an equation that has no effects."""
-    inputs = [Var(atom.aval) for atom in equation.invars]
-    alone = as_jaxpr(inputs, [equation.replace(invars=[*inputs])], equation.outvars)
-    return jax.core.eval_jaxpr(alone, [], *arrays)
-
-
 def walk(jaxpr: Jaxpr, inputs: Sequence[Any], apply: Callable[[Any, list[Any]], Iterable[Any]]) -> list[Any]:
     """Pass any kind of value through a jaxpr that has no literals."""
     values: dict[Any, Any] = dict(zip(jaxpr.invars, inputs, strict=True))

@@ -1,31 +1,27 @@
-"""What stands for a run in a jaxpr. Under `grad` and `vmap`, it falls apart into its operators."""
+"""What stands for a run in a jaxpr. Under `grad` and `vmap`, it falls apart into its equations."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, Primitive, new_jaxpr_eqn
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching
 
-from infiniops_jax._primitive import operator_of
-from infiniops_jax._primitive.jax_internals import register_lowering
+from infiniops_jax._primitive.jax_internals import has_tangent, is_mapped, register_lowering
 from infiniops_jax.fusion.eager import Program, run_compiled
-from infiniops_jax.fusion.jaxprs import evaluate, walk
+from infiniops_jax.fusion.inlining import RUN_NAME
 from infiniops_jax.fusion.lowering import lower
 from infiniops_jax.fusion.runs import Run
 
-RUN = Primitive("infiniops_run")
+RUN = Primitive(RUN_NAME)
 RUN.multiple_results = True
 
 
 def as_equation(run: Run) -> JaxprEqn:
     ending = run.ending("return")
     run.log("a run", ending)
-    params, first = {"ends_at": ending, "jaxpr": run.jaxpr}, run.equations[0]
-    return new_jaxpr_eqn(
-        list(run.inputs.values()), run.outputs, RUN, params, set(), first.source_info, first.ctx
-    )
+    return run.as_equation(RUN, ends_at=ending)
 
 
 def _jitted(jaxpr: Jaxpr) -> Program:
@@ -37,35 +33,36 @@ def _run_eagerly(*arrays: jax.Array, jaxpr: Jaxpr, **_: Any) -> list[jax.Array]:
         return run_compiled(_jitted, jaxpr, arrays)
 
 
-# Each operator's own rule is called. `jax.vmap` or `jax.jvp` of the whole would give every result a
-# batch axis or a tangent, caches included.
+# These two give a batch axis or a tangent only to the results that need one, and so not to every cache.
 def _batch(arrays: Sequence[Any], dims: Sequence[int | None], jaxpr: Jaxpr, **_: Any) -> Any:
-    def apply(equation: JaxprEqn, pairs: list[Any]) -> Any:
-        arrays, dims = zip(*pairs, strict=True)
-        if all(dim is None for dim in dims):
-            return [(result, None) for result in evaluate(equation, *arrays)]
-        if operator := operator_of(equation):
-            return zip(*operator.batch(arrays, dims, **equation.params), strict=True)
-        return [(result, 0) for result in jax.vmap(functools.partial(evaluate, equation), dims)(*arrays)]
+    def member(*arrays: Any) -> tuple[dict[int, Any], dict[int, Any]]:
+        example = next(array for array, dim in zip(arrays, dims, strict=True) if dim is not None)
+        results = dict(enumerate(jax.core.eval_jaxpr(jaxpr, [], *arrays)))
+        mapped = {index: result for index, result in results.items() if is_mapped(result, example)}
+        return mapped, {index: result for index, result in results.items() if index not in mapped}
 
-    return _unzip(walk(jaxpr, list(zip(arrays, dims, strict=True)), apply))
+    mapped, shared = jax.vmap(member, tuple(dims), (0, None))(*arrays)
+    results, indices = mapped | shared, range(len(jaxpr.outvars))
+    return [results[index] for index in indices], [0 if index in mapped else None for index in indices]
 
 
 def _jvp(arrays: Sequence[Any], tangents: Sequence[Any], jaxpr: Jaxpr, **_: Any) -> Any:
-    def apply(equation: JaxprEqn, pairs: list[Any]) -> Any:
-        arrays, tangents = zip(*pairs, strict=True)
-        if all(isinstance(tangent, ad.Zero) for tangent in tangents):
-            results = evaluate(equation, *arrays)
-            return [(result, ad.Zero(jax.typeof(result).to_tangent_aval())) for result in results]
-        if operator := operator_of(equation):
-            return zip(*operator.jvp(arrays, tangents, **equation.params), strict=True)
-        return zip(*jax.jvp(functools.partial(evaluate, equation), arrays, tangents), strict=True)
+    given = {
+        index: tangent
+        for index, tangent in enumerate(tangents)
+        if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
+    }
 
-    return _unzip(walk(jaxpr, list(zip(arrays, tangents, strict=True)), apply))
+    def of_moving(moving: dict[int, Any]) -> tuple[dict[int, Any], list[Any]]:
+        results = jax.core.eval_jaxpr(jaxpr, [], *(dict(enumerate(arrays)) | moving).values())
+        example = next(iter(moving.values()), None)
+        return {i: each for i, each in enumerate(results) if moving and has_tangent(each, example)}, results
 
-
-def _unzip(pairs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    return [first for first, _ in pairs], [second for _, second in pairs]
+    _moved, found, results = jax.jvp(of_moving, [{i: arrays[i] for i in given}], [given], has_aux=True)
+    return results, [
+        found[index] if index in found else ad.Zero(jax.typeof(result).to_tangent_aval())
+        for index, result in enumerate(results)
+    ]
 
 
 RUN.def_impl(_run_eagerly)

@@ -6,12 +6,23 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from jax import lax
+from jax.core import ShapedArray
 from jax.export import is_symbolic_dim
 from jax.extend.core import JaxprEqn, Var
 
+from infiniops_jax._primitive.jax_internals import IDENTITY_PRIMITIVES
 from infiniops_jax.fusion.jaxprs import has_static_shapes
 
 MAX_RANK = 8  # `kMaxOperandRank`.
+_VIEW_PRIMITIVES = {
+    "reshape",
+    "squeeze",
+    "broadcast_in_dim",
+    "slice",
+    "split",
+    "unstack",
+    *IDENTITY_PRIMITIVES,
+}
 
 
 @dataclass(frozen=True)
@@ -58,11 +69,18 @@ class View:
         return View(tuple(shape), strides, offset).reshaped(shape)
 
 
+def is_identity(equation: JaxprEqn) -> bool:
+    """Whether its result is its operand, and only a transformation or a type can tell them apart."""
+    return equation.primitive.name in IDENTITY_PRIMITIVES
+
+
 def is_view(equation: JaxprEqn) -> bool:
     name = equation.primitive.name
-    if name not in ("reshape", "squeeze", "broadcast_in_dim", "slice", "split", "unstack"):
+    if name not in _VIEW_PRIMITIVES:
         return False
     types: list[Any] = [atom.aval for atom in (*equation.invars, *equation.outvars)]
+    if not all(isinstance(each, ShapedArray) for each in types):
+        return False
     if len(equation.invars) > 1 or len(types) == 1 or any(each.ndim > MAX_RANK for each in types):
         return False
     if not has_static_shapes(equation) or any(map(is_symbolic_dim, equation.params.get("start_indices", ()))):

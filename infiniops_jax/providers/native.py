@@ -14,7 +14,7 @@ import numpy as np
 from infiniops_jax.providers.base import OperatorCall, Provider
 
 # The types that `Binder::Option` reads.
-_ATTRIBUTE_TYPES = {bool: np.bool_, int: np.int64, float: np.float32}
+_ATTRIBUTE_TYPES = {bool: np.bool_, int: np.int64, float: np.float32, bytes: bytes}
 
 
 def install_command(*settings: str, extra: str = "") -> str:
@@ -74,7 +74,7 @@ def attributes_of(call: OperatorCall) -> dict[str, Any]:
     return {"present": np.int64(present)} | {
         name: _ATTRIBUTE_TYPES[type(value)](value)
         for name, value in call.options.items()
-        if not isinstance(value, str)  # A string names an output's dtype, which its buffer shows.
+        if not isinstance(value, str | tuple)  # These give outputs' dtypes and shapes, which buffers show.
     }
 
 

@@ -177,6 +177,66 @@ def test_sharded_operands_outside_shard_map_run_one_by_one(implementation, argum
     assert_close_to_plain(out, mlp(x, *weights), implementation)
 
 
+def gated(x, weight, mask):
+    y = ops.rms_norm(x, None)
+    return ops.rms_norm(jnp.where(mask, jax.nn.relu(y * weight), 0), None)
+
+
+@pytest.mark.providers("cpu")
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_elementwise_work_on_sharded_arrays_is_xlas(implementation, normal, kind):
+    types = (getattr(jax.sharding.AxisType, kind),)
+    x, weight, mask = normal("float32", 6, 8), normal("float32", 8), normal("float32", 6, 1) > 0
+    with jax.set_mesh(jax.make_mesh((3,), ("rows",), types, devices=jax.devices("cpu")[:3])):
+        arguments = jax.device_put([x, weight, mask], [jax.P("rows"), jax.P(), jax.P("rows")])
+        lowered = jax.jit(ops.fuse(gated)).lower(*arguments)
+        out = lowered.compile()(*arguments)
+    assert (runs_of(lowered), out.sharding.spec[0]) == ([], "rows")
+    assert_close_to_plain(out, gated(x, weight, mask), implementation)
+
+
+@pytest.mark.providers("cpu")
+def test_in_shard_map_values_that_vary_and_values_that_do_not_share_a_run(implementation, normal):
+    @jax.checkpoint
+    def on_shard(x, weight, mask):
+        shared = ops.rms_norm(weight, None)
+        out = gated(x, shared, mask)
+        return ops.rms_norm(jax.lax.psum(out, "rows") * shared, None), jnp.sin(shared) * shared
+
+    mesh = jax.make_mesh((3,), ("rows",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:3])
+    function = jax.shard_map(
+        on_shard, mesh=mesh, in_specs=(jax.P("rows"), jax.P(), jax.P("rows")), out_specs=jax.P()
+    )
+    arguments = normal("float32", 6, 8), normal("float32", 8), normal("float32", 6, 1) > 0
+    assert operators(function, *arguments) == [
+        ["rms_norm", "rms_norm", "elementwise", "rms_norm"],
+        ["rms_norm"],
+    ]
+    assert_close_to_plain(jax.jit(ops.fuse(function))(*arguments), jax.jit(function)(*arguments), "cpu")
+
+
+def test_elementwise_work_beside_a_call_with_no_entry_is_xlas(implementation, normal):
+    def function(x):
+        return ops.rms_norm(-ops.rms_norm(-ops.rms_norm(x, None), None, implementation="xla"), None)
+
+    assert operators(function, normal("float16", 2, 8)) == [["rms_norm"], ["rms_norm"]]
+
+
+def test_elementwise_work_between_writes_of_a_ref_keeps_it_in_place(implementation, normal):
+    def function(x, ref):
+        ops.copy(x, ref)
+        ref[...] = ref[...] * 2
+        ops.copy(ref[...] + x, ref)
+        ref[...] = -ref[...]
+
+    x, ref = normal("float32", 5, 8), jax.new_ref(jnp.zeros((5, 8)))
+    address = ref.unsafe_buffer_pointer()
+    assert operators(function, x, ref) == [["copy", "elementwise", "copy"]]
+    ops.fuse(function)(x, ref)
+    assert ref.unsafe_buffer_pointer() == address
+    np.testing.assert_array_equal(ref[...], -3 * x)
+
+
 def test_empty_arrays_and_x64(implementation, arguments):
     x, up, down = arguments
     assert ops.fuse(lambda x: mlp(x[:0], up, down))(x).shape == (0, 32)

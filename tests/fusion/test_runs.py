@@ -46,8 +46,51 @@ def test_operators_and_the_views_between_them_make_one_run():
 
 
 def test_an_operation_ends_a_run_only_if_it_needs_a_value_of_it():
-    assert fused(lambda x: norm(-norm(x))) == [["rms_norm"], "neg", ["rms_norm"]]
-    assert fused(lambda x: ops.copy(norm(x), -x)) == ["neg", ["rms_norm", "copy"]]
+    assert fused(lambda x: norm(jnp.sin(norm(x)))) == [["rms_norm"], "sin", ["rms_norm"]]
+    assert fused(lambda x: ops.copy(norm(x), jnp.sin(x))) == ["sin", ["rms_norm", "copy"]]
+
+
+def test_elementwise_work_joins_a_run_only_between_its_operators():
+    def function(x):
+        y = norm(x)
+        return jnp.exp(y), norm(y * -x), abs(x)
+
+    assert fused(function) == ["neg", "abs", ["rms_norm", "mul", "rms_norm"], "exp"]
+
+
+def test_elementwise_work_that_only_xla_reads_is_left_to_it():
+    assert fused(lambda x: norm(jnp.sin(-norm(x)))) == [["rms_norm"], "neg", "sin", ["rms_norm"]]
+
+
+def test_a_broadcast_is_in_the_run_for_elementwise_work_and_outside_for_an_operator():
+    def function(x):
+        return ops.copy(norm(x) + jnp.ones_like(x), jnp.zeros_like(x))
+
+    assert fused(function) == ["broadcast_in_dim", ["rms_norm", "broadcast_in_dim", "add", "copy"]]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.astype("int32").astype("float32"),
+        lambda x: x.astype("float8_e5m2").astype("float32"),
+        lambda x: x**0.3,
+        lambda x: x**100,
+        lambda x: jax.lax.exp(x, accuracy=jax.lax.AccuracyMode.HIGHEST),
+        jax.lax.optimization_barrier,
+    ],
+)
+def test_what_the_kernels_cannot_do_exactly_ends_a_run(function):
+    first, *_, last = fused(lambda x: norm(function(norm(x))))
+    assert first == last == ["rms_norm"]
+
+
+def test_a_run_keeps_what_derivatives_need():
+    def function(x):
+        return norm(jax.checkpoint(norm)(jax.nn.relu(jax.lax.stop_gradient(norm(x)))))
+
+    ((_, stop, relu, checkpoint, _),) = fused(function)
+    assert (stop, list(relu), list(checkpoint)) == ("stop_gradient", ["custom_jvp_call"], ["remat2"])
 
 
 def test_a_view_is_made_where_it_is_read():
@@ -155,10 +198,10 @@ def test_argmax_leaves_anything_else_alone(other):
 
 def test_the_jaxpr_and_the_log_say_what_ended_each_run(caplog):
     with caplog.at_level(logging.DEBUG, "infiniops_jax"):
-        traced = jax.make_jaxpr(ops.fuse(lambda x: norm(jnp.tanh(twice(x)))))(X)
-    assert [equation.params.get("ends_at") for equation in traced.eqns] == ["tanh", None, "return"]
+        traced = jax.make_jaxpr(ops.fuse(lambda x: norm(jnp.sin(twice(x)))))(X)
+    assert [equation.params.get("ends_at") for equation in traced.eqns] == ["sin", None, "return"]
     first, second = caplog.messages
-    assert first.startswith(f"fuse: a run of 2 rms_norm ends at `tanh`, from {__file__}:")
+    assert first.startswith(f"fuse: a run of 2 rms_norm ends at `sin`, from {__file__}:")
     assert second == "fuse: a run of 1 rms_norm ends at `return`"
 
 

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 
 import infiniops_jax as ops
-from support import assert_close_to_plain, assert_same_bits
+from support import assert_close_to_plain, assert_rounded, assert_same_bits, in_float64
+from support.expressions import draw_inputs, evaluate
 from support.hlo import runs_of
-from support.programs import Program
+from support.programs import ACTIVATIONS, Program
 
 pytestmark = pytest.mark.providers("cpu", "cuda")
 
@@ -24,14 +25,14 @@ SEEDS = [pytest.param(seed, marks=[pytest.mark.smoke] * (seed < 4)) for seed in 
 def test_a_program_gives_the_same_and_changes_only_what_it_was_given_to_change(implementation, seed):
     program = Program(seed, ops)
     function = partial(program, ops)
-    expected_outputs, _, expected_caches = jax.device_get(jax.jit(function)(program.inputs, program.caches))
+    expected_outputs, *_, expected_caches = jax.device_get(jax.jit(function)(program.inputs, program.caches))
 
     way = ("kept", "donated", "Refs")[seed % 3]
     inputs, caches = jax.tree.map(jnp.array, (program.inputs, program.caches))
     caches = list(map(jax.new_ref, caches)) if way == "Refs" else caches
     addresses = [cache.unsafe_buffer_pointer() for cache in caches]
     fused = jax.jit(ops.fuse(function), donate_argnums=(1,) if way == "donated" else ())
-    outputs, searches, new_caches = fused(inputs, caches)
+    outputs, searches, activations, new_caches = fused(inputs, caches)
 
     if way == "Refs":
         assert [cache.unsafe_buffer_pointer() for cache in caches] == addresses
@@ -46,16 +47,37 @@ def test_a_program_gives_the_same_and_changes_only_what_it_was_given_to_change(i
         np.testing.assert_array_equal(indices, logits.argmax(-1))
         shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
         np.testing.assert_allclose(logprobs, -np.log(np.exp(shifted).sum(-1)), atol=2e-6, rtol=2e-6)
+    for name, pairs in jax.device_get(activations).items():
+        for x, result in pairs:
+            assert_rounded(result, in_float64(ACTIVATIONS[name])(x), x.dtype, abs(x.astype(np.float64)))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_an_elementwise_expression_gives_what_numpy_does(implementation, seed):
+    def between_copies(inputs):
+        results = evaluate(seed, jnp, [ops.copy(x, x) for x in inputs])
+        return [ops.copy(result, result) for result in results]
+
+    inputs = draw_inputs(seed)
+    lowered = jax.jit(ops.fuse(between_copies)).lower(inputs)
+    assert len(runs_of(lowered)) == 1
+    with np.errstate(all="ignore"):
+        expected = evaluate(seed, np, inputs)
+    for pair in zip(jax.device_get(lowered.compile()(inputs)), expected, strict=True):
+        assert pair[0].dtype == pair[1].dtype
+        np.testing.assert_array_equal(*(np.asarray(each, np.float32) for each in pair), strict=True)
 
 
 def test_the_programs_have_long_runs_short_ones_and_every_fold(implementation):
-    lengths, folds = [], set()
+    lengths, folds, operators = [], set(), set()
     for seed in range(30):
         program = Program(seed, ops)
         for run in runs_of(jax.jit(ops.fuse(partial(program, ops))).lower(program.inputs, program.caches)):
             lengths.append(len(run))
+            operators |= {step.operator for step in run}
             folds |= {(a.operator, b.operator) for a, b in pairwise(run) if a.folds}
     assert (min(lengths), max(lengths) > 12) == (1, True)
+    assert "elementwise" in operators
     assert folds == {
         ("rms_norm", "gemm"),
         ("fused_add_rms_norm", "gemm"),

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 
+import jax
 import numpy as np
 import pytest
 
@@ -14,6 +15,12 @@ X = np.full((2, 8), 3, np.float32)
 
 def test_the_built_operator_runs():
     np.testing.assert_allclose(ops.rms_norm(X, None, implementation="cpu"), 1, rtol=1e-6)
+
+
+def test_a_run_still_has_its_elementwise_work():
+    fused = jax.jit(ops.fuse(lambda x: ops.rms_norm(-ops.rms_norm(x, None), None)))
+    assert fused.lower(X).as_text().count("custom_call") == 1
+    np.testing.assert_allclose(fused(X), -1, rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", [None, "cpu"])

@@ -1,18 +1,27 @@
-"""Random programs of the operators, with views, reused values, writes in place and foreign operations."""
+"""Random programs of the operators, with views, elementwise work, writes in place and foreign operations."""
 
 import random
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 PAGE_SIZE, SEQUENCE_PAGES, POSITIONS = 4, 3, 40
+ACTIVATIONS = {
+    "gelu": lambda x: jax.nn.gelu(x, approximate=False),
+    "gelu_tanh": jax.nn.gelu,
+    "silu": jax.nn.silu,
+    "soft_cap": lambda x: 2 * jnp.tanh(x / 2),
+}
 
 
 class Program:
-    """`program(ops, inputs, caches)` gives `(outputs, searches, caches)`. A seed fixes all of it.
+    """`program(ops, inputs, caches)` gives `(outputs, searches, activations, caches)`.
 
-    Each search is some logits, their argmax and its log-probability. Caches are arrays or Refs.
+    A seed fixes all of it. Each search is some logits, their argmax and its log-probability. `activations`
+    has the inputs and results of each of `ACTIVATIONS`. Nothing reads those results, whose last bits
+    depend on who computes them. Caches are arrays or Refs.
     """
 
     def __init__(self, seed, ops):
@@ -31,16 +40,18 @@ class _Builder:
         self.rows = self.random.choice([1, 1, 1, 2, 3, 9, 20, 70])
         self.taken = dict.fromkeys(self.given, 0)
         self.values, self.searches, self.caches, self.layouts = [], [], [], []
+        self.activations = {name: [] for name in ACTIVATIONS}
 
     def build(self):
         self.values.append(self.normal(self.rows, 64))
         moves = [self.norm, self.add_norm, self.linear, self.mlp, self.attention, self.attention]
         moves += [self.view, self.view, self.foreign, self.own_weight, self.copy, self.look_up, self.search]
-        for _ in range(self.random.randint(3, 10)):
+        moves += [self.arithmetic, self.arithmetic, self.selection, self.identity, self.call, self.activation]
+        for _ in range(self.random.randint(4, 14)):
             self.random.choice(moves)()
         kept = [value for value in self.values[:-1] if self.chance(0.3)]
         arrays = [cache for cache in self.caches if not isinstance(cache, jax.Ref)]
-        return [*kept, self.values[-1]], self.searches, arrays
+        return [*kept, self.values[-1]], self.searches, self.activations, arrays
 
     def chance(self, probability=0.5):
         return self.random.random() < probability
@@ -123,7 +134,58 @@ class _Builder:
 
     def foreign(self):
         x = self.recent() if self.chance(0.7) else self.normal(self.rows, 32)
-        self.values.append(self.random.choice([jnp.negative, lambda x: x[::-1], jnp.abs])(x))
+        self.values.append(self.random.choice([jnp.sort, lambda x: x[::-1], jnp.sign])(x))
+
+    def operand_for(self, x):
+        """Another value, a row, a column or a scalar."""
+        if self.chance(0.4):
+            return self.random.choice([value for value in self.values if value.shape == x.shape])
+        if self.chance(0.2):
+            return x[:, :1]
+        return self.normal(*self.random.choice([x.shape[1:], (len(x), 1), ()]), scale=0.3, mean=0.7)
+
+    def arithmetic(self):
+        """Each step is exact in float32 or has one rounding, so all correct compilers give the same bits."""
+        x = self.recent()
+        for _ in range(self.random.randint(1, 3)):
+            function = self.random.choice([jnp.add, jnp.subtract, jnp.multiply])
+            other = self.operand_for(x).astype("float32") if self.chance(0.8) else 0.75
+            x = function(x.astype("float32"), other).astype(x.dtype)
+        self.values.append(x)
+
+    def selection(self):
+        x = self.recent()
+        other = self.operand_for(x)
+        choices = [jax.nn.relu, jnp.abs, jnp.negative, lambda x: jnp.clip(x, -1, 1)]
+        choices += [lambda x: jnp.where(x < other, x, other), lambda x: jnp.where(other > 0.7, x, 0)]
+        self.values.append(self.random.choice(choices)(x))
+
+    def identity(self):
+        choices = [jax.lax.stop_gradient, jnp.copy, lambda x: checkpoint_name(x, "kept")]
+        self.values.append(self.random.choice(choices)(self.recent()))
+
+    def call(self):
+        """Some moves inside `checkpoint` or `custom_jvp`."""
+        count = len(self.values)
+
+        def body(*values):
+            outer, self.values = self.values, list(values)
+            for move in self.random.choices([self.norm, self.mlp, self.arithmetic, self.foreign], k=2):
+                move()
+            made, self.values = self.values[count:], outer
+            return made
+
+        if self.chance():
+            self.values += jax.checkpoint(body)(*self.values)
+        else:
+            function = jax.custom_jvp(body)
+            function.defjvp(lambda *_: NotImplemented)  # No test differentiates these programs.
+            self.values += function(*self.values)
+
+    def activation(self):
+        name, x = self.random.choice(list(ACTIVATIONS)), self.recent()
+        result = ACTIVATIONS[name](x.astype("float32")).astype(x.dtype)
+        self.activations[name].append((x, self.ops.copy(result, result)))
 
     def copy(self):
         out = self.recent()

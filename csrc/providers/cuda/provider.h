@@ -44,6 +44,7 @@ struct Context {
 
 Status Run(const Argmax& op, const Context& context);
 Status Run(const Copy& op, const Context& context);
+Status Run(const Elementwise& op, const Context& context);
 Status Run(const Embedding& op, const Context& context);
 Status Run(const FlashAttnVarlenFunc& op, const Context& context);
 Status Run(const FlashAttnWithKvcache& op, const Context& context);
