@@ -41,6 +41,18 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         "--kv-cache-tokens", type=positive, metavar="N", help="default: grows as far as memory allows"
     )
     parser.add_argument(
+        "--max-num-seqs",
+        type=positive,
+        metavar="N",
+        help="the most requests in a step (default: up to 512 on a GPU, 32 on a CPU)",
+    )
+    parser.add_argument(
+        "--max-num-batched-tokens",
+        type=positive,
+        metavar="N",
+        help="the most tokens in a step (default: up to 8192 on a GPU, 256 on a CPU)",
+    )
+    parser.add_argument(
         "--tensor-parallel-size",
         type=positive,
         default=1,
@@ -60,6 +72,8 @@ def load_model(flags: argparse.Namespace, **settings: Any) -> LLM:
             tensor_parallel_size=flags.tensor_parallel_size,
             kv_cache_tokens=flags.kv_cache_tokens,
             kv_cache_dtype=flags.kv_cache_dtype,
+            max_num_seqs=flags.max_num_seqs,
+            max_num_batched_tokens=flags.max_num_batched_tokens,
             implementation=flags.implementation,
             **settings,
         )

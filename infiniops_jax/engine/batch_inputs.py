@@ -1,5 +1,6 @@
 """Lays a planned step out in the arrays that the device is sent."""
 
+import operator
 from array import array
 from collections.abc import Sequence
 from itertools import accumulate
@@ -8,9 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Sharding
 
 from infiniops_jax.engine.request import GREEDY
 from infiniops_jax.engine.scheduler import Step
+from infiniops_jax.engine.shapes import StepKind
 
 
 class SamplingInputs(NamedTuple):
@@ -48,19 +51,22 @@ BatchInputs = DecodeInputs | PrefillInputs
 _Inputs = TypeVar("_Inputs", bound=BatchInputs)
 
 
-def lay_out(step: Step, page_size: int) -> BatchInputs:
-    rows, (padded_rows, padded_tokens, table_width) = step.rows, step.shape
+def lay_out(step: Step) -> BatchInputs:
+    padded_rows, padded_tokens, table_width = step.shape
     table = np.zeros((padded_rows, table_width), np.int32)
-    for index, row in enumerate(rows):
-        table[index, : len(row.progress.pages)] = row.progress.pages
-    tokens = array("i")
-    for row in rows:
-        tokens.extend(row.progress.request.tokens[row.start : row.end] or [~row.index_before])
+    entries, tokens = table.reshape(-1).data, array("i")  # Slices of NumPy's take several times as long.
+    for first, row in zip(range(0, table.size, table_width), step.rows, strict=False):
+        entries[first : first + len(row.pages)] = row.pages
+    for row, start, end, before in zip(step.rows, step.starts, step.ends, step.indices_before, strict=True):
+        if start < len(known := row.request.tokens):
+            tokens += known[start:end]
+        else:
+            tokens.append(~before)
     if not padded_tokens:
-        lengths = _padded([row.start for row in rows], padded_rows, -1)
+        lengths = _padded(step.starts, padded_rows, -1)
         return DecodeInputs(_padded(tokens, padded_rows), lengths, table, _sampling(step))
-    query_bounds = [*accumulate((row.end - row.start for row in rows), initial=0)]
-    key_bounds = [*accumulate((row.end for row in rows), initial=0)]
+    query_bounds = [*accumulate(map(operator.sub, step.ends, step.starts), initial=0)]
+    key_bounds = [*accumulate(step.ends, initial=0)]
     return PrefillInputs(
         tokens=_padded(tokens, padded_tokens),
         query_bounds=_padded(query_bounds, padded_rows + 1, query_bounds[-1]),
@@ -68,6 +74,21 @@ def lay_out(step: Step, page_size: int) -> BatchInputs:
         block_table=table,
         sampling=_sampling(step),
     )
+
+
+def input_types(kind: StepKind, sharding: Sharding | None = None) -> BatchInputs:
+    """The shapes and dtypes of what `lay_out` gives for such a step."""
+    (rows, tokens, table_width), sampling = kind.shape, None
+
+    def of(*shape: int, dtype: Any = np.int32) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+
+    if kind.samples:
+        floats = of(rows, dtype=np.float32)
+        sampling = SamplingInputs(of(rows, 2, dtype=np.uint32), floats, of(rows), floats)
+    if tokens:
+        return PrefillInputs(of(tokens), of(rows + 1), of(rows + 1), of(rows, table_width), sampling)
+    return DecodeInputs(of(rows), of(rows), of(rows, table_width), sampling)
 
 
 def pack(inputs: BatchInputs) -> np.ndarray:
@@ -87,9 +108,9 @@ def _padded(values: Sequence[int], size: int, filler: int = 0) -> np.ndarray:
 
 
 def _sampling(step: Step) -> SamplingInputs | None:
-    rows = [row.progress.request.sampling for row in step.rows]
-    if not any(row.temperature for row in rows):
+    if not step.kind.samples:
         return None
+    rows = [row.request.sampling for row in step.rows]
     seeds, temperature, top_k, top_p = zip(*rows, *[GREEDY] * (step.shape.rows - len(rows)), strict=True)
     return SamplingInputs(
         np.array(seeds, np.uint64).view(np.uint32).reshape(-1, 2),

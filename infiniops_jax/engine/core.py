@@ -1,12 +1,14 @@
 """The engine's core: add a call, abort one, and take a step. It has no thread and no lock."""
 
 from collections import OrderedDict, deque
+from collections.abc import Sequence
 from typing import Protocol
 
+from infiniops_jax.engine.forecast import coming_kinds
 from infiniops_jax.engine.pool import PagePool
 from infiniops_jax.engine.request import Call
 from infiniops_jax.engine.scheduler import Scheduler, Step
-from infiniops_jax.engine.shapes import Limits
+from infiniops_jax.engine.shapes import Limits, StepKind
 
 # A call still counts as awaited for this many steps, so that a reader keeps its row between two reads.
 _GRACE_STEPS = 16
@@ -17,7 +19,9 @@ class StepRunner(Protocol):
 
     pool_pages: int  # The size of the last cache that it allocated, or 0.
 
+    def expect(self, kinds: Sequence[StepKind], pool_pages: int) -> None: ...
     def launch(self, step: Step, pool_pages: int) -> None: ...
+    def resize_cache(self, pages: int) -> None: ...
     def read(self) -> tuple[list[int], list[float]]: ...
     def free_cache(self) -> None: ...
 
@@ -37,12 +41,14 @@ class Engine:
         self._in_flight: deque[Step] = deque()
         self._steps_taken, self._has_just_failed = 0, False
         self._grace_ends: OrderedDict[Call, int] = OrderedDict()
+        self._foreseen_from: set[tuple[StepKind, int]] = set()  # Since the last call came.
         self._new_scheduler(least_pages)
 
     def add(self, call: Call) -> None:
         call.ended += [request for request in call.requests if request.finish_reason]
         if not call.has_ended:
             self.calls[call] = None
+            self._foreseen_from.clear()
             self.scheduler.add(call)
 
     def abort(self, call: Call) -> None:
@@ -70,6 +76,8 @@ class Engine:
         step = None
         try:
             while self._may_launch() and (step := self.scheduler.plan()):
+                if self._limits.compiles_ahead:
+                    self._look_ahead(step)
                 self.runner.launch(step, self.scheduler.pool.size)
                 self._in_flight.append(step)
             return self._record(step := self._in_flight.popleft()) if self._in_flight else []
@@ -80,6 +88,15 @@ class Engine:
         """With no call open."""
         self.scheduler.pool.forget_all()
 
+    def fill_pool(self) -> None:
+        """Allocate the pool at its full size, which it then keeps."""
+        try:
+            self.runner.resize_cache(self._most_pages)
+        except Exception:
+            self.free_cache()  # It may have grown in part.
+            raise
+        self.scheduler.pool.grow(self._most_pages)
+
     def free_cache(self) -> None:
         """Open requests are recomputed from their tokens so far, in a new cache of the same size."""
         self.runner.free_cache()
@@ -87,6 +104,14 @@ class Engine:
         self._new_scheduler(max(self.runner.pool_pages, self._least_pages))
         for call in self.calls:
             self.scheduler.add(call)
+
+    def _look_ahead(self, step: Step) -> None:
+        """Tell the runner what to compile next. It has no effect on which steps are taken."""
+        pages = self.scheduler.pool.size
+        if (step.kind, pages) not in self._foreseen_from:
+            self._foreseen_from.add((step.kind, pages))
+            kinds = coming_kinds(step, self.scheduler, self._limits, more_may_come=len(self.calls) > 1)
+            self.runner.expect([step.kind, *kinds], pages)
 
     def _count_step(self) -> None:
         self._steps_taken += 1
@@ -114,7 +139,7 @@ class Engine:
 
         If that has just been tried, all calls of the step get the error.
         """
-        in_step = {row.progress.call for row in step.rows} if step else self.calls
+        in_step = {row.call for row in step.rows} if step else self.calls
         failed = [call for call in self.calls if call in in_step][0 if self._has_just_failed else -1 :]
         for call in failed:
             call.error = error
@@ -127,6 +152,8 @@ class Engine:
         del self.calls[call]
         self._grace_ends.pop(call, None)
         self.scheduler.waiting.remove(call)
+        if not self.calls:
+            self.runner.expect([], self.scheduler.pool.size)
 
     def _new_scheduler(self, pages: int) -> None:
         self.scheduler = Scheduler(PagePool(pages, self._most_pages), self._limits, self._prefix_caching)

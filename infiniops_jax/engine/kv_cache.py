@@ -34,7 +34,9 @@ class CacheLayout:
         )
 
 
-def pool_tokens(asked: int | None, layout: CacheLayout, devices: Devices, page_size: int) -> int:
+def pool_tokens(
+    asked: int | None, layout: CacheLayout, devices: Devices, page_size: int, reserved_bytes: int
+) -> int:
     """How many tokens the cache may hold, with the weights already on the devices."""
     token_bytes, free = layout.token_bytes, devices.free_bytes()
     if asked is None:
@@ -42,7 +44,7 @@ def pool_tokens(asked: int | None, layout: CacheLayout, devices: Devices, page_s
         room = (
             min(free, host_bytes_available() // len(devices.local)) // 2 if devices.on_cpu else free * 4 // 5
         )
-        pages = room // (token_bytes * page_size)
+        pages = max(0, min(room, free - reserved_bytes)) // (token_bytes * page_size)
         # Rounded, so that a process with a little less memory finds the same shapes in JAX's cache.
         dropped_bits = max(0, pages.bit_length() - 4)
         asked = min((pages >> dropped_bits << dropped_bits) * page_size, 2**30)
@@ -63,6 +65,11 @@ def partition_spec(layout: CacheLayout) -> PartitionSpec:
 
 def allocate(layout: CacheLayout, pages: int, page_size: int, devices: Devices) -> list[Cache]:
     return [(zeros(), zeros()) for zeros in _allocators(layout, pages, page_size, devices)]
+
+
+def cache_types(layout: CacheLayout, pages: int, page_size: int, devices: Devices) -> list[Any]:
+    """The shapes, dtypes and shardings of what `allocate` gives."""
+    return [(each, each) for each in _array_types(layout, pages, page_size, devices)]
 
 
 def grow(caches: list[Cache], layout: CacheLayout, pages: int, devices: Devices) -> None:
@@ -102,12 +109,15 @@ def _allocators(
     layout: CacheLayout, pages: int, page_size: int, devices: Devices
 ) -> list[jax.stages.Compiled]:
     """A program for each layer's array, or one for the stack."""
-    stack, sharding = (
-        (len(layout.layers),) if layout.is_stacked else (),
-        devices.sharding(*partition_spec(layout)),
-    )
+    types = _array_types(layout, pages, page_size, devices)
+    return [_zeros(each.shape, each.dtype, each.sharding) for each in types]
+
+
+def _array_types(layout: CacheLayout, pages: int, page_size: int, devices: Devices) -> list[Any]:
+    stack = (len(layout.layers),) if layout.is_stacked else ()
+    of = partial(jax.ShapeDtypeStruct, sharding=devices.sharding(*partition_spec(layout)))
     return [
-        _zeros((*stack, pages, page_size, layer.kv_heads * devices.size, layer.head_size), dtype, sharding)
+        of((*stack, pages, page_size, layer.kv_heads * devices.size, layer.head_size), dtype)
         for layer, dtype in zip(layout.layers[: 1 if stack else None], layout.dtypes, strict=False)
     ]
 

@@ -17,11 +17,11 @@ def page_digest(before: bytes, tokens: bytes) -> bytes:
 class PagePool:
     """The KV cache's page allocator, and its prefix cache.
 
-    Pages `0` to `size - 1` exist on the device. It grows, up to `limit`, only once all are held.
+    Pages `0` to `size - 1` exist on the device. Once all are held, it grows `growth` times, up to `limit`.
     """
 
     def __init__(self, size: int, limit: int) -> None:
-        self.size, self.limit = 0, limit
+        self.size, self.limit, self.growth = 0, limit, 2
         self._holders: dict[int, int] = {}
         self._blank: list[int] = []
         self._kept: OrderedDict[int, None] = OrderedDict()  # Released while published, oldest first.
@@ -46,7 +46,7 @@ class PagePool:
         """Hold `count` pages to write to. That many must be available."""
         assert count <= self.available
         while self.available_without_growing < count:
-            self.grow(2 * self.size)
+            self.grow(self.growth * self.size)
         while len(self._blank) < count:
             oldest, _ = self._kept.popitem(last=False)
             self.withdraw([oldest])

@@ -5,13 +5,14 @@ The device runs steps in order, so a page that is released can go to the very ne
 """
 
 import math
+import operator
 from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from infiniops_jax.engine.pool import PagePool, page_digest, pages_for
 from infiniops_jax.engine.request import Call
-from infiniops_jax.engine.shapes import Limits, StepShape, bucket
+from infiniops_jax.engine.shapes import Limits, StepKind, StepShape, bucket
 from infiniops_jax.engine.waiting import Progress, WaitingQueue
 
 # A call is first given room for at most this many new tokens a request.
@@ -22,22 +23,24 @@ _SHORT_ANSWER_TOKENS = 64
 _TOKENS_AHEAD = 128
 
 
-class Row(NamedTuple):
-    """One request's part of a step: its tokens from `start` to `end`."""
-
-    progress: Progress
-    start: int
-    end: int
-    makes_token: bool
-    index_before: int  # In the step before. The device has that row's token, if the host has not read it yet.
-
-
 class Step(NamedTuple):
-    """One launch of the model."""
+    """One launch of the model. Each list has an entry for each row, which computes tokens `start` to `end`.
 
-    rows: list[Row]
-    shape: StepShape
+    An object for each row would keep Python's garbage collector busy.
+    """
+
+    rows: list[Progress]
+    starts: list[int]
+    ends: list[int]
+    # In the step before. The device has that row's token, if the host has not read it yet.
+    indices_before: Sequence[int]
+    new_tokens: int  # The first rows make one each. Only the last row can be within its prompt.
+    kind: StepKind
     repeats: bool  # It decodes the rows of the last step, in the same pages.
+
+    @property
+    def shape(self) -> StepShape:
+        return self.kind.shape
 
 
 class Scheduler:
@@ -49,8 +52,9 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.running: list[Progress] = []  # Oldest first. Only the last can be within its prompt.
         self._unrecorded: deque[Step] = deque()
-        self._longest = 0
+        self.longest = 0  # The tokens that a row of the block table must have room for.
         self._repeatable = False
+        self._last_decode: Step | None = None  # Until the next request starts.
 
     def add(self, call: Call) -> None:
         """Each request must fit the pool alone. The pool and the table are sized now: a change compiles."""
@@ -58,7 +62,9 @@ class Scheduler:
             Progress(each, call, self._prefix_caching) for each in call.requests if not each.finish_reason
         ]
         lengths = [min(each.request.max_length, each.length + _LIKELY_NEW_TOKENS) - 1 for each in arrivals]
-        self._longest = max([self._longest if self.running or self.waiting else 0, *lengths])
+        is_busy = bool(self.running or self.waiting)
+        self.longest = max([self.longest if is_busy else 0, *lengths])
+        self.pool.growth = self._limits.busy_pool_growth if is_busy else self._limits.pool_growth
         for progress in arrivals:
             self.waiting.append(progress)
 
@@ -66,42 +72,36 @@ class Scheduler:
         digests = [digest for progress in first for digest in self._digests(progress)]
         shared = len(digests) - len(set(digests))
         pages = sum(pages_for(_likely_length(progress), self._page_size) for progress in first) - shared
-        self.pool.grow(bucket(pages, self.pool.size))
+        self.pool.grow(bucket(pages, self.pool.size, self.pool.growth))
 
     def plan(self) -> Step | None:
         """The next step, or `None` if there is none until more results are recorded."""
         self.drop_ended()
         self._make_way_for_awaited()
         self._provide_pages()
-        counts: list[int] = []
-        budget = self._limits.max_tokens
-        while budget and (len(counts) < len(self.running) or self._admit()):
-            progress = self.running[len(counts)]
-            counts.append(min(progress.length - progress.stored, budget))
+        rows = self.running
+        counts = [progress.length - progress.stored for progress in rows]
+        budget = self._limits.max_tokens - sum(counts)
+        while budget > 0 and self._admit():
+            counts.append(rows[-1].length - rows[-1].stored)
             budget -= counts[-1]
         if not counts:
             return None
-        counts[-1] -= self._overhang(counts)
-
-        rows = []
-        for index, (progress, count) in enumerate(zip(self.running, counts, strict=True)):
-            end = progress.stored + count
-            rows.append(Row(progress, progress.stored, end, end == progress.length, progress.row_index))
-            progress.stored, progress.length, progress.row_index = end, max(progress.length, end + 1), index
-        shape = self._limits.shape(len(counts), sum(counts), self._longest)
-        step = Step(rows, shape, repeats=self._repeatable)
-        self._repeatable = not shape.tokens and rows[-1].makes_token
+        step = self._repeated() if self._repeatable else self._new_step(counts, max(-budget, 0))
+        self._repeatable = not step.shape.tokens and step.new_tokens == len(rows)
+        self._last_decode = None if step.shape.tokens else step
         self._unrecorded.append(step)
         return step
 
     def record(self, step: Step, tokens: Sequence[int], logprobs: Sequence[float]) -> list[Progress]:
         """Take the oldest step's results, a row each. Gives the requests that got a token or ended."""
-        updated = []
-        for row, token, logprob in zip(step.rows, tokens, logprobs, strict=False):
-            progress, request, is_finite = row.progress, row.progress.request, math.isfinite(logprob)
+        updated, page_size = [], self._page_size
+        last = None if step.new_tokens == len(step.rows) else step.rows[-1]
+        for progress, end, token, logprob in zip(step.rows, step.ends, tokens, logprobs, strict=False):
+            request, is_finite = progress.request, math.isfinite(logprob)
             if not is_finite and progress.shares_pages:
                 self._quarantine(progress)
-            if progress.is_abandoned or not row.makes_token or request.finish_reason:
+            if progress.is_abandoned or progress is last or request.finish_reason:
                 continue
             updated.append(progress)
             if is_finite:
@@ -110,8 +110,8 @@ class Scheduler:
                 request.fail_on_logits()
             if request.error:
                 self.pool.forget(progress.digests[progress.borrowed :])
-            elif (row.end + 1) % self._page_size == 0 and progress.pages:
-                self._publish(progress, first=row.end // self._page_size)
+            elif progress.shares_pages and (end + 1) % page_size == 0 and progress.pages:
+                self._publish(progress, first=end // page_size)
         self._unrecorded.popleft()
         self.drop_ended()
         return updated
@@ -122,6 +122,35 @@ class Scheduler:
         for progress in ended:
             self._release(progress)
 
+    def _new_step(self, counts: list[int], excess: int) -> Step:
+        """`counts` are the tokens that each row lacks, and they are `excess` more than a step takes."""
+        rows, limits = self.running.copy(), self._limits
+        counts[-1] -= excess
+        if counts[0] == 1:
+            counts[-1] -= limits.overhang(len(rows), sum(counts), counts[-1])
+        shape = limits.shape(len(rows), sum(counts), self.longest)
+        if self._last_decode and not shape.tokens:
+            steps_left = max([progress.request.max_length - progress.length for progress in rows])
+            shape = limits.draining(shape, self._last_decode.shape.rows, steps_left)
+        kind = StepKind(shape, any(progress.request.sampling.temperature for progress in rows))
+
+        starts, indices_before = [p.stored for p in rows], [p.row_index for p in rows]
+        ends = list(map(operator.add, starts, counts))
+        new_tokens = len(rows) - (ends[-1] < rows[-1].length)
+        for index, progress in enumerate(rows):
+            progress.stored, progress.row_index = ends[index], index
+            progress.length += index < new_tokens
+        return Step(rows, starts, ends, indices_before, new_tokens, kind, repeats=False)
+
+    def _repeated(self) -> Step:
+        last = self._last_decode
+        assert last
+        for progress in last.rows:
+            progress.stored = progress.length
+            progress.length += 1
+        ends = [end + 1 for end in last.ends]
+        return last._replace(starts=last.ends, ends=ends, indices_before=range(len(ends)), repeats=True)
+
     def _quarantine(self, source: Progress) -> None:
         """Keep a row's pages from every other request, because its logits were not finite.
 
@@ -129,7 +158,7 @@ class Scheduler:
         in its step. Whoever borrowed pages that the row wrote starts again without the prefix cache.
         So does the row itself if it borrowed any, since the fault may then be another's.
         """
-        first, in_flight = source.borrowed, (r.progress for step in self._unrecorded for r in step.rows)
+        first, in_flight = source.borrowed, (row for step in self._unrecorded for row in step.rows)
         affected = [
             progress
             for progress in dict.fromkeys([*in_flight, *self.running])
@@ -168,14 +197,13 @@ class Scheduler:
 
     def _provide_pages(self) -> None:
         """Give each decoding row room for its next token. If need be, preempt the newest not awaited."""
-        short = [
-            progress for progress in self.running if progress.length > len(progress.pages) * self._page_size
-        ]
+        page_size = self._page_size
+        short = [progress for progress in self.running if progress.length > len(progress.pages) * page_size]
         if not short:
             return
         if not self.waiting:
             # Within the table's reach, or the step at which it widens would depend on the pool's size.
-            reach = self._limits.table_reach(max(self._longest, *(p.length for p in self.running)))
+            reach = self._limits.table_reach(max(self.longest, *(p.length for p in self.running)))
             ahead = {p: min(p.length + _TOKENS_AHEAD, p.request.max_length - 1, reach) for p in self.running}
             if sum(self._lacking(*pair) for pair in ahead.items()) <= self.pool.available_without_growing:
                 for progress, length in ahead.items():
@@ -196,6 +224,7 @@ class Scheduler:
             return False
         self.waiting.remove_first(progress.call)
         self.running.append(progress)
+        self._last_decode = None
         self.pool.hold(shared)
         progress.pages.extend(shared)
         progress.borrowed, progress.stored = len(shared), len(shared) * self._page_size
@@ -210,24 +239,22 @@ class Scheduler:
     def _fits(self, progress: Progress, shared: list[int]) -> bool:
         needed = self._lacking(progress, progress.length) - self.pool.count_held(shared)
         # A page is left for each running request, or this one would soon be preempted.
-        return needed + len(self.running) <= self.pool.available
-
-    def _overhang(self, counts: list[int]) -> int:
-        """How many of the last row's tokens to leave to the next step, to spare this one much padding."""
-        tokens = sum(counts)
-        padded = self._limits.padded_tokens(tokens)
-        overhang = tokens - padded // 2
-        # The rows that decode need that next step anyway. They must leave the prompt room to get on.
-        pays = counts[0] == 1 and 4 * len(counts) <= padded and 8 * tokens < 7 * padded
-        pays &= padded > 2 * self._limits.least_tokens  # A short step is bound by the weights alone.
-        return overhang if pays and overhang < counts[-1] else 0
+        if needed + len(self.running) > self.pool.available:
+            return False
+        if len(self.running) < self._limits.saturating_tokens:
+            return True
+        # One more row makes such a step no more efficient, so it is not worth the risk of a preemption.
+        spare, rows = self.pool.available - needed, [*self.running, progress]
+        if spare >= len(rows) * pages_for(_LIKELY_NEW_TOKENS, self._page_size):
+            return True
+        return spare * self._page_size >= sum(_likely_length(each) + 1 - each.length for each in rows)
 
     def _lacking(self, progress: Progress, length: int) -> int:
         return max(0, pages_for(length, self._page_size) - len(progress.pages))
 
     def _extend(self, progress: Progress, length: int) -> None:
         progress.pages.extend(self.pool.take(self._lacking(progress, length)))
-        self._longest = max(self._longest, length)
+        self.longest = max(self.longest, length)
         self._repeatable = False
 
     def _release(self, progress: Progress) -> None:

@@ -9,14 +9,13 @@ import atexit
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
-import jax
-
 from infiniops_jax.engine.core import Engine
+from infiniops_jax.engine.jax_config import JaxConfig
 from infiniops_jax.engine.request import Call, Request
 
 T = TypeVar("T")
@@ -53,7 +52,7 @@ class EngineThread:
         self._unclosed: set[Call] = set()
         self._tickets: dict[Call, _TicketRef] = {}  # A weak reference calls back only while it is kept.
         # The thread holds this weakly while it is idle, so that dropping an `LLM` frees its memory at once.
-        arguments = weakref.ref(self, self.commands.put), self.commands, _jax_config()
+        arguments = weakref.ref(self, self.commands.put), self.commands, JaxConfig()
         self._thread = threading.Thread(target=_serve, args=arguments, name="infiniops-engine", daemon=True)
         _queues[self._thread] = self.commands
         self._thread.start()
@@ -193,15 +192,7 @@ class Ticket:
             raise self.call.error
 
 
-def _jax_config() -> list[tuple[Any, Any]]:
-    """Each option that a `with` block can set for one thread, and its value in this one."""
-    options = [each for each in vars(jax).values() if isinstance(each, type(jax.default_device))]
-    return [(option, option.value) for option in options]
-
-
-def _serve(
-    owner: weakref.ref[EngineThread], commands: SimpleQueue[Any], config: list[tuple[Any, Any]]
-) -> None:
+def _serve(owner: weakref.ref[EngineThread], commands: SimpleQueue[Any], config: JaxConfig) -> None:
     def take_step() -> bool:
         if (thread := owner()) and commands.empty() and thread._has_work():
             thread._step()
@@ -218,9 +209,7 @@ def _serve(
         return True
 
     try:
-        with ExitStack() as stack:
-            for option, value in config:
-                stack.enter_context(option(value))
+        with config.applied():
             while take_step() or run_command(commands.get()):
                 pass
     finally:

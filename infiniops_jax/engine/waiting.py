@@ -2,6 +2,8 @@
 
 from array import array
 from collections import OrderedDict, deque
+from collections.abc import Iterator
+from itertools import chain
 
 from infiniops_jax.engine.request import Call, Request
 
@@ -30,6 +32,10 @@ class WaitingQueue:
 
     def __bool__(self) -> bool:
         return self.head() is not None
+
+    def __iter__(self) -> Iterator[Progress]:
+        """By the age of their calls. Some may have ended."""
+        return chain.from_iterable(self._of_call.values())
 
     def append(self, progress: Progress) -> None:
         self._of_call.setdefault(progress.call, deque()).append(progress)

@@ -15,6 +15,7 @@ from infiniops_jax.engine.probe import probe
 from infiniops_jax.engine.protocol import Model, check_members
 from infiniops_jax.engine.runner import Runner
 from infiniops_jax.engine.shapes import Limits
+from infiniops_jax.engine.sizing import StepMemory, choose_limits, default_limits
 from infiniops_jax.engine.steps import StepFunctions
 from infiniops_jax.engine.weights import PlacedWeights
 from infiniops_jax.llama.checks import require_choice, require_count
@@ -29,15 +30,23 @@ class EngineOptions:
     tensor_parallel_size: int = 1
     kv_cache_tokens: int | None = None
     kv_cache_dtype: str = "auto"
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
     prefix_caching: bool = True
     implementation: str | None = None
 
     def __post_init__(self) -> None:
         require_choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", *_fp8.FORMATS, "float16", "bfloat16"))
         require_count("tensor_parallel_size", self.tensor_parallel_size, least=1)
-        for name in ("max_model_len", "kv_cache_tokens"):
+        least = {"max_model_len": 2, "kv_cache_tokens": 2, "max_num_seqs": 1, "max_num_batched_tokens": 1}
+        for name, count in least.items():
             if getattr(self, name) is not None:
-                require_count(name, getattr(self, name), least=2)
+                require_count(name, getattr(self, name), least=count)
+        rows, tokens = self.max_num_seqs, self.max_num_batched_tokens
+        if rows and tokens and tokens < rows:
+            raise ValueError(
+                f"`max_num_batched_tokens` must be at least `max_num_seqs`, which is {rows}, got {tokens}."
+            )
         if self.implementation == "flash_attn" and self.kv_cache_dtype in _fp8.FORMATS:
             raise ValueError(
                 f"With flash_attn, `kv_cache_dtype` must be 'auto', got {self.kv_cache_dtype!r}."
@@ -56,8 +65,8 @@ class EngineOptions:
 
 def build_engine(
     model: Model, weights: Any, devices: Devices, options: EngineOptions
-) -> tuple[Engine, Runner, int]:
-    """Also gives how many tokens the KV cache may hold."""
+) -> tuple[Engine, Runner, Limits, int]:
+    """The last is how many tokens the KV cache may hold."""
     local_model, specs = _sharded(model, weights, devices.size)
     placed = PlacedWeights(weights, specs, devices)
     layout = probe(local_model, placed, devices)
@@ -65,14 +74,24 @@ def build_engine(
         layout = replace(layout, dtypes=(jnp.dtype(_fp8.FORMATS.get(name, name)),) * len(layout.layers))
 
     page_size = pick_page_size(options.implementation)
-    limits = (Limits.of_cpu if devices.on_cpu else Limits.of_accelerator)(page_size)
-    most_tokens = kv_cache.pool_tokens(options.kv_cache_tokens, layout, devices, page_size)
+    memory = StepMemory.of(placed.arrays, model.vocab_size, devices)
+    limits = choose_limits(
+        default_limits(options.implementation, layout, devices, page_size),
+        options.max_num_seqs,
+        options.max_num_batched_tokens,
+        memory,
+        pool_bytes=options.kv_cache_tokens and options.kv_cache_tokens * layout.token_bytes,
+    )
+    limits = replace(limits, max_length=options.context_within(model.context_length))
+    most_tokens = kv_cache.pool_tokens(
+        options.kv_cache_tokens, layout, devices, page_size, reserved_bytes=memory.step_bytes(limits)
+    )
     # Even an unused page costs memory, so the default pool starts small.
     least_tokens = most_tokens if options.kv_cache_tokens else limits.least_pool_tokens
     steps = StepFunctions(local_model, placed.tree, layout, Operators(options.implementation))
     runner = Runner(steps, placed, devices, limits)
     pages = pages_for(least_tokens, page_size), pages_for(most_tokens, page_size)
-    return Engine(runner, limits, *pages, options.prefix_caching), runner, most_tokens
+    return Engine(runner, limits, *pages, options.prefix_caching), runner, limits, most_tokens
 
 
 def _sharded(model: Any, weights: Any, size: int) -> tuple[Model, Any]:

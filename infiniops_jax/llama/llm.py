@@ -4,13 +4,16 @@ import numbers
 import os
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 from infiniops_jax.engine.devices import pick_devices
 from infiniops_jax.engine.protocol import Model, check_members
 from infiniops_jax.engine.request import Request, Sampling
+from infiniops_jax.engine.shapes import StepKind
 from infiniops_jax.engine.thread import EngineThread, Ticket
 from infiniops_jax.engine.weights import device_of
+from infiniops_jax.llama.checks import require_count
 from infiniops_jax.llama.completion import Completion
 from infiniops_jax.llama.engine_options import EngineOptions, build_engine
 from infiniops_jax.llama.handles import CompletedRequests, RequestHandle, all_results, stream_text
@@ -29,6 +32,7 @@ from infiniops_jax.llama.sampling_params import SamplingParams, params_of_each
 from infiniops_jax.text.tokenizer import Conversation, Tokenizer
 
 Prompt = str | Sequence[int] | Mapping[str, Any] | Conversation | Chat
+_WARM_UP_AHEAD = 8  # Steps that compile at a time.
 
 
 class LLM:
@@ -46,6 +50,10 @@ class LLM:
             as the device's memory allows.
         kv_cache_dtype: `"auto"` is the dtype of the model's keys. `"fp8"` (e4m3) and `"fp8_e5m2"` take a
             byte a value.
+        max_num_seqs: The most requests in a step. By default 512 on a GPU, or fewer where memory is
+            short, and 32 on a CPU.
+        max_num_batched_tokens: The most tokens in a step, and no fewer than `max_num_seqs`. By default
+            8,192 on a GPU, or fewer where memory is short, and 256 on a CPU.
         prefix_caching: Prompts share the full pages of a common prefix, within a call and between calls.
         implementation: The provider for the operators that it has. The rest, or with `None` all, get
             the best one for the device.
@@ -56,6 +64,8 @@ class LLM:
             has no `tokenizer.json`.
         max_model_len: The context in use.
         kv_cache_tokens: How many tokens the page pool holds at its largest.
+        max_num_seqs: The limit in use.
+        max_num_batched_tokens: The limit in use.
     """
 
     def __init__(
@@ -69,6 +79,8 @@ class LLM:
         tensor_parallel_size: int = 1,
         kv_cache_tokens: int | None = None,
         kv_cache_dtype: str = "auto",
+        max_num_seqs: int | None = None,
+        max_num_batched_tokens: int | None = None,
         prefix_caching: bool = True,
         implementation: str | None = None,
     ) -> None:
@@ -77,6 +89,8 @@ class LLM:
             tensor_parallel_size=tensor_parallel_size,
             kv_cache_tokens=kv_cache_tokens,
             kv_cache_dtype=kv_cache_dtype,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
             prefix_caching=prefix_caching,
             implementation=implementation,
         )
@@ -119,10 +133,32 @@ class LLM:
         self.model, self.tokenizer, self._devices = loaded.model, loaded.tokenizer, loaded.devices
         self.max_model_len = options.context_within(self.model.context_length)
         self._end_tokens = loaded.end_tokens.union(self.tokenizer.end_tokens if self.tokenizer else ())
-        self._engine, self._runner, self.kv_cache_tokens = build_engine(
+        self._engine, self._runner, self._limits, self.kv_cache_tokens = build_engine(
             self.model, loaded.weights, self._devices, options
         )
+        self.max_num_seqs, self.max_num_batched_tokens = self._limits.max_rows, self._limits.max_tokens
         self._thread = EngineThread(self._engine, in_lockstep=self._devices.is_multi_process)
+
+    def warm_up(self, sequence_length: int | None = None) -> None:
+        """Give the KV cache its full size, and compile the greedy and sampled steps, so that no call waits.
+
+        Args:
+            sequence_length: The most tokens of a prompt and its answer together to compile for. By default
+                4,096 on a GPU and 1,024 on a CPU. A longer sequence compiles its steps when it comes.
+        """
+        if sequence_length is not None:
+            require_count("sequence_length", sequence_length, least=1)
+        shapes = self._limits.all_shapes(int(sequence_length or 1))
+        kinds = [StepKind(shape, samples) for shape in shapes for samples in (False, True)]
+        engine, runner = self._engine, self._runner
+
+        def compile_from(index: int) -> None:
+            engine.fill_pool()
+            runner.compile(kinds[index : index + _WARM_UP_AHEAD])
+
+        # A step at a time, so that open requests go on, and Ctrl-C leaves little to finish.
+        for index in range(len(kinds)):
+            self._thread.run(partial(compile_from, index))
 
     def generate(
         self,

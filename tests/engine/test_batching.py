@@ -64,7 +64,7 @@ def test_a_gpus_deeper_queue_gives_the_same_tokens(implementation, tmp_path, rng
         mixed_job(rng, 6, longest=20),
     )
     expected = LLM(folder, implementation=implementation).generate(prompts, max_new_tokens=43)
-    monkeypatch.setattr(Limits, "of_cpu", Limits.of_accelerator)
+    monkeypatch.setattr(Limits, "of_cpu", Limits.of_cuda_kernels)
     llm = LLM(folder, implementation=implementation, kv_cache_tokens=160)
     for _ in range(2):
         assert_same_tokens(folder, prompts, llm.generate(prompts, max_new_tokens=43), expected)
@@ -98,7 +98,7 @@ def test_a_prefix_is_shared_within_and_between_calls(checkpoint, rng, monkeypatc
     for prompts in ([[*prefix, 1], [*prefix, 2]], [[*prefix, 3]]):
         for prompt, result in zip(prompts, llm.generate(prompts, max_new_tokens=1), strict=True):
             assert_greedy(checkpoint, prompt, result)
-    starts = [row.start for step in steps for row in step.rows]
+    starts = [start for step in steps for start in step.starts]
     assert starts == ([0, 48, 48] if prefix_caching else [0, 0, 0])
 
 
@@ -155,7 +155,7 @@ def test_after_an_error_the_model_and_an_open_stream_still_work(checkpoint, monk
     launch = llm._runner.launch
 
     def lose_the_cache(step, pages):
-        if all(row.progress.request.max_length == 33 for row in step.rows):  # The stream's alone.
+        if all(row.request.max_length == 33 for row in step.rows):  # The stream's alone.
             return launch(step, pages)
         llm._runner.state.caches[0][0].delete()  # As a step does that fails after the donation.
         raise error

@@ -72,7 +72,7 @@ def test_a_stacked_cache_grows_in_the_middle_of_a_call_and_changes_no_bit(implem
     pages = llm._runner.pool_pages
     prompts = prompts_of(rng, *[3] * (pages * 16 // 600))
     first = llm.generate(prompts, max_new_tokens=720)
-    assert llm._runner.pool_pages == 2 * pages
+    assert llm._runner.pool_pages == llm._limits.pool_growth * pages
     assert_toy_is_greedy(llm.model, weights, prompts[0], first[0])
     assert llm.generate(prompts, max_new_tokens=720) == first
 

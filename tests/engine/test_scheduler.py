@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from infiniops_jax.engine.request import GREEDY, Call, Request, Sampling
 from infiniops_jax.engine.shapes import Limits
 from support.paper_device import NO_OVERFLOW, VOCABULARY, Overflow, alone, paper_engine
+from support.results import chunks
 
 
 def add(engine, requests, awaited=False):
@@ -120,7 +121,7 @@ def test_a_waiting_request_joins_as_soon_as_one_ends():
 def test_a_long_prompt_takes_chunks_while_another_request_decodes():
     engine = paper_engine(100, max_tokens=16)
     serve(engine, [Request([1], 9), Request([2] * 60, 1)])
-    counts = [[row.end - row.start for row in step.rows] for step in engine.runner.steps]
+    counts = [[end - start for _, start, end in chunks([step])] for step in engine.runner.steps]
     assert counts == [[1, 15]] * 4 + [[1]] * 5
 
 
@@ -147,7 +148,7 @@ def test_the_newest_request_is_preempted_and_recomputed():
     engine = paper_engine(10, prefix_caching=False)
     old, new = Request([1, 2], 30), Request([3, 4], 30)
     serve(engine, [old, new])
-    starts = [p.progress.request for step in engine.runner.steps for p in step.rows if p.start == 0]
+    starts = [row.request for row, start, _ in chunks(engine.runner.steps) if start == 0]
     assert starts == [old, new, new]
 
 
@@ -193,7 +194,7 @@ def test_a_failure_recomputes_no_request_that_shares_only_sound_pages():
     engine, stem = paper_engine(100, overflow=OVERFLOWS), [1] * 8
     first, sound = Request([*stem, 2], 9), Request([*stem, 3], 9)
     serve(engine, [first, Request([*stem, VOCABULARY], 9), sound])
-    starts = [p.start for step in engine.runner.steps for p in step.rows if p.progress.request is sound]
+    starts = [start for row, start, _ in chunks(engine.runner.steps) if row.request is sound]
     assert starts == list(range(8, 17))
 
 
@@ -224,9 +225,7 @@ def test_readers_who_keep_up_are_served_in_order_and_never_preempted():
         for index, call in enumerate(calls):  # Each is away for 9 steps in 10.
             engine.set_awaited(call, (step + index) % 10 == 0)
         engine.step()
-    starts = [
-        row.progress.call for step in engine.runner.steps for row in step.rows if row.end - row.start > 1
-    ]
+    starts = [row.call for row, start, end in chunks(engine.runner.steps) if end - start > 1]
     assert starts == calls
     assert all(call.has_ended for call in calls)
 

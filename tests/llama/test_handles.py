@@ -137,7 +137,7 @@ def test_a_seed_in_a_list_is_the_prompts_own_and_for_prompt_gives_a_calls_draws(
 
 
 def test_a_call_does_not_wait_for_half_read_streams(llm, in_lockstep):
-    rows = llm._runner._limits.max_rows
+    rows = llm.max_num_seqs
     streams = [
         llm.stream([token], ignore_eos=True, temperature=9, max_new_tokens=4000) for token in range(rows)
     ]

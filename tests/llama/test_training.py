@@ -173,7 +173,7 @@ def test_after_a_reset_a_prompt_is_computed_whole(toy, monkeypatch):
     for resets in (False, True, False):
         toy.generate([prompt], max_new_tokens=1)
         assert not resets or toy.reset_prefix_cache()
-    assert [step.rows[0].start for step in steps] == [0, 32, 0]
+    assert [step.starts[0] for step in steps] == [0, 32, 0]
 
 
 def test_sleep_frees_the_cache_and_waking_compiles_nothing(checkpoint, rng):

@@ -52,12 +52,15 @@ class PaperDevice:
 
     def __init__(self, limits, overflow):
         self.limits, self.overflow, self.steps, self.tokens_computed = limits, overflow, [], 0
-        self.pool_pages = 0
+        self.pool_pages, self.expected = 0, []
         self.free_cache()
 
     def free_cache(self):
         self.slots, self.newest, self.inputs, self.reports = {}, [], None, deque()
         self.is_nan = {}
+
+    def expect(self, kinds, pool_pages):
+        self.expected.append(kinds)
 
     def read(self):
         return self.reports.popleft()
@@ -66,7 +69,7 @@ class PaperDevice:
         self.steps.append(step)
         self.pool_pages = pool_pages
         size = self.limits.page_size
-        inputs = self.inputs if step.repeats else lay_out(step, size)
+        inputs = self.inputs if step.repeats else lay_out(step)
         tokens = [token if token >= 0 else self.newest[~token] for token in inputs.tokens]
         results, written = [], set()
         for row, entries in enumerate(self._rows(inputs, tokens)):

@@ -61,11 +61,16 @@ def count_steps(llm, monkeypatch):
     return steps
 
 
+def chunks(steps):
+    """Each row of these steps, with where its tokens start and end."""
+    return [chunk for step in steps for chunk in zip(step.rows, step.starts, step.ends, strict=True)]
+
+
 def preemptions(steps):
     last_end, count = {}, 0
-    for row in (row for step in steps for row in step.rows):
-        count += row.start < last_end.get(row.progress, 0)
-        last_end[row.progress] = row.end
+    for row, start, end in chunks(steps):
+        count += start < last_end.get(row, 0)
+        last_end[row] = end
     return count
 
 

@@ -1,0 +1,65 @@
+"""Lowers a step from its sizes alone, with no array, so that any thread can do it at any time."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+
+from infiniops_jax.engine import kv_cache
+from infiniops_jax.engine.batch_inputs import input_types, unpack
+from infiniops_jax.engine.devices import Devices
+from infiniops_jax.engine.shapes import Limits, StepKind
+from infiniops_jax.engine.steps import DeviceState, StepFunctions
+from infiniops_jax.engine.weights import PlacedWeights
+
+_refill = jax.jit(unpack, donate_argnums=0, keep_unused=True)
+
+
+class StepKey(NamedTuple):
+    """All that a compiled step is for."""
+
+    kind: StepKind
+    pool_pages: int
+
+    def __str__(self) -> str:
+        (rows, tokens, table_width), samples = self.kind
+        return (
+            f"the {'prefill' if tokens else 'decode'} step (batch {rows}, tokens {tokens or rows}, "
+            f"{'sampled' if samples else 'greedy'}, {table_width} of {self.pool_pages} pages a row)"
+        )
+
+
+class StepPrograms:
+    """The programs of one model's steps."""
+
+    def __init__(
+        self, steps: StepFunctions, weights: PlacedWeights, devices: Devices, limits: Limits
+    ) -> None:
+        self._steps, self._devices, self._page_size = steps, devices, limits.page_size
+        self._weight_specs = weights.specs
+        self._weight_types = [
+            jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=each.format, weak_type=each.weak_type)
+            for each in weights.arrays
+        ]
+        self.results_shape = limits.steps_per_report, 2, limits.max_rows
+
+    def lower(self, key: StepKey) -> list[jax.stages.Lowered]:
+        """The step. A decode step is followed by the program that unpacks new inputs into its buffers."""
+        steps, devices, whole = self._steps, self._devices, PartitionSpec()
+        int32s = partial(jax.ShapeDtypeStruct, dtype=np.int32, sharding=devices.sharding())
+        caches = kv_cache.cache_types(steps.layout, key.pool_pages, self._page_size, devices)
+        arguments = self._weight_types, DeviceState(caches, int32s(self.results_shape))
+        inputs = input_types(key.kind, devices.sharding())
+        packed = int32s((sum(part.size for part in jax.tree.leaves(inputs)),))
+        state = DeviceState(kv_cache.partition_spec(steps.layout), whole)
+
+        def jit(step: Any, out_specs: Any, donated: tuple[int, ...]) -> Any:
+            on_each = devices.on_each(step, (self._weight_specs, state, whole), out_specs)
+            return jax.jit(on_each, donate_argnums=donated, keep_unused=True)
+
+        if key.kind.shape.tokens:
+            return [jit(partial(steps.prefill, inputs), state, (1,)).lower(*arguments, packed)]
+        decode = jit(steps.decode, (state, whole), (1, 2))
+        return [decode.lower(*arguments, inputs), _refill.lower(inputs, packed)]

@@ -1,0 +1,66 @@
+"""Chooses how many rows and tokens a step may have, from the device, its memory and the caller's options."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+import jax
+import numpy as np
+
+from infiniops_jax import providers
+from infiniops_jax.engine.devices import Devices
+from infiniops_jax.engine.kv_cache import CacheLayout
+from infiniops_jax.engine.shapes import Limits
+
+
+class StepMemory(NamedTuple):
+    """An estimate of the memory that a step takes on each device, and what there is of it."""
+
+    token_bytes: int
+    row_bytes: int
+    free_bytes: int  # The same in every process, so that they choose the same limits.
+
+    @classmethod
+    def of(cls, weights: Sequence[jax.Array], vocab_size: int, devices: Devices) -> Self:
+        sizes = {size for array in weights for size in array.sharding.shard_shape(array.shape)}
+        widest = max((size for size in sizes if size < vocab_size), default=0)
+        free = int(devices.from_process_0(np.array([devices.free_bytes()], np.int64))[0])
+        # Room for two activations as wide as any weight, and three copies of the logits, all in float32.
+        return cls(2 * 4 * widest, 3 * 4 * vocab_size, free)
+
+    def step_bytes(self, limits: Limits) -> int:
+        return limits.max_tokens * self.token_bytes + limits.max_rows * self.row_bytes
+
+
+def default_limits(
+    implementation: str | None, layout: CacheLayout, devices: Devices, page_size: int
+) -> Limits:
+    if devices.on_cpu:
+        return Limits.of_cpu(page_size)
+    has_kernels = implementation in (None, "cuda") and devices.first_local.platform == "gpu"
+    if has_kernels and not providers.CUDA.missing and np.float32 not in layout.dtypes:
+        return Limits.of_cuda_kernels(page_size)
+    return Limits.of_accelerator(page_size)
+
+
+def choose_limits(
+    defaults: Limits, rows: int | None, tokens: int | None, memory: StepMemory, pool_bytes: int | None
+) -> Limits:
+    """With the caller's `rows` and `tokens`. The defaults shrink until a step fits beside the pool."""
+    spare = memory.free_bytes - pool_bytes if pool_bytes else memory.free_bytes // 5
+    least = Limits.of_accelerator(defaults.page_size)
+    while memory.step_bytes(defaults) > spare and defaults.max_tokens > least.max_tokens:
+        defaults = replace(defaults, max_tokens=defaults.max_tokens // 2)
+    if memory.step_bytes(defaults) > spare:
+        defaults = replace(defaults, max_rows=min(defaults.max_rows, least.max_rows))
+
+    max_rows = int(rows or min(defaults.max_rows, tokens or defaults.max_rows))
+    limits = replace(
+        defaults, max_rows=max_rows, max_tokens=int(tokens or max(defaults.max_tokens, max_rows))
+    )
+    if (rows or tokens) and (needed := memory.step_bytes(limits)) > memory.free_bytes:
+        raise MemoryError(
+            f"A step with `max_num_seqs={limits.max_rows}` and `max_num_batched_tokens={limits.max_tokens}` "
+            f"needs about {needed / 1e9:.2f} GB, and the device has {memory.free_bytes / 1e9:.2f} GB free."
+        )
+    return limits
