@@ -85,4 +85,6 @@ def test_the_programs_have_long_runs_short_ones_and_every_fold(implementation):
         ("rms_norm", "rms_norm"),
         ("rms_norm", "rotary_embedding"),
         ("rotary_embedding", "flash_attn_with_kvcache"),
+        ("rotary_embedding", "reshape_and_cache_flash"),
+        ("rms_norm", "fused_add_rms_norm"),
     }
