@@ -47,4 +47,4 @@ def _with_offset(norm: JaxprEqn, makers: Mapping[Var, JaxprEqn]) -> JaxprEqn:
 
 
 def _is_constant(atom: Any) -> bool:
-    return isinstance(atom, Literal) and atom.aval.shape == () and math.isfinite(atom.val)
+    return isinstance(atom, Literal) and jnp.shape(atom.val) == () and math.isfinite(atom.val)

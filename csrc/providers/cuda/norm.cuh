@@ -123,12 +123,16 @@ struct ThreadNorm {
   }
 };
 
-// `kFits` says that no thread has a second packet. Without the loops, the kernel needs so few
-// registers that an SM holds four of the largest blocks, or three with two norms. It takes that
-// many loads in flight to keep memory busy.
+// The blocks of kMaxThreads that an SM must have registers for. On Hopper, it takes that many loads
+// in flight to keep memory busy. Only a kernel without the loops over later packets is so small.
+constexpr int ResidentBlocks(Prologue prologue, bool fits) {
+  if (!kCompilingWgmma || !fits) return 0;
+  return prologue == Prologue::kNormalizeAndAdd ? 3 : 4;
+}
+
+// `kFits` says that no thread has a second packet.
 template <class T, class W, int kWidth, Prologue kPrologue, bool kFits>
-__global__ void __launch_bounds__(kMaxThreads,
-                                  kFits ? 4 - (kPrologue == Prologue::kNormalizeAndAdd) : 0)
+__global__ void __launch_bounds__(kMaxThreads, ResidentBlocks(kPrologue, kFits))
     NormKernel(const __grid_constant__ NormParams<T, W> params) {
   using Values = Packet<T, kWidth>;
   constexpr bool kAdds = kPrologue != Prologue::kNone;
