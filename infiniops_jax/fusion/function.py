@@ -25,13 +25,15 @@ def fuse(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Join each run of operators in `function` into one custom call.
 
     On Hopper, a run's kernels then overlap, and some neighbours share one. Reshapes and static slices
-    between operators cost nothing. Any other JAX operation that needs a value of a run ends it.
+    between operators cost nothing, and elementwise arithmetic between them stays in the run. Any
+    other JAX operation that needs a value of a run ends it.
     Results agree with the plain function's within the operators' tolerances.
 
     Args:
         function: One that `jax.jit` could trace. Arguments that are not JAX arrays reach it as they
-            are. Operators in the `jit`, `scan`, `while_loop`, `cond` and `shard_map` that it calls count.
-            What it changes in its arguments, such as Flax NNX state, is changed for the caller too.
+            are. Operators in the `jit`, `scan`, `while_loop`, `cond`, `shard_map`, `checkpoint` and
+            `custom_jvp` that it calls count. What it changes in its arguments, such as Flax NNX state,
+            is changed for the caller too.
 
     Returns:
         The same function. Under `grad`, `vmap` or `jax.disable_jit()`, its operators run one by one.

@@ -60,10 +60,13 @@ def test_a_call_with_no_entry_cuts_the_run_and_the_log_says_why(implementation, 
 
 
 @pytest.mark.providers("cuda")
-def test_a_gemm_of_many_rows_cuts_the_run(implementation, arguments):
+def test_a_gemm_of_many_rows_cuts_the_run_except_on_hopper(implementation, arguments):
     x, *weights = arguments
-    assert operators(mlp, jnp.tile(x[0], (64, 1)), *weights) == [["rms_norm", "gemm", "silu_and_mul", "gemm"]]
-    assert operators(mlp, jnp.tile(x[0], (65, 1)), *weights) == [["rms_norm"], ["silu_and_mul"]]
+    whole, cut = [["rms_norm", "gemm", "silu_and_mul", "gemm"]], [["rms_norm"], ["silu_and_mul"]]
+    is_built_for_hopper = any(each.startswith("90a") for each in providers.CUDA.architectures)
+    on_hopper = is_built_for_hopper and jax.devices("cuda")[0].compute_capability == "9.0"
+    assert operators(mlp, jnp.tile(x[0], (64, 1)), *weights) == whole
+    assert operators(mlp, jnp.tile(x[0], (65, 1)), *weights) == (whole if on_hopper else cut)
 
 
 def test_a_named_provider_still_runs_or_raises(implementation):
@@ -237,9 +240,31 @@ def test_elementwise_work_between_writes_of_a_ref_keeps_it_in_place(implementati
     np.testing.assert_array_equal(ref[...], -3 * x)
 
 
+def test_a_checkpoint_may_hold_anything(implementation, normal):
+    @jax.checkpoint
+    def block(x, key):
+        x = jnp.where(jax.random.bernoulli(key, 0.5, x.shape), ops.rms_norm(x, None), 0)
+        x = jax.lax.scan(lambda x, _: (ops.rms_norm(-ops.rms_norm(x, None), None), None), x, length=2)[0]
+        return jax.pure_callback(np.negative, x, ops.rms_norm(x, np.arange(8, dtype="float32")))
+
+    def function(x, key):
+        return ops.rms_norm(block(ops.rms_norm(x, None), key), None)
+
+    arguments = normal("float32", 3, 8), jax.random.key(0)
+    assert ["rms_norm", "elementwise", "rms_norm"] in operators(function, *arguments)
+    assert_close_to_plain(ops.fuse(function)(*arguments), jax.jit(function)(*arguments), implementation)
+
+
 def test_empty_arrays_and_x64(implementation, arguments):
     x, up, down = arguments
     assert ops.fuse(lambda x: mlp(x[:0], up, down))(x).shape == (0, 32)
     with jax.enable_x64():
         indices = ops.fuse(lambda x: ops.argmax(ops.rms_norm(x, None), -1))(x)
     assert (indices.dtype, indices.tolist()) == (np.int64, np.asarray(x).argmax(-1).tolist())
+
+
+def test_x64_constants_leave_elementwise_work_in_the_run(implementation, normal):
+    arguments = normal("float16", 3, 8), normal("float16", 8), normal("float16", 3, 1) > 0
+    with jax.enable_x64():
+        assert operators(gated, *arguments) == [["rms_norm", "elementwise", "rms_norm"]]
+        assert_close_to_plain(ops.fuse(gated)(*arguments), gated(*arguments), implementation)

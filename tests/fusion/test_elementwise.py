@@ -166,7 +166,7 @@ SHAPES = [
 @pytest.mark.parametrize("row_dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize(
     "shape",
-    [pytest.param(each, marks=[pytest.mark.smoke] * (each[0] in (5, 601))) for each in SHAPES],
+    [pytest.param(each, marks=[pytest.mark.smoke] * (each in ((5, 8), (601, 2056)))) for each in SHAPES],
     ids=str,
 )
 def test_rows_columns_and_scalars_broadcast(implementation, normal, rng, shape, row_dtype):

@@ -33,6 +33,7 @@ FUNCTIONS = {
     "views": pytest.param(views, marks=pytest.mark.smoke),
     "scan": lambda x: jax.lax.scan(lambda x, _: (norm(norm(x)), None), x, length=2)[0],
     "size as a value": lambda x: norm(norm(x) + x.shape[0]),
+    "elementwise": lambda x: norm(jax.checkpoint(lambda x: jax.nn.relu(norm(x)))(x) * norm(-norm(TABLE))[3]),
     "static run": lambda x: norm(x) + norm(norm(TABLE)[3]),
 }
 
@@ -58,3 +59,15 @@ def test_greedy_decoding_of_a_symbolic_batch(implementation):
 def test_operators_of_static_shapes_still_make_one_call(implementation, function, shape):
     text = exported(ops.fuse(function), implementation, shape).mlir_module()
     assert text.count(f"@infiniops_{implementation}_run(") == 1
+
+
+@pytest.mark.providers("cpu")
+def test_only_the_platforms_with_kernels_get_elementwise_programs(implementation, normal):
+    def function(x):
+        return norm(jax.nn.relu(norm(x)) * x)
+
+    x, checks = normal("float32", 3, 8), [export.DisabledSafetyCheck.custom_call("infiniops_cpu_run")]
+    program = export.export(jax.jit(ops.fuse(function)), platforms=["tpu", "cpu"], disabled_checks=checks)(x)
+    text = program.mlir_module()
+    assert (text.count('operator = "elementwise"'), text.count("stablehlo.maximum")) == (1, 1)
+    assert_close_to_plain(program.call(x), function(x), implementation)

@@ -19,19 +19,21 @@ pytestmark = pytest.mark.providers("cpu", "cuda")
 
 PROGRAMS = 60 * int(os.environ.get("INFINIOPS_TEST_ROUNDS", 1))
 SEEDS = [pytest.param(seed, marks=[pytest.mark.smoke] * (seed < 4)) for seed in range(PROGRAMS)]
+# Or XLA may skip a cast to 16 bits, in the plain program and after a run.
+jit = partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_program_gives_the_same_and_changes_only_what_it_was_given_to_change(implementation, seed):
     program = Program(seed, ops)
     function = partial(program, ops)
-    expected_outputs, *_, expected_caches = jax.device_get(jax.jit(function)(program.inputs, program.caches))
+    expected_outputs, *_, expected_caches = jax.device_get(jit(function)(program.inputs, program.caches))
 
     way = ("kept", "donated", "Refs")[seed % 3]
     inputs, caches = jax.tree.map(jnp.array, (program.inputs, program.caches))
     caches = list(map(jax.new_ref, caches)) if way == "Refs" else caches
     addresses = [cache.unsafe_buffer_pointer() for cache in caches]
-    fused = jax.jit(ops.fuse(function), donate_argnums=(1,) if way == "donated" else ())
+    fused = jit(ops.fuse(function), donate_argnums=(1,) if way == "donated" else ())
     outputs, searches, activations, new_caches = fused(inputs, caches)
 
     if way == "Refs":

@@ -134,7 +134,7 @@ class _Builder:
 
     def foreign(self):
         x = self.recent() if self.chance(0.7) else self.normal(self.rows, 32)
-        self.values.append(self.random.choice([jnp.sort, lambda x: x[::-1], jnp.sign])(x))
+        self.values.append(self.random.choice([jnp.sort, lambda x: x[::-1], lambda x: x[:, ::-1]])(x))
 
     def operand_for(self, x):
         """Another value, a row, a column or a scalar."""
@@ -154,10 +154,11 @@ class _Builder:
         self.values.append(x)
 
     def selection(self):
+        """Each choice is continuous, or a flipped rounding on a GPU could change a whole value."""
         x = self.recent()
-        other = self.operand_for(x)
+        other, mask = self.operand_for(x), self.indices(0, 3, len(x), 1)
         choices = [jax.nn.relu, jnp.abs, jnp.negative, lambda x: jnp.clip(x, -1, 1)]
-        choices += [lambda x: jnp.where(x < other, x, other), lambda x: jnp.where(other > 0.7, x, 0)]
+        choices += [lambda x: jnp.where(x < other, x, other), lambda x: jnp.where(mask > 0, x, 0)]
         self.values.append(self.random.choice(choices)(x))
 
     def identity(self):

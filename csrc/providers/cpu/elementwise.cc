@@ -105,9 +105,11 @@ class Interpreter {
     const int count = vectors();
     if (instruction.source == Source::kConstant) {
       const Floats constant = Splat(instruction.constant);
+#pragma GCC unroll 4
       for (int v = 0; v < count; ++v) body(v, constant);
     } else {
       const Floats* const tile = OperandTile(instruction);
+#pragma GCC unroll 4
       for (int v = 0; v < count; ++v) body(v, tile[v]);
     }
   }
@@ -121,7 +123,9 @@ class Interpreter {
   template <class Function>
   void Map(Function function) {
     const Floats* const a = std::exchange(accumulator_, result_);
-    for (int v = 0, count = vectors(); v < count; ++v) result_[v] = function(a[v]);
+    const int count = vectors();
+#pragma GCC unroll 4
+    for (int v = 0; v < count; ++v) result_[v] = function(a[v]);
   }
 
   void Execute(const Instruction& next) {

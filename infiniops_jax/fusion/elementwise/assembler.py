@@ -48,7 +48,7 @@ def assemble(operations: Sequence[Operation], outputs: Sequence[Var]) -> Program
         lines.append("store")
         stored.append(output)
 
-    previous = None
+    previous: Var | None = None
     for operation, following in itertools.zip_longest(operations, operations[1:]):
         name, first, others = _with_accumulator(operation, previous)
         if first is not previous:
