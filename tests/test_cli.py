@@ -26,6 +26,11 @@ def test_generate_streams_the_answer_and_keeps_progress_off_stdout(cli, checkpoi
     assert "tokens/s" in err
 
 
+def test_the_limits_of_a_step_reach_the_model(cli, checkpoint):
+    flags = "--max-num-seqs", 9, "--max-num-batched-tokens", 8
+    assert_one_error_line(*cli("generate", "--model", checkpoint, "--prompt", "Hi", *flags), "is 9, got 8")
+
+
 def test_version(cli):
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
     assert cli("--version") == (0, f"infiniops-jax {project['version']}\n", "")

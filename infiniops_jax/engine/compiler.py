@@ -61,6 +61,8 @@ class Compiler(Generic[Key]):
         if key in self.ready:
             return self.ready[key]
         with self._changed:
+            if (ahead := self._begun.get(key)) and ahead.done() and ahead.exception():
+                del self._begun[key]  # Its cause, such as a lack of memory, may have passed.
             if key not in self._begun:
                 self._expected = deque([key, *(other for other in self._expected if other != key)])
             self._changed.wait_for(lambda: key in self._begun or not self._is_tracing)

@@ -19,6 +19,7 @@ class StepRunner(Protocol):
 
     pool_pages: int  # The size of the last cache that it allocated, or 0.
 
+    def has_compiled(self, kind: StepKind, pool_pages: int) -> bool: ...
     def expect(self, kinds: Sequence[StepKind], pool_pages: int) -> None: ...
     def launch(self, step: Step, pool_pages: int) -> None: ...
     def resize_cache(self, pages: int) -> None: ...
@@ -76,10 +77,7 @@ class Engine:
         step = None
         try:
             while self._may_launch() and (step := self.scheduler.plan()):
-                if self._limits.compiles_ahead:
-                    self._look_ahead(step)
-                self.runner.launch(step, self.scheduler.pool.size)
-                self._in_flight.append(step)
+                self._launch(step, self.scheduler.pool.size)
             return self._record(step := self._in_flight.popleft()) if self._in_flight else []
         except BaseException as error:  # A model's own code may raise anything.
             return self._fail(step, error)
@@ -105,10 +103,16 @@ class Engine:
         for call in self.calls:
             self.scheduler.add(call)
 
-    def _look_ahead(self, step: Step) -> None:
+    def _launch(self, step: Step, pages: int) -> None:
+        if not self.runner.has_compiled(step.kind, pages):  # Otherwise the device should not wait for this.
+            self._look_ahead(step, pages)
+        self.runner.launch(step, pages)
+        self._in_flight.append(step)
+        self._look_ahead(step, pages)
+
+    def _look_ahead(self, step: Step, pages: int) -> None:
         """Tell the runner what to compile next. It has no effect on which steps are taken."""
-        pages = self.scheduler.pool.size
-        if (step.kind, pages) not in self._foreseen_from:
+        if self._limits.compiles_ahead and (step.kind, pages) not in self._foreseen_from:
             self._foreseen_from.add((step.kind, pages))
             kinds = coming_kinds(step, self.scheduler, self._limits, more_may_come=len(self.calls) > 1)
             self.runner.expect([step.kind, *kinds], pages)

@@ -67,7 +67,7 @@ class DecodeBatch(NamedTuple):
     def attend(
         self, ops: Operators, heads: Heads, cache: Cache, layer: Any, **options: Any
     ) -> tuple[jax.Array, Cache]:
-        q, k, v = (each[:, None] for each in heads)
+        q, k, v = (jax.lax.expand_dims(each, [1]) for each in heads)
         out, k_cache, v_cache = ops.flash_attn_with_kvcache(
             q, *cache, k, v, cache_seqlens=self.lengths, block_table=self.block_table, layer=layer, **options
         )

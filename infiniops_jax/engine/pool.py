@@ -51,8 +51,10 @@ class PagePool:
             oldest, _ = self._kept.popitem(last=False)
             self.withdraw([oldest])
             self._blank.append(oldest)
-        pages = [self._blank.pop() for _ in range(count)]
-        self.hold(pages)
+        first = len(self._blank) - count
+        pages = self._blank[first:][::-1]
+        del self._blank[first:]
+        self._holders.update(dict.fromkeys(pages, 1))
         return pages
 
     def find(self, digests: Iterable[bytes]) -> list[int]:

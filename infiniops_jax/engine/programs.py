@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from infiniops_jax.engine import kv_cache
-from infiniops_jax.engine.batch_inputs import input_types, unpack
+from infiniops_jax.engine.batch_inputs import PrefillInputs, input_types, unpack
 from infiniops_jax.engine.devices import Devices
 from infiniops_jax.engine.shapes import Limits, StepKind
 from infiniops_jax.engine.steps import DeviceState, StepFunctions
@@ -39,9 +39,10 @@ class StepPrograms:
     ) -> None:
         self._steps, self._devices, self._page_size = steps, devices, limits.page_size
         self._weight_specs = weights.specs
+        arrays: list[Any] = weights.arrays  # JAX's annotations lack `format`.
         self._weight_types = [
             jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=each.format, weak_type=each.weak_type)
-            for each in weights.arrays
+            for each in arrays
         ]
         self.results_shape = limits.steps_per_report, 2, limits.max_rows
 
@@ -59,7 +60,7 @@ class StepPrograms:
             on_each = devices.on_each(step, (self._weight_specs, state, whole), out_specs)
             return jax.jit(on_each, donate_argnums=donated, keep_unused=True)
 
-        if key.kind.shape.tokens:
+        if isinstance(inputs, PrefillInputs):
             return [jit(partial(steps.prefill, inputs), state, (1,)).lower(*arguments, packed)]
         decode = jit(steps.decode, (state, whole), (1, 2))
         return [decode.lower(*arguments, inputs), _refill.lower(inputs, packed)]

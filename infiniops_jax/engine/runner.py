@@ -31,6 +31,7 @@ class Runner:
     ) -> None:
         self.steps, self.weights, self._devices, self._limits = steps, weights, devices, limits
         self.pool_pages = 0
+        self.state: DeviceState
         self._programs = StepPrograms(steps, weights, devices, limits)
         # XLA's autotuner may wait for the other processes, so they compile the same steps in the same order.
         self._compiler = Compiler(self._programs.lower, uses_threads=not devices.is_multi_process)
@@ -42,6 +43,9 @@ class Runner:
     def compiled(self) -> dict[StepKey, jax.stages.Compiled]:
         """The steps that have been used at this size of the pool."""
         return {key: programs[0] for key, programs in self._compiler.ready.items()}
+
+    def has_compiled(self, kind: StepKind, pool_pages: int) -> bool:
+        return StepKey(kind, pool_pages) in self._compiler.ready
 
     def expect(self, kinds: Sequence[StepKind], pool_pages: int) -> None:
         """Compile these on other threads, in place of any that were expected and have not begun."""

@@ -163,7 +163,8 @@ class Limits:
 
     def _sizes(self, least: int, most: int, parts_from: dict[int, int]) -> list[int]:
         """Powers of two. From each key of `parts_from` on, the way to the next has that many steps."""
-        sizes, power = [], least
+        sizes: list[int] = []
+        power = least
         while power < most:
             parts = max([1, *(n for start, n in parts_from.items() if self.pads_finely and power >= start)])
             sizes += range(power, min(2 * power, most), max(power // parts, 1))

@@ -22,8 +22,8 @@ class StepMemory(NamedTuple):
 
     @classmethod
     def of(cls, weights: Sequence[jax.Array], vocab_size: int, devices: Devices) -> Self:
-        sizes = {size for array in weights for size in array.sharding.shard_shape(array.shape)}
-        widest = max((size for size in sizes if size < vocab_size), default=0)
+        matrices = [array.sharding.shard_shape(array.shape) for array in weights if array.ndim > 1]
+        widest = max((size for shape in matrices for size in shape if size != vocab_size), default=0)
         free = int(devices.from_process_0(np.array([devices.free_bytes()], np.int64))[0])
         # Room for two activations as wide as any weight, and three copies of the logits, all in float32.
         return cls(2 * 4 * widest, 3 * 4 * vocab_size, free)

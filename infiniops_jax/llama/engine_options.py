@@ -83,9 +83,9 @@ def build_engine(
         pool_bytes=options.kv_cache_tokens and options.kv_cache_tokens * layout.token_bytes,
     )
     limits = replace(limits, max_length=options.context_within(model.context_length))
-    most_tokens = kv_cache.pool_tokens(
-        options.kv_cache_tokens, layout, devices, page_size, reserved_bytes=memory.step_bytes(limits)
-    )
+    # The default sizes have shrunk to leave the pool its share. The pool makes way for a caller's.
+    reserved = memory.step_bytes(limits) if options.max_num_seqs or options.max_num_batched_tokens else 0
+    most_tokens = kv_cache.pool_tokens(options.kv_cache_tokens, layout, devices, page_size, reserved)
     # Even an unused page costs memory, so the default pool starts small.
     least_tokens = most_tokens if options.kv_cache_tokens else limits.least_pool_tokens
     steps = StepFunctions(local_model, placed.tree, layout, Operators(options.implementation))

@@ -191,3 +191,39 @@ def test_an_fp8_cache_matches_a_plain_model_that_rounds_its_keys_and_values(
         for stored in (dtype, None)
     )
     assert rounded < error_left * unrounded
+
+
+def test_steps_keep_to_the_limits_that_were_asked_for(implementation, checkpoint, rng, monkeypatch):
+    llm = LLM(checkpoint, implementation=implementation, max_num_seqs=3, max_num_batched_tokens=21)
+    prompts, steps = random_prompts(rng, 50, 2, 3, 4, 5, 6), count_steps(llm, monkeypatch)
+    results = llm.generate(prompts, max_new_tokens=5, ignore_eos=True)
+    assert (llm.max_num_seqs, llm.max_num_batched_tokens) == (3, 21)
+    assert max(len(step.rows) for step in steps) == 3
+    assert max(sum(step.ends) - sum(step.starts) for step in steps) == 21
+    for prompt, result in zip(prompts, results, strict=True):
+        assert_greedy(checkpoint, prompt, result)
+
+
+@pytest.mark.providers("cpu", "cuda")
+def test_a_gpus_largest_steps_match_a_plain_model(implementation, checkpoint, rng, monkeypatch):
+    monkeypatch.setattr(Limits, "of_cpu", Limits.of_cuda_kernels)
+    llm, prompts = LLM(checkpoint, implementation=implementation), random_prompts(rng, *[22] * 400)
+    steps = count_steps(llm, monkeypatch)
+    results = llm.generate(prompts, max_new_tokens=4, ignore_eos=True)
+    assert {(512, 8192), (416, 0)} <= {step.shape[:2] for step in steps}
+    for index in (0, 257, 372, 399):
+        assert_greedy(checkpoint, prompts[index], results[index])
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"max_num_seqs": 0}, ValueError, "`max_num_seqs` must be an integer of 1 or more, got 0"),
+        ({"max_num_batched_tokens": 1.5}, ValueError, "`max_num_batched_tokens` must be an integer of 1 or"),
+        ({"max_num_seqs": 9, "max_num_batched_tokens": 8}, ValueError, "`max_num_seqs`, which is 9, got 8"),
+        ({"max_num_batched_tokens": 10**12}, MemoryError, "`max_num_batched_tokens=1000000000000` needs"),
+    ],
+)
+def test_bad_limits_are_named(checkpoint, options, error, message):
+    with pytest.raises(error, match=message):
+        LLM(checkpoint, **options)

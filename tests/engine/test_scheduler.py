@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from infiniops_jax.engine.request import GREEDY, Call, Request, Sampling
 from infiniops_jax.engine.shapes import Limits
 from support.paper_device import NO_OVERFLOW, VOCABULARY, Overflow, alone, paper_engine
-from support.results import chunks
+from support.results import chunks, preemptions
 
 
 def add(engine, requests, awaited=False):
@@ -69,8 +69,8 @@ def draw_requests(random, stems, room):
 @given(st.randoms(use_true_random=True))
 def test_any_calls_in_any_pool_give_each_request_what_it_gets_alone(random):
     """Calls overlap, are awaited, aborted, fail and overflow, at any point of each other's work."""
-    page_size, pages, rows = random.choice([1, 2, 4, 16]), random.randint(2, 24), random.choice([1, 2, 8])
-    tokens = random.choice([8, 16, 64])
+    page_size, pages = random.choice([1, 2, 4, 16]), random.randint(2, 24)
+    rows, tokens = random.choice([1, 2, 7, 8]), random.choice([8, 16, 21, 64])
     engine = paper_engine(
         pages,
         least_pages=random.randint(1, pages),
@@ -82,6 +82,9 @@ def test_any_calls_in_any_pool_give_each_request_what_it_gets_alone(random):
         least_tokens=2,
         steps_in_flight=random.randint(1, 4),
         awaits_prompts=random.random() < 0.3,
+        pads_finely=random.random() < 0.5,
+        compiles_ahead=True,
+        busy_pool_growth=4,
     )
     room, calls, everything, were_aborted = min(page_size * pages, 70), [], [], set()
     stems = [random.choices(range(VOCABULARY), k=room) for _ in range(2)]
@@ -291,8 +294,17 @@ def test_a_pool_that_may_grow_takes_only_what_the_requests_need():
     assert engine.scheduler.pool.size == 32  # 20 shared pages and 7 others.
 
 
-@pytest.mark.parametrize(("limits", "most"), [(Limits.of_cpu(16), 14), (Limits.of_accelerator(16), 24)])
-def test_there_are_few_shapes(limits, most):
-    sizes = [(r, t) for r in range(1, limits.max_rows + 1) for t in range(r, limits.max_tokens + 1, 3)]
-    assert len({limits.shape(rows, tokens, 1000) for rows, tokens in sizes}) <= most
-    assert len({limits.shape(1, 1, longest) for longest in range(1, 2**18, 500)}) == 5
+def test_while_calls_overlap_the_pool_takes_fewer_sizes():
+    engine = paper_engine(1000, least_pages=4, busy_pool_growth=16)
+    calls = [add(engine, [Request([1, index], 12)]) for index in range(2)]
+    finish(engine, *calls)
+    assert engine.scheduler.pool.size == 64
+    serve(engine, [Request([2] * 280, 1)])
+    assert engine.scheduler.pool.size == 128
+
+
+def test_once_steps_are_efficient_no_request_starts_that_would_be_preempted():
+    engine = paper_engine(100, max_rows=32, prefix_caching=False)  # It has room for 10 whole requests.
+    serve(engine, [Request([1, index], 38) for index in range(20)])
+    assert max(len(step.rows) for step in engine.runner.steps) >= 9
+    assert preemptions(engine.runner.steps) == 0

@@ -3,7 +3,6 @@
 import gc
 import re
 import weakref
-from contextlib import contextmanager
 from functools import partial
 
 import jax
@@ -14,25 +13,9 @@ import pytest
 
 from infiniops_jax.llama import LLM, PackedKV
 from support.own_models import UNALIKE, Toy, assert_toy_is_greedy, toy_weights
-from support.results import count_steps, random_prompts
+from support.results import count_steps, counting_compiles, random_prompts
 
 SAMPLED = {"max_new_tokens": 6, "temperature": 1, "seed": 0, "ignore_eos": True}
-
-
-@contextmanager
-def counting_compiles():
-    """In any thread, and of any function."""
-    compiles = []
-
-    def note(event, _, **details):
-        if event.endswith("backend_compile_duration"):
-            compiles.append(details)
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    try:
-        yield compiles
-    finally:
-        jax.monitoring.unregister_event_duration_listener(note)
 
 
 def live_bytes():

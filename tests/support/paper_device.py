@@ -59,6 +59,9 @@ class PaperDevice:
         self.slots, self.newest, self.inputs, self.reports = {}, [], None, deque()
         self.is_nan = {}
 
+    def has_compiled(self, kind, pool_pages):
+        return False
+
     def expect(self, kinds, pool_pages):
         self.expected.append(kinds)
 

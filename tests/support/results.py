@@ -1,5 +1,8 @@
 """Checks on what `LLM` gives."""
 
+from contextlib import contextmanager
+
+import jax
 import numpy as np
 
 from support.checkpoints import reference_logprobs
@@ -59,6 +62,22 @@ def count_steps(llm, monkeypatch):
     steps, launch = [], llm._runner.launch
     monkeypatch.setattr(llm._runner, "launch", lambda step, pages: (steps.append(step), launch(step, pages)))
     return steps
+
+
+@contextmanager
+def counting_compiles():
+    """In any thread, and of any function."""
+    compiles = []
+
+    def note(event, _, **details):
+        if event.endswith("backend_compile_duration"):
+            compiles.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield compiles
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
 
 
 def chunks(steps):
