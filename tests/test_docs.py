@@ -21,7 +21,8 @@ def blocks(page, language):
 
 @pytest.mark.providers("cpu", "cuda")
 @pytest.mark.parametrize(
-    "page", ["porting.md", "in-place.md", "fuse.md", "models.md", "own-model.md", "training.md"]
+    "page",
+    ["porting.md", "in-place.md", "fuse.md", "models.md", "batching.md", "own-model.md", "training.md"],
 )
 def test_a_pages_code_runs(implementation, page, checkpoint, monkeypatch):
     monkeypatch.chdir(checkpoint.parent)

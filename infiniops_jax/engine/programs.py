@@ -39,11 +39,7 @@ class StepPrograms:
     ) -> None:
         self._steps, self._devices, self._page_size = steps, devices, limits.page_size
         self._weight_specs = weights.specs
-        arrays: list[Any] = weights.arrays  # JAX's annotations lack `format`.
-        self._weight_types = [
-            jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=each.format, weak_type=each.weak_type)
-            for each in arrays
-        ]
+        self._weight_types = list(map(_type_of, weights.arrays))
         self.results_shape = limits.steps_per_report, 2, limits.max_rows
 
     def lower(self, key: StepKey) -> list[jax.stages.Lowered]:
@@ -64,3 +60,10 @@ class StepPrograms:
             return [jit(partial(steps.prefill, inputs), state, (1,)).lower(*arguments, packed)]
         decode = jit(steps.decode, (state, whole), (1, 2))
         return [decode.lower(*arguments, inputs), _refill.lower(inputs, packed)]
+
+
+def _type_of(array: jax.Array) -> jax.ShapeDtypeStruct:
+    place = getattr(array, "format", array.sharding)  # With its layout, which an array of keys lacks.
+    return jax.ShapeDtypeStruct(
+        array.shape, array.dtype, sharding=place, weak_type=jax.typeof(array).weak_type
+    )
