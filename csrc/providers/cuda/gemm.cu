@@ -1,7 +1,9 @@
 #include "providers/cuda/gemm/gemv.cuh"
 #include "providers/cuda/gemm/hopper/multiply.cuh"
+#include "providers/cuda/gemm/many_rows/multiply.cuh"
 #include "providers/cuda/gemm/streaming.cuh"
 #include "providers/cuda/gemm/tiled.cuh"
+#include "providers/cuda/plans.h"
 
 namespace infiniops::cuda {
 namespace {
@@ -27,11 +29,12 @@ bool Takes(const GemmFold& fold, const Device& device) {
     return false;
   }
   // A norm that is too long for the GEMV kernel runs before it.
-  if (gemm::IsGemv(op)) return !fold.norm || op.size_k() <= gemm::kMaxMediumK;
+  if (gemm::IsGemv(op)) return gemm::GemvTakesNorms(fold);
   return device.wgmma && gemm::hopper::Takes(fold);
 }
 
 Status Run(const GemmFold& fold, const Context& context) {
+  if (fold.gemm.rows() > kGemmFewRows) return gemm::many_rows::Multiply(fold, context);
   if (!gemm::IsGemv(fold.gemm)) return gemm::hopper::Multiply(fold, context);
   return DispatchHalf(fold.gemm.a.dtype, [&](auto type) {
     return gemm::RunGemv<typename decltype(type)::type>(fold, context);

@@ -6,8 +6,7 @@
 
 #include <vector>
 
-#include "folds/attention.h"
-#include "folds/gemm.h"
+#include "folds/all.h"
 #include "ops/all.h"
 
 namespace infiniops::cuda {
@@ -44,6 +43,7 @@ struct Context {
 
 Status Run(const Argmax& op, const Context& context);
 Status Run(const Copy& op, const Context& context);
+Status Run(const Elementwise& op, const Context& context);
 Status Run(const Embedding& op, const Context& context);
 Status Run(const FlashAttnVarlenFunc& op, const Context& context);
 Status Run(const FlashAttnWithKvcache& op, const Context& context);
@@ -60,7 +60,11 @@ Status Run(const SiluAndMul& op, const Context& context);
 // A fold that the device does not take runs as its operators.
 bool Takes(const AttentionFold& fold, const Device& device);
 bool Takes(const GemmFold& fold, const Device& device);
+bool Takes(const NormFold& fold, const Device& device);
+bool Takes(const RotaryFold& fold, const Device& device);
 Status Run(const AttentionFold& fold, const Context& context);
 Status Run(const GemmFold& fold, const Context& context);
+Status Run(const NormFold& fold, const Context& context);
+Status Run(const RotaryFold& fold, const Context& context);
 
 }  // namespace infiniops::cuda
