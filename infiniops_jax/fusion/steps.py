@@ -1,5 +1,6 @@
 """Lists the steps of a run."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -37,9 +38,9 @@ def list_steps(provider: NativeProvider, jaxpr: Jaxpr) -> RunPlan:
         call, arguments = application.call, {}
         for name, operand in zip(application.given, operands, strict=True):
             is_taken = _has_rows(operand, provider.alignment(call, name))
-            arguments[name] = (
-                operand if is_taken and _has_pages(application, name, operand) else copied(operand)
-            )
+            is_taken &= _has_pages(application, name, operand)
+            is_taken &= not provider.needs_matrix(call, name) or _is_matrix(operand)
+            arguments[name] = operand if is_taken else copied(operand)
         results = [Value(result.shape, result.dtype) for result in call.results]
         replaces = dict(
             zip(results[len(call.outputs) :], (arguments[name] for name in call.written), strict=True)
@@ -62,6 +63,13 @@ def _has_rows(operand: ValueView, alignment: int) -> bool:
     steps = [stride for size, stride in zip(view.shape[:-1], view.strides, strict=False) if size > 1]
     is_aligned = all(step * item_bytes % alignment == 0 for step in (view.offset, *steps))
     return operand.is_whole or (view.strides[-1:] in ((), (1,)) and is_aligned)
+
+
+def _is_matrix(operand: ValueView) -> bool:
+    """Whether all its rows are evenly spaced."""
+    view = operand.view
+    axes = [(size, stride) for size, stride in zip(view.shape[:-1], view.strides, strict=False) if size > 1]
+    return all(outer == size * stride for (_, outer), (size, stride) in pairwise(axes))
 
 
 def _has_pages(application: Any, name: str, operand: ValueView) -> bool:

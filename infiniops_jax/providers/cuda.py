@@ -134,6 +134,10 @@ class CudaProvider(NativeProvider):
         is_heads = call.operator.startswith("flash_attn") and operand in ("q", "k", "v", "k_cache", "v_cache")
         return _PACKET_BYTES if is_heads else 1
 
+    def needs_matrix(self, call: OperatorCall, operand: str) -> bool:
+        # For TMA. With few rows, the kernel that takes any strides costs less than a copy.
+        return call.operator == "gemm" and operand == "a" and _rows(call) > self.module.gemm_few_rows
+
     def workspace_bytes(self, call: OperatorCall) -> int:
         if call.operator == "gemm":
             return self.module.gemm_workspace_bytes(_rows(call))

@@ -104,6 +104,10 @@ class NativeProvider(Provider):
         """What the bytes at which the operand's rows start must be a multiple of."""
         return 1
 
+    def needs_matrix(self, call: OperatorCall, operand: str) -> bool:
+        """Whether the operand's rows must be evenly spaced, however many axes number them."""
+        return False
+
     def stands_alone(self, call: OperatorCall) -> str | None:
         return None if hasattr(self.module, "run_handler") else super().stands_alone(call)
 

@@ -38,6 +38,9 @@ def launches(monkeypatch):
 
     def launches_of(device, operator, *args, **kwargs):
         dry_run.start(*device)
+        monkeypatch.setattr(provider, "_capabilities", lambda: [90 if device is H100 else 89])
+        provider.architectures = ["80", "90a-real"]
+        jax.clear_caches()  # A call's lowering depends on the GPU.
         with jax.default_device(jax.devices("cpu")[0]):
             jax.block_until_ready(operator(*args, **kwargs, implementation="cuda"))
         return dry_run.launches()
@@ -99,6 +102,24 @@ def test_two_of_hopper_s_gemm_blocks_fit_an_sm(launches, rows, k):
     assert 64 * KB < most_shared(launches(H100, gated, ones(rows, k), ones(k, 16))) <= 113 * KB
 
 
+@pytest.mark.parametrize("trans_b", [False, True])
+@pytest.mark.parametrize("rows", [65, 200, 256, 1000])
+def test_only_hopper_has_a_gemm_for_many_rows(launches, rows, trans_b):
+    a, b = ones(rows, 256), ones(256, 256)
+    assert 200 * KB < most_shared(launches(H100, ops.gemm, a, b, trans_b=trans_b)) <= 227 * KB
+    assert launches(RTX_4090, ops.gemm, a, b, trans_b=trans_b) == []
+
+
+def test_views_that_tma_cannot_load_are_copied_for_the_gemm_of_many_rows(launches):
+    @ops.fuse
+    def product(a, b, implementation):
+        return ops.gemm(a[:, :50], b[:, 1:65])
+
+    *copies, kernel = launches(H100, product, ones(3, 60, 256), ones(256, 72))
+    assert len(copies) == 2
+    assert kernel.shared_bytes > 200 * KB
+
+
 def ones(*shape, dtype="bfloat16"):
     return jnp.ones(shape, dtype, device=jax.devices("cpu")[0])
 
@@ -125,12 +146,13 @@ def qwen3_layer(x, weight, caches, lengths, angles, implementation):
         (H100, 2, 256, 5, 5),
         (H100, 1, 4096, 6, 5),
         (H100, 64, 256, 7, 5),
+        (H100, 400, 256, 8, 5),
         (RTX_4090, 1, 256, 5, 5),
         (RTX_4090, 64, 256, 8, 1),  # The tiled gemm reads nothing early.
     ],
 )
 def test_a_layer_s_launches(launches, device, batch, keys, count, early):
-    """A cache that may be split adds the merge, and a large batch the two norms."""
+    """Attention that may be split adds the merge, and a large batch the two norms."""
     arrays = ones(batch, 128), ones(256, 128), ones(batch, keys, 1, 64), ones(batch, dtype="int32")
     caches = [jax.new_ref(arrays[2]) for _ in "kv"]
     kernels = launches(device, qwen3_layer, *arrays[:2], caches, arrays[3], ones(9, 64, dtype="float32"))
@@ -166,6 +188,7 @@ def gemma3_layer(x, residual, weight, caches, indices, angles, decodes, implemen
         (H100, 2, True, 7),
         (H100, 64, True, 7),
         (H100, 64, False, 7),
+        (H100, 300, False, 7),
     ],
 )
 def test_a_gemma_layer_s_launches(launches, device, rows, decodes, count):

@@ -37,6 +37,8 @@ def both_ways(function, *arguments):
         ("bfloat16", 5, 264, 136),
         ("float16", 16, 2048, 68),
         pytest.param("bfloat16", 33, 328, 64, marks=smoke),
+        pytest.param("bfloat16", 130, 1032, 72, marks=smoke),
+        ("float16", 600, 200, 4104),
         ("float16", 64, 1024, 5000),
     ],
 )
@@ -60,7 +62,7 @@ def test_a_norm_into_a_wide_gemm(implementation, normal):
 
 
 @pytest.mark.parametrize("gate", [ops.silu_and_mul, ops.gelu_and_mul, ops.gelu_tanh_and_mul])
-@pytest.mark.parametrize("rows", [pytest.param(1, marks=smoke), 2, 40])
+@pytest.mark.parametrize("rows", [pytest.param(1, marks=smoke), 2, 40, 300])
 def test_a_gate_sees_rounded_products_and_so_gives_the_same_bits(implementation, rng, gate, rows):
     # Small integers, so that every sum is exact in float32, in any order.
     x, weight = (rng.integers(-3, 4, shape).astype("bfloat16") for shape in [(rows, 512), (202, 512)])

@@ -67,6 +67,16 @@ def test_a_row_that_is_not_finite_spoils_no_other(run, normal):
     check(np.delete(out, 64, 0), "bfloat16", np.delete(a, 64, 0), weight.T)
 
 
+def test_strided_views_in_a_run(implementation, normal):
+    @jax.jit
+    @ops.fuse
+    def viewed(a, b, c):
+        return ops.gemm(a[:, :50, 8:], b[:, 1:65], c[:, 3:53, 5:69], implementation=implementation)
+
+    a, b, c = normal("bfloat16", 3, 60, 264), normal("bfloat16", 256, 72), normal("bfloat16", 3, 60, 72)
+    check(viewed(a, b, c), "bfloat16", a[:, :50, 8:], b[:, 1:65], c[:, 3:53, 5:69])
+
+
 def test_products_that_reuse_one_workspace_give_the_same_bits_each_time(implementation, normal):
     """No block may take the partial sums that an earlier product left there."""
 
