@@ -11,7 +11,7 @@ from support.references import product
 
 def check(out, dtype, a, b, c=None, **factors):
     exact, terms = product(a, b, c, **factors)
-    assert_rounded(out, exact, dtype, terms)
+    assert_rounded(np.asarray(out), exact, dtype, terms)
 
 
 @pytest.mark.parametrize("trans_b", [False, True])

@@ -38,6 +38,12 @@ class Planner {
         for (const int ways : {2, 3, 4, 8}) {
           if (panels_ < ways * kMinSharePanels) break;
           visit(Sharing(whole, left, std::min(left * ways, most_pairs_)));
+          if (left * ways <= most_pairs_ && panels_ % ways == 0)
+            for (int lead : {1, 2, 4}) {
+              Schedule s = Sharing(whole, left, left * ways);
+              s.ways = Divisor::Of(ways), s.lead = lead;
+              if (lead < s.share) visit(s);
+            }
           if (left * ways >= most_pairs_) break;
         }
         // With a wave more to share, no job has more than two parts.

@@ -39,10 +39,15 @@ struct Schedule {
   int pairs, whole_jobs;
   int sharers;                // The first pairs, which share the other jobs.
   int share, longer_sharers;  // The first of them take a panel more than `share`.
+  // If each job is shared by `ways` pairs of its own, all but the last take `lead` panels fewer, so
+  // that their partial sums are on their way while the last still computes.
+  Divisor ways;
+  int lead;
 
   // Among the panels of the shared jobs.
   INFINIOPS_HOST_DEVICE int FirstPanelOf(int pair) const {
-    return pair * share + (pair < longer_sharers ? pair : longer_sharers);
+    return pair * share + (pair < longer_sharers ? pair : longer_sharers) -
+           lead * ways.Remainder(pair);
   }
 };
 
