@@ -84,7 +84,11 @@ def test_the_programs_have_long_runs_short_ones_and_every_fold(implementation):
         ("rms_norm", "gemm"),
         ("fused_add_rms_norm", "gemm"),
         ("gemm", "silu_and_mul"),
+        ("gemm", "gelu_and_mul"),
+        ("gemm", "gelu_tanh_and_mul"),
         ("rms_norm", "rms_norm"),
         ("rms_norm", "rotary_embedding"),
         ("rotary_embedding", "flash_attn_with_kvcache"),
+        ("rotary_embedding", "reshape_and_cache_flash"),
+        ("rms_norm", "fused_add_rms_norm"),
     }

@@ -73,6 +73,8 @@ class _Builder:
         return self.values[-1] if self.chance(0.7) else self.random.choice(self.values)
 
     def norm_weight(self, x):
+        if self.chance(0.2):
+            return 1 + self.normal(x.shape[-1], scale=0.2).astype("float32")
         return self.normal(x.shape[-1], scale=0.2, mean=1) if self.chance(0.8) else None
 
     def norm(self):
@@ -81,6 +83,7 @@ class _Builder:
 
     def add_norm(self):
         x = self.recent()
+        x = self.ops.rms_norm(x, self.norm_weight(x)) if self.chance(0.3) else x
         residual = self.random.choice([value for value in self.values if value.shape == x.shape])
         residual = residual if self.chance(0.7) else self.normal(*x.shape)
         self.values += reversed(self.ops.fused_add_rms_norm(x, residual, self.norm_weight(x)))
@@ -102,7 +105,8 @@ class _Builder:
     def mlp(self):
         self.random.choice([self.norm, self.add_norm])()
         both = self.product(self.values[-1], 2 * self.random.choice([12, 64, 136]))
-        self.values += [both] * self.chance(0.2) + [self.ops.silu_and_mul(both)]
+        gate = self.random.choice([self.ops.silu_and_mul, self.ops.gelu_and_mul, self.ops.gelu_tanh_and_mul])
+        self.values += [both] * self.chance(0.2) + [gate(both)]
 
     def own_weight(self):
         """A gemm whose weight, norm weight or bias comes from the operator just before."""
