@@ -8,7 +8,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from infiniops_jax.engine import kv_cache
-from infiniops_jax.engine.batch_inputs import input_types, unpack
+from infiniops_jax.engine.batch_inputs import PrefillInputs, input_types, unpack
 from infiniops_jax.engine.devices import Devices
 from infiniops_jax.engine.shapes import Limits, StepKind
 from infiniops_jax.engine.steps import DeviceState, StepFunctions
@@ -39,10 +39,7 @@ class StepPrograms:
     ) -> None:
         self._steps, self._devices, self._page_size = steps, devices, limits.page_size
         self._weight_specs = weights.specs
-        self._weight_types = [
-            jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=each.format, weak_type=each.weak_type)
-            for each in weights.arrays
-        ]
+        self._weight_types = list(map(_type_of, weights.arrays))
         self.results_shape = limits.steps_per_report, 2, limits.max_rows
 
     def lower(self, key: StepKey) -> list[jax.stages.Lowered]:
@@ -59,7 +56,14 @@ class StepPrograms:
             on_each = devices.on_each(step, (self._weight_specs, state, whole), out_specs)
             return jax.jit(on_each, donate_argnums=donated, keep_unused=True)
 
-        if key.kind.shape.tokens:
+        if isinstance(inputs, PrefillInputs):
             return [jit(partial(steps.prefill, inputs), state, (1,)).lower(*arguments, packed)]
         decode = jit(steps.decode, (state, whole), (1, 2))
         return [decode.lower(*arguments, inputs), _refill.lower(inputs, packed)]
+
+
+def _type_of(array: jax.Array) -> jax.ShapeDtypeStruct:
+    place = getattr(array, "format", array.sharding)  # With its layout, which an array of keys lacks.
+    return jax.ShapeDtypeStruct(
+        array.shape, array.dtype, sharding=place, weak_type=jax.typeof(array).weak_type
+    )
