@@ -80,13 +80,15 @@ def test_forward_mode_and_second_derivatives(implementation, normal):
     assert_close(actual, expected)
 
 
-def test_stop_gradient_shields_an_operator_that_has_no_derivative(implementation, normal):
+@pytest.mark.parametrize("between", [jnp.negative, jnp.sin], ids=["in the same run", "in a later run"])
+def test_stop_gradient_shields_an_operator_that_has_no_derivative(implementation, normal, between):
     def function(x):
-        heads = jax.lax.stop_gradient(norm(x)) * 2
-        return (norm(x) * ops.flash_attn_with_kvcache(heads, heads, heads)).sum(dtype="float32")
+        heads = between(norm(jax.lax.stop_gradient(norm(x))))
+        return norm(x) * ops.flash_attn_with_kvcache(heads, heads, heads)
 
-    x = normal("float16", 1, 1, 2, 32)
-    np.testing.assert_allclose(jax.grad(jax.jit(ops.fuse(function)))(x), jax.grad(function)(x), atol=0.02)
+    x, tangent = normal("float16", 2, 1, 1, 2, 32)
+    actual, expected = (jax.jvp(f, [x], [tangent])[1] for f in (jax.jit(ops.fuse(function)), function))
+    np.testing.assert_allclose(actual, expected, atol=0.02)
 
 
 def test_vmap_leaves_a_result_of_a_checkpoint_unmapped(implementation, normal):
