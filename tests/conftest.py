@@ -61,6 +61,13 @@ def implementation(request):
 
 
 @pytest.fixture
+def on_hopper(implementation):
+    """Whether the test runs Hopper's own kernels."""
+    is_built_for_it = any(each.startswith("90a") for each in PROVIDERS["cuda"].architectures)
+    return implementation == "cuda" and is_built_for_it and jax.devices("cuda")[0].compute_capability == "9.0"
+
+
+@pytest.fixture
 def limits(implementation):
     from support.limits import limits_of
 

@@ -118,10 +118,10 @@ CALLS = {
         gemm(1, width=12, trans_b=False),
     ],
     "16-bit `gemm` of up to 256": [gemm(256, layer=0), gemm(1, trans_b=False, layer=0)],
-    "Those two": [gemm(1, depth=12), gemm(1, depth=12, trans_b=False, layer=0)],
+    "16-bit `gemm` of more rows": [gemm(65), gemm(257, layer=0), gemm(65, width=8, trans_b=False)],
+    "That, with": [gemm(65, width=12, trans_b=False)],
+    "Those, if K": [gemm(1, depth=12), gemm(1, depth=12, trans_b=False, layer=0), gemm(65, depth=12)],
     "Any other `gemm`": [
-        gemm(65),
-        gemm(257, layer=0),
         gemm(1, dtype="float32"),
         partial(ops.gemm, ones(8, 8), ones(8, 8), trans_a=True, trans_b=True),
         partial(ops.gemm, TOKEN, TOKEN, trans_b=True),
@@ -141,10 +141,12 @@ def outcome(call, implementation):
 
 
 @pytest.mark.attention
-def test_the_provider_table_is_what_the_code_does(implementation):
+def test_the_provider_table_is_what_the_code_does(implementation, on_hopper):
     table = (DOCS / "providers.md").read_text().partition("## What each supports")[2]
     header, _, *rows = (line.strip("| ").split(" | ") for line in table.splitlines() if line.startswith("|"))
     for row, (start, calls) in zip(rows, CALLS.items(), strict=True):
         assert row[0].startswith(start)
         expected = row[header.index(f"`{implementation}`")]
+        if expected == "Kernel on Hopper, else XLA":
+            expected = "Kernel" if on_hopper else "XLA"
         assert [outcome(call, implementation) for call in calls] == [expected] * len(calls), row[0]

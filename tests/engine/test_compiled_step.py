@@ -1,4 +1,4 @@
-"""The decode step that `LLM` runs: what is in it, what it copies, and how it is replayed."""
+"""The steps that `LLM` runs: what is in them, what they copy, and how they are replayed."""
 
 import jax
 import numpy as np
@@ -58,6 +58,17 @@ def test_it_is_the_diagram_and_copies_no_cache_or_weight(implementation, tmp_pat
     for _ in range(3):
         state, inputs = decode(runner.weights.arrays, state, inputs)
     assert [cache.unsafe_buffer_pointer() for cache in jax.tree.leaves(state.caches)] == addresses
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_prefill_step_is_one_custom_call_too(implementation, on_hopper, tmp_path, temperature):
+    if implementation == "cuda" and not on_hopper:
+        pytest.skip("other GPUs leave the products of many rows to XLA")
+    folder = write_checkpoint(tmp_path, "bfloat16", head_dim=64)
+    runner, _, _ = start(folder, implementation, [[1, 2, 3] * 60], temperature=temperature)
+    prefill = next(iter(runner.compiled.values()))
+    assert operator_calls(prefill)[f"infiniops_{implementation}_flash_attn_varlen_func"] > 0
+    assert custom_calls(prefill) == {f"infiniops_{implementation}_run": 1}
 
 
 def test_sampling_takes_the_place_of_argmax_and_sorts_nothing(implementation, checkpoint):

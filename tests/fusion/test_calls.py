@@ -60,11 +60,9 @@ def test_a_call_with_no_entry_cuts_the_run_and_the_log_says_why(implementation, 
 
 
 @pytest.mark.providers("cuda")
-def test_a_gemm_of_many_rows_cuts_the_run_except_on_hopper(implementation, arguments):
+def test_a_gemm_of_many_rows_cuts_the_run_except_on_hopper(on_hopper, arguments):
     x, *weights = arguments
     whole, cut = [["rms_norm", "gemm", "silu_and_mul", "gemm"]], [["rms_norm"], ["silu_and_mul"]]
-    is_built_for_hopper = any(each.startswith("90a") for each in providers.CUDA.architectures)
-    on_hopper = is_built_for_hopper and jax.devices("cuda")[0].compute_capability == "9.0"
     assert operators(mlp, jnp.tile(x[0], (64, 1)), *weights) == whole
     assert operators(mlp, jnp.tile(x[0], (65, 1)), *weights) == (whole if on_hopper else cut)
 

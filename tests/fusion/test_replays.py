@@ -36,14 +36,14 @@ def relu_and_mul(x):
 
 @pytest.mark.providers("cuda")
 @pytest.mark.parametrize(
-    ("batch", "activation"), [*((batch, ops.silu_and_mul) for batch in (1, 2, 24)), (1, relu_and_mul)]
+    ("batch", "activation"), [*((batch, ops.silu_and_mul) for batch in (1, 2, 24, 150)), (1, relu_and_mul)]
 )
 def test_replays_of_a_step_give_the_same_bits(implementation, normal, batch, activation):
     model = partial(step, activation=activation)
     shapes = [(12 * 128, HIDDEN), (HIDDEN, 8 * 128), (2 * MLP, HIDDEN), (HIDDEN, MLP)]
     weights = [[jnp.asarray(normal("float16", *shape) / 32) for shape in shapes] for _ in range(LAYERS)]
     caches = [[jnp.asarray(normal("float16", batch, 1024, 2, 128)) for _ in "kv"] for _ in range(LAYERS)]
-    fixed = jnp.arange(batch) * 29 + 170, jnp.asarray(normal("float32", 1024, 128) / 2)
+    fixed = jnp.arange(batch) * 29 % 800 + 170, jnp.asarray(normal("float32", 1024, 128) / 2)
     # Two inputs take turns, so that what a replay leaves behind is wrong for the next.
     inputs = jnp.asarray(normal("float16", 2, batch, HIDDEN))
     expected = [jax.jit(model)(weights, x, caches, *fixed)[0] for x in inputs]
