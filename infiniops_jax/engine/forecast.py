@@ -56,7 +56,7 @@ def _shapes(
             chunks.append(min(length, budget))
             budget -= chunks[-1]
         rows = len(ends) + len(chunks)
-        if ends and chunks:
+        if chunks and (ends or chunks[0] == 1):
             chunks[-1] -= limits.overhang(rows, len(ends) + sum(chunks), chunks[-1])
         shape = limits.shape(rows, len(ends) + sum(chunks), longest)
         if not (chunks or last.tokens):

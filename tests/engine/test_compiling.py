@@ -142,7 +142,7 @@ def test_python_exits_cleanly_with_compiles_pending():
         Compiler(lower, uses_threads=True).expect(range(4, 100_000))
         has_begun.wait()
     """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
+    done = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
 
 
