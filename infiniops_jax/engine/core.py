@@ -7,7 +7,7 @@ from typing import Protocol
 from infiniops_jax.engine.forecast import coming_kinds
 from infiniops_jax.engine.pool import PagePool
 from infiniops_jax.engine.request import Call
-from infiniops_jax.engine.scheduler import Scheduler, Step
+from infiniops_jax.engine.scheduler import Scheduler, Step, Totals
 from infiniops_jax.engine.shapes import Limits, StepKind
 
 # A call still counts as awaited for this many steps, so that a reader keeps its row between two reads.
@@ -43,6 +43,7 @@ class Engine:
         self._steps_taken, self._has_just_failed = 0, False
         self._grace_ends: OrderedDict[Call, int] = OrderedDict()
         self._foreseen_from: set[tuple[StepKind, int]] = set()  # Since the last call came.
+        self.totals = Totals()
         self._new_scheduler(least_pages)
 
     def add(self, call: Call) -> None:
@@ -160,4 +161,5 @@ class Engine:
             self.runner.expect([], self.scheduler.pool.size)
 
     def _new_scheduler(self, pages: int) -> None:
-        self.scheduler = Scheduler(PagePool(pages, self._most_pages), self._limits, self._prefix_caching)
+        pool = PagePool(pages, self._most_pages)
+        self.scheduler = Scheduler(pool, self._limits, self._prefix_caching, self.totals)

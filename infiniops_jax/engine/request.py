@@ -1,8 +1,14 @@
 """Requests, and the calls that they belong to."""
 
+import math
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+MAX_TOP_LOGPROBS = 20
+TopLogprobs = dict[int, float]  # By token, best first.
 
 
 class Sampling(NamedTuple):
@@ -17,6 +23,51 @@ class Sampling(NamedTuple):
 GREEDY = Sampling()
 
 
+class Extras(NamedTuple):
+    """A request's options that the plain greedy and sampled steps lack."""
+
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    min_new_tokens: int = 0
+    top_logprobs: int = 0
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+
+NO_EXTRAS = Extras()
+
+
+class Grammar(Protocol):
+    """The tokens that may come next in one answer."""
+
+    def fill_mask(self, words: np.ndarray) -> None:
+        """Set bit `t % 32` of word `t // 32` if token `t` may."""
+
+    def add(self, token: int) -> bool:
+        """Whether the answer is now complete. It raises if the grammar has failed."""
+
+
+class PromptScores:
+    """The log-probabilities of a prompt's tokens from the second on, as far as they are known."""
+
+    def __init__(self, top_count: int) -> None:
+        self.top_count = top_count
+        self.logprobs: list[float] = []
+        self.top_logprobs: list[TopLogprobs] = []
+
+    def add(self, start: int, logprobs: Sequence[float], top_logprobs: Sequence[TopLogprobs]) -> None:
+        """Those of the tokens after position `start`. A preempted request computes some again."""
+        known = len(self.logprobs) - start
+        assert known >= 0
+        self.top_logprobs += top_logprobs[known:]
+        self.logprobs += logprobs[known:]
+
+
 class Request:
     """One prompt and its new tokens. Other threads may read it while the engine appends to it."""
 
@@ -29,29 +80,62 @@ class Request:
     ) -> None:
         self.tokens = array("i", prompt)  # The prompt, then the new tokens that the host has read.
         self.logprobs = array("f")
+        self.top_logprobs: list[TopLogprobs] = []
         self.prompt_length = len(self.tokens)
         self.max_length = self.prompt_length + max_new_tokens
         self.end_tokens, self.sampling = end_tokens, sampling
+        self.extras: Extras | None = None  # With any, even `NO_EXTRAS`, the sampler picks its tokens.
+        self.grammar: Grammar | None = None  # It needs `extras`.
+        self.group = b""  # The answers to one prompt have their own. They share pages with no prefix cache.
+        self.scores: PromptScores | None = None
+        self.computes_scores = self.only_scores = False
         self.stops_at: Callable[[int], bool] | None = None  # Is shown each new token.
         self.finish_reason: str | None = None if max_new_tokens else "length"
         self.error: str | None = None
 
+    def await_scores(self, scores: PromptScores, computes_them: bool) -> None:
+        """The first of a prompt's answers computes them for all."""
+        self.scores, self.computes_scores = scores, computes_them
+        if self.finish_reason:  # It runs as if for one token, which `add` drops.
+            self.finish_reason, self.max_length, self.only_scores = None, self.max_length + 1, True
+
+    @property
+    def first_unscored(self) -> int | None:
+        """The first position of the prompt whose logits it still needs for its scores, if there is one."""
+        if self.scores and self.computes_scores and len(self.scores.logprobs) < self.prompt_length - 1:
+            return len(self.scores.logprobs)
+        return None
+
     def add(self, token: int, logprob: float) -> None:
+        if self.only_scores:
+            self.finish_reason = "length"
+            return
         try:
+            is_complete = self.grammar is not None and self.grammar.add(token)
             stops = self.stops_at is not None and self.stops_at(token)
         except Exception as error:  # It is this request's alone.
             self.fail(f"The check of new token {len(self.logprobs) + 1} raised {error!r}.")
             return
         self.tokens.append(token)
         self.logprobs.append(logprob)  # Last, so that a reader who counts these finds as many tokens.
-        if stops or token in self.end_tokens:
+        if stops or is_complete or token in self.end_tokens:
             self.finish_reason = "stop"
         elif len(self.tokens) == self.max_length:
             self.finish_reason = "length"
 
-    def fail_on_logits(self) -> None:
+    def fail_on_logprob(self, logprob: float) -> None:
+        """The sampler gives -inf if the logits are sound and the options leave no token."""
+        token = f"new token {len(self.logprobs) + 1}"
+        if logprob == -math.inf:
+            self.fail(
+                f"Every choice for {token} is ruled out by `logit_bias`, `min_new_tokens` or the grammar."
+            )
+        else:
+            self.fail_on_logits(token)
+
+    def fail_on_logits(self, place: str) -> None:
         self.fail(
-            f"The logits for new token {len(self.logprobs) + 1} were not finite, because an activation "
+            f"The logits for {place} were not finite, because an activation "
             "overflowed or the weights are damaged. If the model runs in float16, try bfloat16."
         )
 

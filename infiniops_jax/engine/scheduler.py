@@ -8,6 +8,7 @@ import math
 import operator
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from infiniops_jax.engine.pool import PagePool, page_digest, pages_for
@@ -43,11 +44,20 @@ class Step(NamedTuple):
         return self.kind.shape
 
 
+@dataclass
+class Totals:
+    """Counts that only grow. They outlive a scheduler."""
+
+    queried_tokens: int = 0  # Of the requests that have started, each time that they did.
+    cached_tokens: int = 0  # Those of them whose pages were there.
+    preemptions: int = 0
+
+
 class Scheduler:
     """A continuous-batching scheduler. Each step decodes all running requests, and fills up with prompts."""
 
-    def __init__(self, pool: PagePool, limits: Limits, prefix_caching: bool) -> None:
-        self.pool, self._limits, self._prefix_caching = pool, limits, prefix_caching
+    def __init__(self, pool: PagePool, limits: Limits, prefix_caching: bool, totals: Totals) -> None:
+        self.pool, self._limits, self._prefix_caching, self._totals = pool, limits, prefix_caching, totals
         self._page_size = limits.page_size
         self.waiting = WaitingQueue()
         self.running: list[Progress] = []  # Oldest first. Only the last can be within its prompt.
@@ -107,7 +117,7 @@ class Scheduler:
             if is_finite:
                 request.add(token, logprob)
             else:
-                request.fail_on_logits()
+                request.fail_on_logprob(logprob)
             if request.error:
                 self.pool.forget(progress.digests[progress.borrowed :])
             elif progress.shares_pages and (end + 1) % page_size == 0 and progress.pages:
@@ -192,6 +202,7 @@ class Scheduler:
 
     def _preempt(self, progress: Progress) -> None:
         """It is recomputed later from its tokens so far."""
+        self._totals.preemptions += 1
         self._release(progress)
         self.waiting.prepend(progress)
 
@@ -228,6 +239,8 @@ class Scheduler:
         self.pool.hold(shared)
         progress.pages.extend(shared)
         progress.borrowed, progress.stored = len(shared), len(shared) * self._page_size
+        self._totals.queried_tokens += progress.length
+        self._totals.cached_tokens += progress.stored
         self._extend(progress, progress.length)
         self._publish(progress, first=len(shared))
         return True

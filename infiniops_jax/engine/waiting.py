@@ -64,6 +64,10 @@ class WaitingQueue:
                 return first
         return None
 
+    def count_all(self) -> int:
+        """Any thread may ask: `list` copies the calls in one step of C code."""
+        return sum(map(len, list(self._of_call.values())))
+
     def count(self, call: Call) -> int:
         return len(self._of_call[call])
 

@@ -5,7 +5,7 @@ from infiniops_jax.engine.protocol import KVLayer
 from infiniops_jax.llama.handles import CompletedRequests, RequestHandle
 from infiniops_jax.llama.llm import LLM
 from infiniops_jax.llama.prompts import Chat
-from infiniops_jax.llama.results import GenerationError, PromptError, Result, Update
+from infiniops_jax.llama.results import GenerationError, PromptError, Result, Stats, Update
 from infiniops_jax.llama.sampling_params import SamplingParams
 
 __all__ = [
@@ -19,5 +19,6 @@ __all__ = [
     "RequestHandle",
     "Result",
     "SamplingParams",
+    "Stats",
     "Update",
 ]

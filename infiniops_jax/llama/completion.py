@@ -1,34 +1,35 @@
 """Joins a request to its text."""
 
-from collections.abc import Sequence
+from typing import Any
 
 from infiniops_jax.engine.request import Request
 from infiniops_jax.llama.results import Result
+from infiniops_jax.llama.sampling_params import SamplingParams
 from infiniops_jax.text.detokenizer import Detokenizer
 from infiniops_jax.text.stream import TextStream
 from infiniops_jax.text.tokenizer import Tokenizer
 
 
 class Completion:
-    """One prompt's request, and what turns its tokens into text."""
+    """One answer's request, and what turns its tokens into text."""
 
     def __init__(
         self,
         request: Request,
         tokenizer: Tokenizer | None,
         begins_answer: bool,
-        stops: Sequence[str],
+        params: SamplingParams,
         end_tokens: frozenset[int],
     ) -> None:
-        """`end_tokens` are the model's, even if the request goes on past them.
+        """`end_tokens` include the model's, even if the request goes on past them.
 
         With `begins_answer`, the new tokens are a text of their own. Otherwise they continue the prompt's.
         """
-        self.request, self._stops, self._end_tokens = request, stops, end_tokens
+        self.request, self.params, self._end_tokens = request, params, end_tokens
         self._vocabulary = tokenizer._vocabulary if tokenizer else None
         self._begins_answer = begins_answer
         # The engine's thread looks for stop strings, so that one takes effect at the same step each time.
-        self._until_stop = self.new_text_stream() if stops else None
+        self._until_stop = self.new_text_stream() if params.stop else None
         if self._until_stop:
             request.stops_at = self._until_stop.add
 
@@ -37,7 +38,8 @@ class Completion:
         if self._vocabulary is None:
             return None
         ends = {token: self._vocabulary.spelling(token) for token in self._end_tokens}
-        return TextStream(self._detokenizer(), self._stops, self._vocabulary.special | ends)
+        textless = self._vocabulary.special | ends
+        return TextStream(self._detokenizer(), self.params.stop, textless, self.params.min_new_tokens)
 
     def result(self) -> Result:
         request = self.request
@@ -47,7 +49,19 @@ class Completion:
             text: str | None = self._until_stop.text
         else:
             text = self._detokenizer().decode(tokens) if self._vocabulary else None
-        return Result(tokens, text, request.logprobs.tolist(), request.finish_reason, request.error)
+        logprobs, top = request.logprobs.tolist(), self.top_logprobs(0, len(tokens))
+        return Result(
+            tokens, text, logprobs, request.finish_reason, request.error, top, *self.prompt_scores()
+        )
+
+    def top_logprobs(self, start: int, end: int) -> list[dict[int, float]] | None:
+        return self.request.top_logprobs[start:end] if self.params.top_logprobs else None
+
+    def prompt_scores(self) -> tuple[Any, Any]:
+        """A result's `prompt_logprobs` and `prompt_top_logprobs`."""
+        if not (scores := self.request.scores):
+            return None, None
+        return [None, *scores.logprobs], [None, *scores.top_logprobs] if scores.top_count else None
 
     def _detokenizer(self) -> Detokenizer:
         assert self._vocabulary is not None

@@ -33,10 +33,12 @@ class EngineOptions:
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
     prefix_caching: bool = True
+    logprobs_mode: str = "raw_logprobs"
     implementation: str | None = None
 
     def __post_init__(self) -> None:
         require_choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", *_fp8.FORMATS, "float16", "bfloat16"))
+        require_choice("logprobs_mode", self.logprobs_mode, ("raw_logprobs", "processed_logprobs"))
         require_count("tensor_parallel_size", self.tensor_parallel_size, least=1)
         least = {"max_model_len": 2, "kv_cache_tokens": 2, "max_num_seqs": 1, "max_num_batched_tokens": 1}
         for name, count in least.items():
@@ -52,6 +54,10 @@ class EngineOptions:
                 f"With flash_attn, `kv_cache_dtype` must be 'auto', got {self.kv_cache_dtype!r}."
             )
         check_implementation(self.implementation)
+
+    @property
+    def processed_logprobs(self) -> bool:
+        return self.logprobs_mode == "processed_logprobs"
 
     def context_within(self, context_length: int) -> int:
         """The most tokens of a request, for a model that has this context."""

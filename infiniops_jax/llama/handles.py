@@ -1,7 +1,9 @@
 """How callers read what the engine makes: a request at a time, as a stream, or as requests end."""
 
+from collections import deque
 from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import starmap
 from typing import Any, Self
 
 from infiniops_jax.engine.thread import Ticket
@@ -13,66 +15,106 @@ class RequestHandle:
     """A request that `LLM.submit` has started. Dropping the handle aborts it.
 
     Iterating over it, with `for` or `async for`, gives its updates from the first on: one for each token,
-    and a last one with the `finish_reason`. `await handle` gives the result.
+    and a last one with the `finish_reason`. With `n` answers, their updates take turns. `await handle`
+    gives `result()`.
     """
 
-    def __init__(self, ticket: Ticket, completion: Completion) -> None:
-        self._ticket, self._completion, call = ticket, completion, ticket.call
+    def __init__(self, ticket: Ticket, completions: Sequence[Completion]) -> None:
+        self._ticket, self._completions, call = ticket, completions, ticket.call
         # The engine's thread holds this during a wait, so it must not keep the ticket from being dropped.
         self._has_ended = lambda: call.has_ended
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        """The prompt as the model gets it."""
+        request = self._completions[0].request
+        return request.tokens[: request.prompt_length].tolist()
 
     def done(self) -> bool:
         """Whether `result` would return or raise at once."""
         return self._has_ended() or self._ticket.call.error is not None
 
     def result(self) -> Result:
-        """Wait for the request's end. One that failed or was aborted has a result too."""
+        """Wait for the request's end, and give its first answer. One that failed or was aborted has one too."""
         self._ticket.wait(self._has_ended)
-        return self._completion.result()
+        return self._completions[0].result()
+
+    def results(self) -> list[Result]:
+        """The same for all `n` answers."""
+        self._ticket.wait(self._has_ended)
+        return [completion.result() for completion in self._completions]
 
     def abort(self) -> None:
         """End the request with `finish_reason="abort"`, unless it has ended. It keeps its tokens so far."""
         self._ticket.close()
 
     def __iter__(self) -> Iterator[Update]:
-        reader = _UpdateReader(self._ticket, self._completion)
-        while not reader.is_exhausted:
-            self._ticket.wait(reader.has_next)
-            yield reader.next()
+        readers = _Readers(self._completions)
+        while readers.unfinished:
+            self._ticket.wait(readers.has_next)
+            yield readers.next()
 
     async def __aiter__(self) -> AsyncIterator[Update]:
-        reader = _UpdateReader(self._ticket, self._completion)
-        while not reader.is_exhausted:
-            await self._ticket.wait_async(reader.has_next)
-            yield reader.next()
+        readers = _Readers(self._completions)
+        while readers.unfinished:
+            await self._ticket.wait_async(readers.has_next)
+            yield readers.next()
 
     def __await__(self) -> Generator[Any, None, Result]:
         yield from self._ticket.wait_async(self._has_ended).__await__()
-        return self._completion.result()
+        return self._completions[0].result()
 
 
 class _UpdateReader:
-    """One reader's place in a request's tokens."""
+    """One reader's place in an answer's tokens."""
 
-    def __init__(self, ticket: Ticket, completion: Completion) -> None:
-        self._call, self._request, self._text = ticket.call, completion.request, completion.new_text_stream()
-        self._tokens_read, self.is_exhausted = 0, False
+    def __init__(self, sample: int, completion: Completion) -> None:
+        self._sample, self._completion, self._request = sample, completion, completion.request
+        self._text, self._tokens_read = completion.new_text_stream(), 0
 
     def has_next(self) -> bool:
-        return self._call.has_ended or self._tokens_read < len(self._request.logprobs)
+        return bool(self._request.finish_reason) or self._tokens_read < len(self._request.logprobs)
 
     def next(self) -> Update:
         request, text, index = self._request, self._text, self._tokens_read
-        if index == len(request.logprobs):
-            self.is_exhausted = True
+        logprobs, tokens = request.logprobs[index : index + 1].tolist(), []
+        if logprobs:
+            self._tokens_read += 1
+            tokens.append(request.tokens[request.prompt_length + index])
             if text:
-                text.finish()
-            return Update([], text.read() if text else None, [], request.finish_reason, request.error)
-        self._tokens_read += 1
-        token = request.tokens[request.prompt_length + index]
-        if text:
-            text.add(token)
-        return Update([token], text.read() if text else None, [request.logprobs[index]])
+                text.add(tokens[0])
+        elif text:
+            text.finish()
+        return Update(
+            tokens,
+            text.read() if text else None,
+            logprobs,
+            *((None, None) if tokens else (request.finish_reason, request.error)),
+            self._completion.top_logprobs(index, self._tokens_read),
+            *((None, None) if index else self._completion.prompt_scores()),
+            self._sample,
+        )
+
+
+class _Readers:
+    """One reader's places in all of a prompt's answers.
+
+    Their updates come in a fixed order, by token and then by answer, so that timing plays no part in it.
+    """
+
+    def __init__(self, completions: Sequence[Completion]) -> None:
+        self.unfinished = deque(starmap(_UpdateReader, enumerate(completions)))
+
+    def has_next(self) -> bool:
+        return self.unfinished[0].has_next()
+
+    def next(self) -> Update:
+        update = self.unfinished[0].next()
+        if update.finish_reason:
+            self.unfinished.popleft()
+        else:
+            self.unfinished.rotate(-1)
+        return update
 
 
 def stream_text(ticket: Ticket, completion: Completion) -> Generator[str, None, None]:
@@ -80,7 +122,7 @@ def stream_text(ticket: Ticket, completion: Completion) -> Generator[str, None, 
     try:
         ticket.open()
         # In Python 3.13, Ctrl-C at the end of a `for` that ends in an `if` would skip the `finally`.
-        yield from (update.text for update in RequestHandle(ticket, completion) if update.text)
+        yield from (update.text for update in RequestHandle(ticket, [completion]) if update.text)
     finally:
         ticket.close()
     if completion.request.error:

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 from infiniops_jax.engine.devices import pick_devices
 from infiniops_jax.engine.protocol import Model, check_members
-from infiniops_jax.engine.request import Request, Sampling
 from infiniops_jax.engine.shapes import StepKind
 from infiniops_jax.engine.thread import EngineThread, Ticket
 from infiniops_jax.engine.weights import device_of
@@ -18,17 +17,10 @@ from infiniops_jax.llama.completion import Completion
 from infiniops_jax.llama.engine_options import EngineOptions, build_engine
 from infiniops_jax.llama.handles import CompletedRequests, RequestHandle, all_results, stream_text
 from infiniops_jax.llama.loading import LoadedModel, load_checkpoint, load_tokenizer, save_checkpoint
-from infiniops_jax.llama.prompts import (
-    Chat,
-    as_list,
-    begins_answer,
-    is_conversation,
-    template_variables,
-    token_ids,
-    with_variables,
-)
-from infiniops_jax.llama.results import PromptError, Result
-from infiniops_jax.llama.sampling_params import SamplingParams, params_of_each
+from infiniops_jax.llama.prompts import Chat, as_list, is_conversation, template_variables
+from infiniops_jax.llama.requests import RequestMaker
+from infiniops_jax.llama.results import Result, Stats
+from infiniops_jax.llama.sampling_params import SamplingParams
 from infiniops_jax.text.tokenizer import Conversation, Tokenizer
 
 Prompt = str | Sequence[int] | Mapping[str, Any] | Conversation | Chat
@@ -40,6 +32,7 @@ class LLM:
 
     Args:
         model: A name on the Hugging Face hub, or a folder.
+        tokenizer: A name on the hub, a folder, or another `LLM`'s `tokenizer`, in place of the model's own.
         revision: A branch, tag or commit of a model on the hub.
         dtype: `"float32"` (or `"float"`), `"float16"` (or `"half"`) or `"bfloat16"`. `"auto"` is the
             config's, else the tensors'.
@@ -55,6 +48,8 @@ class LLM:
         max_num_batched_tokens: The most tokens in a step, and no fewer than `max_num_seqs`. By default
             8,192 on a GPU, or fewer where memory is short, and 256 on a CPU.
         prefix_caching: Prompts share the full pages of a common prefix, within a call and between calls.
+        logprobs_mode: `"raw_logprobs"` are the model's own. `"processed_logprobs"` are those of the
+            distribution that a token was drawn from, after the penalties, the temperature and the filters.
         implementation: The provider for the operators that it has. The rest, or with `None` all, get
             the best one for the device.
 
@@ -72,6 +67,7 @@ class LLM:
         self,
         model: str | os.PathLike[str],
         *,
+        tokenizer: str | os.PathLike[str] | Tokenizer | None = None,
         revision: str | None = None,
         dtype: Any = "auto",
         load_format: str = "auto",
@@ -82,6 +78,7 @@ class LLM:
         max_num_seqs: int | None = None,
         max_num_batched_tokens: int | None = None,
         prefix_caching: bool = True,
+        logprobs_mode: str = "raw_logprobs",
         implementation: str | None = None,
     ) -> None:
         options = EngineOptions(
@@ -92,9 +89,11 @@ class LLM:
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
             prefix_caching=prefix_caching,
+            logprobs_mode=logprobs_mode,
             implementation=implementation,
         )
-        self._start(load_checkpoint(model, revision, dtype, load_format, options), options)
+        loaded = load_checkpoint(model, revision, dtype, load_format, load_tokenizer(tokenizer), options)
+        self._start(loaded, options)
 
     @classmethod
     def from_model(
@@ -118,12 +117,7 @@ class LLM:
         options = EngineOptions(**engine_options)
         check_members(model)
         end_tokens = _checked_end_tokens(eos_token_ids, model.vocab_size)
-        if isinstance(tokenizer, str | os.PathLike):
-            tokenizer = load_tokenizer(tokenizer)
-        elif not isinstance(tokenizer, Tokenizer | None):
-            raise TypeError(
-                f"`tokenizer` must be a name on the hub or a folder, got {type(tokenizer).__name__}."
-            )
+        tokenizer = load_tokenizer(tokenizer)
         devices = pick_devices(options.implementation, options.tensor_parallel_size, device_of(weights))
         self = cls.__new__(cls)
         self._start(LoadedModel(model, weights, devices, tokenizer, end_tokens), options)
@@ -137,6 +131,16 @@ class LLM:
             self.model, loaded.weights, self._devices, options
         )
         self.max_num_seqs, self.max_num_batched_tokens = self._limits.max_rows, self._limits.max_tokens
+        self._requests = RequestMaker(
+            tokenizer=self.tokenizer,
+            vocab_size=self.model.vocab_size,
+            end_tokens=self._end_tokens,
+            defaults={},
+            processed_logprobs=options.processed_logprobs,
+            max_model_len=self.max_model_len,
+            kv_cache_tokens=self.kv_cache_tokens,
+            devices=self._devices,
+        )
         self._thread = EngineThread(self._engine, in_lockstep=self._devices.is_multi_process)
 
     def warm_up(self, sequence_length: int | None = None) -> None:
@@ -174,11 +178,10 @@ class LLM:
                 own special tokens and no chat template. Ids are untouched. A prompt may also be
                 `{"prompt": text}` or `{"prompt_token_ids": ids}`, as in vLLM.
             sampling_params: One `SamplingParams`, or a list with one for each prompt.
-            **options: In its place, any fields of `SamplingParams`: `max_new_tokens`, `temperature`,
-                `top_k`, `top_p`, `seed`, `stop` and `ignore_eos`.
+            **options: In its place, any fields of `SamplingParams`, such as `max_new_tokens`.
 
         Returns:
-            One result a prompt, in order.
+            One result a prompt, in order. With `n`, each prompt has that many, side by side.
 
         Raises:
             GenerationError: A request failed. The others have run to their ends.
@@ -226,6 +229,7 @@ class LLM:
         """Yield `(index, result)` as each request ends. It takes prompts and conversations, in any mix.
 
         Every prompt is checked before this returns. A request that fails gives a result like any other.
+        `index` is the result's place in the list that `generate` would give.
         """
         variables = template_variables(tools, continue_final_message, chat_template_kwargs)
         each = [prompts] if is_conversation(prompts) else as_list(prompts)
@@ -243,10 +247,10 @@ class LLM:
     ) -> RequestHandle:
         """Start one prompt or conversation, with the options of `chat`, and return at once."""
         variables = template_variables(tools, continue_final_message, chat_template_kwargs)
-        ticket, (completion,) = self._prepare([prompt], variables, sampling_params, options)
+        ticket, completions = self._prepare([prompt], variables, sampling_params, options)
         try:
             ticket.open(until_closed=False)
-            return RequestHandle(ticket, completion)
+            return RequestHandle(ticket, completions)
         except BaseException:
             ticket.close()
             raise
@@ -268,8 +272,25 @@ class LLM:
         if self.tokenizer is None:
             raise ValueError("`stream` yields text, and the model has no tokenizer.json.")
         variables = template_variables(tools, continue_final_message, chat_template_kwargs)
-        ticket, (completion,) = self._prepare([prompt], variables, sampling_params, options)
-        return stream_text(ticket, completion)
+        ticket, completions = self._prepare([prompt], variables, sampling_params, options)
+        if len(completions) > 1:
+            raise ValueError(f"`stream` yields one answer, got n={len(completions)}. Use `submit` for more.")
+        return stream_text(ticket, completions[0])
+
+    def stats(self) -> Stats:
+        """Counts for metrics. It never waits for the engine, so they may be a step apart from each other."""
+        scheduler, totals = self._engine.scheduler, self._engine.totals
+        waiting = scheduler.waiting.count_all()
+        unfinished = sum(len(call.requests) - len(call.ended) for call in list(self._engine.calls))
+        return Stats(
+            running_requests=max(unfinished - waiting, 0),
+            waiting_requests=waiting,
+            kv_cache_pages_in_use=scheduler.pool.limit - scheduler.pool.available,
+            kv_cache_pages=scheduler.pool.limit,
+            prefix_cache_queries=totals.queried_tokens,
+            prefix_cache_hits=totals.cached_tokens,
+            preemptions=totals.preemptions,
+        )
 
     @property
     def weights(self) -> Any:
@@ -332,32 +353,8 @@ class LLM:
         params: Any,
         keywords: Mapping[str, Any],
     ) -> tuple[Ticket, list[Completion]]:
-        """Checks every prompt, so that a bad one stops a job before it begins.
-
-        `variables` are for the chat template. With `None`, a list of messages is no prompt.
-        """
-        each = params_of_each(len(prompts), params, keywords, self._devices)
-        if self.tokenizer is None and any(own.stop for own, _ in each):
-            raise ValueError("`stop` needs text, and the model has no tokenizer.json.")
-        completions = []
-        for index, (prompt, (own, sampling)) in enumerate(zip(prompts, each, strict=True)):
-            try:
-                prompt = prompt if variables is None else with_variables(prompt, variables)
-                completions.append(self._completion(prompt, own, sampling))
-            except ValueError as error:
-                raise PromptError(index, str(error)) from None
+        completions = self._requests.completions(prompts, variables, params, keywords)
         return Ticket(self._thread, [completion.request for completion in completions]), completions
-
-    def _completion(self, prompt: Any, params: SamplingParams, sampling: Sampling) -> Completion:
-        limit, place = min((self.max_model_len, "model's context"), (self.kv_cache_tokens, "KV cache"))
-        tokens = token_ids(prompt, self.tokenizer, self.model.vocab_size, limit)
-        if (room := limit - len(tokens)) < 1:
-            raise ValueError(f"its {len(tokens)} tokens leave no room for another in the {place} of {limit}")
-        new_tokens = room if params.max_new_tokens is None else min(int(params.max_new_tokens), room)
-        request = Request(
-            tokens, new_tokens, frozenset() if params.ignore_eos else self._end_tokens, sampling
-        )
-        return Completion(request, self.tokenizer, begins_answer(prompt), params.stop, self._end_tokens)
 
 
 def _checked_end_tokens(given: Any, vocab_size: int) -> frozenset[int]:

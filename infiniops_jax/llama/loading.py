@@ -35,7 +35,12 @@ class LoadedModel(NamedTuple):
 
 
 def load_checkpoint(
-    name: str | os.PathLike[str], revision: str | None, dtype: Any, load_format: str, options: EngineOptions
+    name: str | os.PathLike[str],
+    revision: str | None,
+    dtype: Any,
+    load_format: str,
+    tokenizer: Tokenizer | None,
+    options: EngineOptions,
 ) -> LoadedModel:
     dtype = dtype if isinstance(dtype, str) else np.dtype(dtype).name
     require_choice("dtype", dtype, list(DTYPE_NAMES))
@@ -45,7 +50,8 @@ def load_checkpoint(
     options.context_within(model.context_length)
     check_size(model.config, options.tensor_parallel_size)
     devices = pick_devices(options.implementation, options.tensor_parallel_size)
-    tokenizer = Tokenizer(path, files) if (path := files.find("tokenizer.json")) else None
+    if tokenizer is None and (path := files.find("tokenizer.json")):
+        tokenizer = Tokenizer(path, files)
     tensors = RandomTensors() if load_format == "dummy" else Safetensors(files)
     with jax.set_mesh(None):  # A trainer's mesh may be in force, with other devices.
         weights = load_weights(model, tensors, DTYPE_NAMES[dtype], devices)
@@ -73,6 +79,10 @@ def save_checkpoint(folder: str | os.PathLike[str], loaded: LoadedModel) -> None
         save_model(path, loaded.model, loaded.weights, loaded.end_tokens, tokenizer_files)
 
 
-def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
-    files = ModelFiles(name)
+def load_tokenizer(given: str | os.PathLike[str] | Tokenizer | None) -> Tokenizer | None:
+    if isinstance(given, Tokenizer | None):
+        return given
+    if not isinstance(given, str | os.PathLike):
+        raise TypeError(f"`tokenizer` must be a name on the hub or a folder, got {type(given).__name__}.")
+    files = ModelFiles(given)
     return Tokenizer(files.require("tokenizer.json"), files)

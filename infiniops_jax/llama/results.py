@@ -5,24 +5,44 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Result:
-    """The answer to one prompt."""
+    """One answer to one prompt. The last three fields are `None` unless the request asks for them."""
 
     token_ids: list[int]  # The new tokens, the stop token included.
     text: str | None  # Without special tokens and end tokens. None without a tokenizer.
-    logprobs: list[float]  # Of each new token, under the raw logits.
+    logprobs: list[float]  # Of each new token, as `logprobs_mode` says.
     finish_reason: str  # "stop", "length", "error" or "abort".
     error: str | None = None  # Why the request failed.
+    top_logprobs: list[dict[int, float]] | None = None  # At each new token: by id, best first.
+    prompt_logprobs: list[float | None] | None = None  # Of each token of the prompt. The first is None.
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
 
 
 @dataclass(frozen=True)
 class Update:
-    """A request's progress since the update before. Joined together, its updates are its result."""
+    """An answer's progress since its update before. Joined together, its updates are its result."""
 
     token_ids: list[int]
     text: str | None  # Never half a character or a part of a stop string, so it may be empty.
     logprobs: list[float]
-    finish_reason: str | None = None  # Only the last update has one.
+    finish_reason: str | None = None  # Only an answer's last update has one.
     error: str | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+    prompt_logprobs: list[float | None] | None = None  # Only an answer's first update has these two.
+    prompt_top_logprobs: list[dict[int, float] | None] | None = None
+    sample: int = 0  # Which of the `n` answers it belongs to.
+
+
+@dataclass(frozen=True)
+class Stats:
+    """How busy an `LLM` is. Each of `n` answers is a request. The last three count from its start."""
+
+    running_requests: int
+    waiting_requests: int
+    kv_cache_pages_in_use: int  # Pages that only the prefix cache keeps do not count.
+    kv_cache_pages: int  # Of the pool at its largest.
+    prefix_cache_queries: int  # The tokens of the requests that have started.
+    prefix_cache_hits: int  # Those of them that did not have to be computed.
+    preemptions: int
 
 
 class PromptError(ValueError):

@@ -44,9 +44,12 @@ class Vocabulary:
 
     def spelling(self, token: int) -> str:
         """How a stop string names a token."""
+        return self.own_bytes(token).decode(errors="replace")
+
+    def own_bytes(self, token: int) -> bytes:
         if token in self.special:
-            return self.special[token]
-        return self._decode(token, [_ANY_TOKEN]).decode(errors="replace") if token in self else ""
+            return self.special[token].encode()
+        return self._decode(token, [_ANY_TOKEN]) if token in self else b""
 
     def bytes_of(self, token: int, previous: int | None) -> bytes:
         """What `token` adds after `previous`. SentencePiece drops a space if there is no token before."""

@@ -11,9 +11,14 @@ _FIRST_MARK = 0xD800  # Decoded text has no surrogates, so they can stand for to
 class TextStream:
     """A request's text so far. It only grows, and holds no half character or possible stop string."""
 
-    def __init__(self, detokenizer: Detokenizer, stops: Sequence[str], textless: Mapping[int, str]) -> None:
-        """`textless` spells the tokens that have no text, so that a stop string can name them."""
-        self.stopped = False
+    def __init__(
+        self, detokenizer: Detokenizer, stops: Sequence[str], textless: Mapping[int, str], min_tokens: int = 0
+    ) -> None:
+        """`textless` spells the tokens that have no text, so that a stop string can name them.
+
+        A stop string that ends within the first `min_tokens` does not count.
+        """
+        self.stopped, self._tokens_before_stops = False, min_tokens
         self._detokenizer = detokenizer
         self._text, self._characters_read = io.StringIO(), 0
         self._held = ""
@@ -43,9 +48,11 @@ class TextStream:
     def add(self, token: int) -> bool:
         """Returns whether a stop string has appeared. The text ends before it."""
         piece = self._detokenizer.decode((token,))
-        found, held = self._in_text.add(piece)
+        self._tokens_before_stops -= 1
+        may_stop = self._tokens_before_stops < 0
+        found, held = self._in_text.add(piece, may_stop)
         if self._marks:
-            found_marked, held_marked = self._in_marked_text.add(self._marks.get(token, piece))
+            found_marked, held_marked = self._in_marked_text.add(self._marks.get(token, piece), may_stop)
             # A stop that was found wins over one that has only begun. Otherwise the earlier one does.
             held_marked = held_marked.translate(self._remove_marks)
             if (found_marked, len(held_marked)) > (found, len(held)):
@@ -72,13 +79,18 @@ class _StopSearch:
         self._stops, self._held = stops, ""
         self._first_characters = {stop[0] for stop in stops}
 
-    def add(self, piece: str) -> tuple[bool, str]:
+    def add(self, piece: str, may_stop: bool) -> tuple[bool, str]:
         """Whether a stop has appeared, and the text from where it, or what may become one, begins."""
         text = self._held + piece
         if self._first_characters.isdisjoint(text):
             return False, ""
-        if starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
+        if may_stop and (starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]):
             return True, text[min(starts) :]
         ends = (text[start:] for start in range(len(text)))
-        self._held = next((end for end in ends if any(stop.startswith(end) for stop in self._stops)), "")
+        self._held = next(filter(self._may_become_a_stop, ends), "")
         return False, self._held
+
+    def _may_become_a_stop(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self._stops) and not any(
+            stop in text for stop in self._stops
+        )

@@ -1,5 +1,6 @@
 """Text to tokens and back."""
 
+import numbers
 import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -69,6 +70,19 @@ class Tokenizer:
         if not (is_integers and ((tokens >= 0) & (tokens < 2**32)).all()):
             raise ValueError(f"`ids` must be a list of token ids, got {reprlib.repr(ids)}.")
         return Detokenizer(self._vocabulary, self.end_tokens).decode(tokens.tolist())
+
+    def token_bytes(self, token: int) -> bytes:
+        """What one token adds in the middle of a text. They may be a part of a character.
+
+        A special token gives its spelling, and an id that the tokenizer lacks gives nothing.
+        """
+        if not (isinstance(token, numbers.Integral) and 0 <= token < 2**32):
+            raise ValueError(f"`token` must be a token id, got {reprlib.repr(token)}.")
+        return self._vocabulary.own_bytes(int(token))
+
+    def token_text(self, token: int) -> str:
+        """`token_bytes` as text, with U+FFFD for a part of a character."""
+        return self.token_bytes(token).decode(errors="replace")
 
     def apply_chat_template(self, messages: Conversation, **variables: Any) -> list[int]:
         """The ids that `chat` runs for one conversation.
