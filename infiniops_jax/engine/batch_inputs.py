@@ -48,7 +48,7 @@ class PrefillInputs(NamedTuple):
 
 
 BatchInputs = DecodeInputs | PrefillInputs
-_Inputs = TypeVar("_Inputs", bound=BatchInputs)
+_Inputs = TypeVar("_Inputs", bound=tuple)
 
 
 def lay_out(step: Step) -> BatchInputs:
@@ -62,9 +62,10 @@ def lay_out(step: Step) -> BatchInputs:
             tokens += known[start:end]
         else:
             tokens.append(~before)
+    sampling = sampling_inputs(step) if step.kind.samples else None
     if not padded_tokens:
         lengths = _padded(step.starts, padded_rows, -1)
-        return DecodeInputs(_padded(tokens, padded_rows), lengths, table, _sampling(step))
+        return DecodeInputs(_padded(tokens, padded_rows), lengths, table, sampling)
     query_bounds = [*accumulate(map(operator.sub, step.ends, step.starts), initial=0)]
     key_bounds = [*accumulate(step.ends, initial=0)]
     return PrefillInputs(
@@ -72,7 +73,7 @@ def lay_out(step: Step) -> BatchInputs:
         query_bounds=_padded(query_bounds, padded_rows + 1, query_bounds[-1]),
         key_bounds=_padded(key_bounds, padded_rows + 1, key_bounds[-1]),
         block_table=table,
-        sampling=_sampling(step),
+        sampling=sampling,
     )
 
 
@@ -91,7 +92,7 @@ def input_types(kind: StepKind, sharding: Sharding | None = None) -> BatchInputs
     return DecodeInputs(of(rows), of(rows), of(rows, table_width), sampling)
 
 
-def pack(inputs: BatchInputs) -> np.ndarray:
+def pack(inputs: tuple[Any, ...]) -> np.ndarray:
     """One transfer in place of several, each of which costs the host 0.1 ms."""
     return np.concatenate([part.view(np.int32).ravel() for part in jax.tree.leaves(inputs)])
 
@@ -107,9 +108,7 @@ def _padded(values: Sequence[int], size: int, filler: int = 0) -> np.ndarray:
     return np.frombuffer(array("i", values) + array("i", [filler]) * (size - len(values)), np.int32)
 
 
-def _sampling(step: Step) -> SamplingInputs | None:
-    if not step.kind.samples:
-        return None
+def sampling_inputs(step: Step) -> SamplingInputs:
     rows = [row.request.sampling for row in step.rows]
     seeds, temperature, top_k, top_p = zip(*rows, *[GREEDY] * (step.shape.rows - len(rows)), strict=True)
     return SamplingInputs(

@@ -6,9 +6,11 @@ from typing import Protocol
 
 from infiniops_jax.engine.forecast import coming_kinds
 from infiniops_jax.engine.pool import PagePool
-from infiniops_jax.engine.request import Call
+from infiniops_jax.engine.request import Call, Request, TopLogprobs
 from infiniops_jax.engine.scheduler import Scheduler, Step, Totals
+from infiniops_jax.engine.scorer import ScoredChunk
 from infiniops_jax.engine.shapes import Limits, StepKind
+from infiniops_jax.engine.waiting import Progress
 
 # A call still counts as awaited for this many steps, so that a reader keeps its row between two reads.
 _GRACE_STEPS = 16
@@ -24,6 +26,7 @@ class StepRunner(Protocol):
     def launch(self, step: Step, pool_pages: int) -> None: ...
     def resize_cache(self, pages: int) -> None: ...
     def read(self) -> tuple[list[int], list[float]]: ...
+    def read_details(self, step: Step) -> tuple[list[ScoredChunk], list[tuple[Request, TopLogprobs]]]: ...
     def free_cache(self) -> None: ...
 
 
@@ -124,13 +127,17 @@ class Engine:
             self._grace_ends.popitem(last=False)[0].is_awaited = False
 
     def _may_launch(self) -> bool:
+        if self._in_flight and self._in_flight[-1].is_constrained:  # The next masks depend on its tokens.
+            return False
         if self._limits.awaits_prompts and any(step.shape.tokens for step in self._in_flight):
             return False
         return len(self._in_flight) < self._limits.steps_in_flight
 
     def _record(self, step: Step) -> list[Call]:
         updated: dict[Call, None] = {}
-        for progress in self.scheduler.record(step, *self.runner.read()):
+        results = self.runner.read()
+        failed = self._record_details(step) if step.kind.gives_logits else []
+        for progress in failed + self.scheduler.record(step, *results):
             updated[call := progress.call] = None
             if progress.request.finish_reason:
                 call.ended.append(progress.request)
@@ -138,6 +145,15 @@ class Engine:
                     self._forget(call)
         self._has_just_failed = False
         return list(updated)
+
+    def _record_details(self, step: Step) -> list[Progress]:
+        """They go before the step's tokens, by which readers count. Gives the rows that have failed."""
+        chunks, best = self.runner.read_details(step)
+        for request, top_logprobs in best:
+            if not request.finish_reason:
+                # This replaces any entry whose token was not kept.
+                request.top_logprobs[len(request.logprobs) :] = [top_logprobs]
+        return [chunk.row for chunk in chunks if not self.scheduler.record_scores(*chunk)]
 
     def _fail(self, step: Step | None, error: BaseException) -> list[Call]:
         """Give a step's error to its newest call, which brought what was new in it, and recompute the rest.
@@ -161,5 +177,5 @@ class Engine:
             self.runner.expect([], self.scheduler.pool.size)
 
     def _new_scheduler(self, pages: int) -> None:
-        pool = PagePool(pages, self._most_pages)
+        pool = PagePool(pages, self._most_pages, keeps_pages=self._prefix_caching)
         self.scheduler = Scheduler(pool, self._limits, self._prefix_caching, self.totals)

@@ -34,7 +34,12 @@ def coming_kinds(step: Step, scheduler: Scheduler, limits: Limits, more_may_come
         near = limits.row_sizes[max(index - 2 * may_shrink, 0) : index + 1 + more_may_come]
         place = shapes.index(decode) + 1 if decode in shapes else 0
         shapes[place:place] = [decode._replace(rows=rows) for rows in reversed(near)]
-    return [StepKind(shape, samples) for shape in dict.fromkeys(shapes)]
+    has_extras = any(request.extras for request in requests)
+    scores = any(request.first_unscored is not None for request in requests)
+    return [
+        StepKind(shape, False, True) if has_extras or (scores and shape.tokens) else StepKind(shape, samples)
+        for shape in dict.fromkeys(shapes)
+    ]
 
 
 def _shapes(

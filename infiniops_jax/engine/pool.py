@@ -18,9 +18,11 @@ class PagePool:
     """The KV cache's page allocator, and its prefix cache.
 
     Pages `0` to `size - 1` exist on the device. Once all are held, it grows `growth` times, up to `limit`.
+    Without `keeps_pages`, a published page that nobody holds lasts only until `drop_released`.
     """
 
-    def __init__(self, size: int, limit: int) -> None:
+    def __init__(self, size: int, limit: int, keeps_pages: bool = True) -> None:
+        self._keeps_pages = keeps_pages
         self.size, self.limit, self.growth = 0, limit, 2
         self._holders: dict[int, int] = {}
         self._blank: list[int] = []
@@ -45,7 +47,9 @@ class PagePool:
     def take(self, count: int) -> list[int]:
         """Hold `count` pages to write to. That many must be available."""
         assert count <= self.available
-        while self.available_without_growing < count:
+        # Otherwise, which of the released pages are still there would depend on the pool's size.
+        spared = 0 if self._keeps_pages else len(self._kept)
+        while self.available_without_growing < count + spared and self.size < self.limit:
             self.grow(self.growth * self.size)
         while len(self._blank) < count:
             oldest, _ = self._kept.popitem(last=False)
@@ -93,6 +97,12 @@ class PagePool:
     def forget(self, digests: Iterable[bytes]) -> None:
         """Withdraw the pages that have these digests, whoever holds them."""
         self.withdraw([self._page_of[digest] for digest in digests if digest in self._page_of])
+
+    def drop_released(self) -> None:
+        if self._kept and not self._keeps_pages:
+            self.withdraw(self._kept)
+            self._blank += self._kept
+            self._kept.clear()
 
     def forget_all(self) -> None:
         self._page_of.clear()

@@ -24,10 +24,11 @@ class StepKey(NamedTuple):
     pool_pages: int
 
     def __str__(self) -> str:
-        (rows, tokens, table_width), samples = self.kind
+        (rows, tokens, table_width), samples, gives_logits = self.kind
+        ending = "for the sampler" if gives_logits else "sampled" if samples else "greedy"
         return (
             f"the {'prefill' if tokens else 'decode'} step (batch {rows}, tokens {tokens or rows}, "
-            f"{'sampled' if samples else 'greedy'}, {table_width} of {self.pool_pages} pages a row)"
+            f"{ending}, {table_width} of {self.pool_pages} pages a row)"
         )
 
 
@@ -52,14 +53,20 @@ class StepPrograms:
         packed = int32s((sum(part.size for part in jax.tree.leaves(inputs)),))
         state = DeviceState(kv_cache.partition_spec(steps.layout), whole)
 
-        def jit(step: Any, out_specs: Any, donated: tuple[int, ...]) -> Any:
-            on_each = devices.on_each(step, (self._weight_specs, state, whole), out_specs)
-            return jax.jit(on_each, donate_argnums=donated, keep_unused=True)
+        def lower(step: Any, out_specs: Any, donated: tuple[int, ...], *others: Any) -> jax.stages.Lowered:
+            on_each = devices.on_each(step, (self._weight_specs, state, *[whole] * len(others)), out_specs)
+            return jax.jit(on_each, donate_argnums=donated, keep_unused=True).lower(*arguments, *others)
 
         if isinstance(inputs, PrefillInputs):
-            return [jit(partial(steps.prefill, inputs), state, (1,)).lower(*arguments, packed)]
-        decode = jit(steps.decode, (state, whole), (1, 2))
-        return [decode.lower(*arguments, inputs), _refill.lower(inputs, packed)]
+            if key.kind.gives_logits:
+                return [lower(partial(steps.prefill_logits, inputs), (state, whole, whole), (1,), packed)]
+            return [lower(partial(steps.prefill, inputs), state, (1,), packed)]
+        if key.kind.gives_logits:
+            logits = int32s((key.kind.shape.rows, steps.model.vocab_size), dtype=np.float32)
+            decode = lower(steps.decode_logits, (state, whole, whole), (1, 2, 3), inputs, logits)
+        else:
+            decode = lower(steps.decode, (state, whole), (1, 2), inputs)
+        return [decode, _refill.lower(inputs, packed)]
 
 
 def _type_of(array: jax.Array) -> jax.ShapeDtypeStruct:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,7 +14,10 @@ from infiniops_jax.engine.batch_inputs import BatchInputs, lay_out, pack
 from infiniops_jax.engine.compiler import Compiler
 from infiniops_jax.engine.devices import Devices
 from infiniops_jax.engine.programs import StepKey, StepPrograms
+from infiniops_jax.engine.request import Request, TopLogprobs
+from infiniops_jax.engine.sampler import Sampler
 from infiniops_jax.engine.scheduler import Step
+from infiniops_jax.engine.scorer import ScoredChunk, Scorer
 from infiniops_jax.engine.shapes import Limits, StepKind
 from infiniops_jax.engine.steps import DeviceState, StepFunctions
 from infiniops_jax.engine.weights import PlacedWeights
@@ -27,7 +31,7 @@ class Runner:
     """
 
     def __init__(
-        self, steps: StepFunctions, weights: PlacedWeights, devices: Devices, limits: Limits
+        self, steps: StepFunctions, weights: PlacedWeights, devices: Devices, limits: Limits, processed_logprobs: bool
     ) -> None:
         self.steps, self.weights, self._devices, self._limits = steps, weights, devices, limits
         self.pool_pages = 0
@@ -37,6 +41,11 @@ class Runner:
         self._compiler = Compiler(self._programs.lower, uses_threads=not devices.is_multi_process)
         # This copy is queued behind the step. A fetch would begin only once the host saw the step end.
         self._to_host = jax.jit(jnp.copy, out_shardings=devices.sharding().with_memory_kind("pinned_host"))
+        self._sampler = Sampler(steps.ops, steps.model.vocab_size, limits.max_rows, devices, processed_logprobs)
+        self._scorer = Scorer(steps, weights, devices, limits)
+        self._new_logits = jax.jit(
+            partial(jnp.zeros, dtype=jnp.float32), static_argnums=0, out_shardings=devices.sharding()
+        )
         self._begin()
 
     @property
@@ -85,12 +94,17 @@ class Runner:
         self._unreported = 0
         self._reports: deque[tuple[jax.Array, int]] = deque()  # Each with its number of new steps.
         self._unread: list[tuple[list[int], list[float]]] = []  # Newest first.
+        self._logits: Any = None  # Of the last decode step that gave them.
+        self._details: deque[tuple[jax.Array | None, list[jax.Array]]] = deque()
+        self._sampler.free()
 
     def launch(self, step: Step, pool_pages: int) -> None:
         self.resize_cache(pool_pages)
         run, *refill = self._compiler.get(StepKey(step.kind, pool_pages))
         self.weights.require_alive()  # On several devices, a deleted buffer crashes jaxlib.
-        if step.shape.tokens:
+        if step.kind.gives_logits:
+            self._launch_with_sampler(step, run, *refill)
+        elif step.shape.tokens:
             # The step unpacks its own inputs. A call for that would delay a lone prompt by 0.5 ms.
             self.state = run(self.weights.arrays, self.state, self._packed(lay_out(step)))
         else:
@@ -110,6 +124,31 @@ class Runner:
             results = np.asarray(report)[:count]
             self._unread = [(tokens.tolist(), bits.view(np.float32).tolist()) for tokens, bits in results]
         return self._unread.pop()
+
+    def read_details(self, step: Step) -> tuple[list[ScoredChunk], list[tuple[Request, TopLogprobs]]]:
+        """The prompts' scores and the best tokens of `step`, the oldest unread one that gave logits."""
+        top, blocks = self._details.popleft()
+        return (
+            self._scorer.read(step, blocks) if blocks else [],
+            [] if top is None else self._sampler.read(step, np.asarray(top)),
+        )
+
+    def _launch_with_sampler(self, step: Step, run: jax.stages.Compiled, *refill: jax.stages.Compiled) -> None:
+        weights, blocks = self.weights.arrays, []
+        if step.shape.tokens:
+            self.state, logits, hidden = run(weights, self.state, self._packed(lay_out(step)))
+            if step.scored:
+                blocks = list(map(self._to_host, self._scorer.launch(step, hidden)))
+        else:
+            if not step.repeats:
+                self._send(step, *refill)
+                if self._logits is None or len(self._logits) != step.shape.rows:
+                    self._logits = self._new_logits((step.shape.rows, self.steps.model.vocab_size))
+            self.state, self._inputs, self._logits = run(weights, self.state, self._inputs, self._logits)
+            logits = self._logits
+        results, top = self._sampler.launch(step, logits, self.state.results)
+        self.state = self.state._replace(results=results)
+        self._details.append((None if top is None else self._to_host(top), blocks))
 
     def _send_report(self) -> None:
         self._reports.append((self._to_host(self.state.results), self._unreported))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from infiniops_jax.engine.pool import PagePool, page_digest, pages_for
-from infiniops_jax.engine.request import Call
+from infiniops_jax.engine.request import Call, TopLogprobs
 from infiniops_jax.engine.shapes import Limits, StepKind, StepShape, bucket
 from infiniops_jax.engine.waiting import Progress, WaitingQueue
 
@@ -38,6 +38,9 @@ class Step(NamedTuple):
     new_tokens: int  # The first rows make one each. Only the last row can be within its prompt.
     kind: StepKind
     repeats: bool  # It decodes the rows of the last step, in the same pages.
+    # The rows whose prompts it scores, each with the positions whose logits that takes: index, start, end.
+    scored: Sequence[tuple[int, int, int]] = ()
+    is_constrained: bool = False  # A grammar picks among the tokens of a row.
 
     @property
     def shape(self) -> StepShape:
@@ -61,6 +64,7 @@ class Scheduler:
         self._page_size = limits.page_size
         self.waiting = WaitingQueue()
         self.running: list[Progress] = []  # Oldest first. Only the last can be within its prompt.
+        self._may_need_sampler: set[Progress] = set()  # Of those.
         self._unrecorded: deque[Step] = deque()
         self.longest = 0  # The tokens that a row of the block table must have room for.
         self._repeatable = False
@@ -69,7 +73,7 @@ class Scheduler:
     def add(self, call: Call) -> None:
         """Each request must fit the pool alone. The pool and the table are sized now: a change compiles."""
         arrivals = [
-            Progress(each, call, self._prefix_caching) for each in call.requests if not each.finish_reason
+            Progress(each, call, shares_pages=self._prefix_caching or bool(each.group)) for each in call.requests if not each.finish_reason
         ]
         lengths = [min(each.request.max_length, each.length + _LIKELY_NEW_TOKENS) - 1 for each in arrivals]
         is_busy = bool(self.running or self.waiting)
@@ -95,6 +99,7 @@ class Scheduler:
         while budget > 0 and self._admit():
             counts.append(rows[-1].length - rows[-1].stored)
             budget -= counts[-1]
+        self.pool.drop_released()
         if not counts:
             return None
         step = self._repeated() if self._repeatable else self._new_step(counts, max(-budget, 0))
@@ -126,6 +131,21 @@ class Scheduler:
         self.drop_ended()
         return updated
 
+    def record_scores(
+        self, progress: Progress, start: int, logprobs: list[float], top_logprobs: list[TopLogprobs]
+    ) -> bool:
+        """Take a row's scores from the oldest step, before `record`. Gives `False` if that ends its request."""
+        request, has_nan = progress.request, any(map(math.isnan, logprobs))
+        if has_nan and progress.shares_pages:
+            self._quarantine(progress)
+        if progress.is_abandoned or request.finish_reason:
+            return True
+        if has_nan:
+            request.fail_on_logits("the prompt")
+        elif request.scores:
+            request.scores.add(start, logprobs, top_logprobs)
+        return not has_nan
+
     def drop_ended(self) -> None:
         """Release the requests that need no more steps."""
         ended = [p for p in self.running if p.request.finish_reason or p.length == p.request.max_length]
@@ -138,19 +158,27 @@ class Scheduler:
         counts[-1] -= excess
         if counts[0] == 1:
             counts[-1] -= limits.overhang(len(rows), sum(counts), counts[-1])
-        shape = limits.shape(len(rows), sum(counts), self.longest)
-        if self._last_decode and not shape.tokens:
-            steps_left = max([progress.request.max_length - progress.length for progress in rows])
-            shape = limits.draining(shape, self._last_decode.shape.rows, steps_left)
-        kind = StepKind(shape, any(progress.request.sampling.temperature for progress in rows))
-
         starts, indices_before = [p.stored for p in rows], [p.row_index for p in rows]
         ends = list(map(operator.add, starts, counts))
         new_tokens = len(rows) - (ends[-1] < rows[-1].length)
+        scored, has_extras, is_constrained = [], False, False
+        if self._may_need_sampler:
+            scored = _scored(rows, starts, ends)
+            has_extras = any(row.request.extras for row in rows[:new_tokens])
+            is_constrained = any(row.request.grammar for row in rows[:new_tokens])
+
+        shape = limits.shape(len(rows), sum(counts), self.longest, may_decode=not scored)
+        if self._last_decode and not shape.tokens:
+            steps_left = max([progress.request.max_length - progress.length for progress in rows])
+            shape = limits.draining(shape, self._last_decode.shape.rows, steps_left)
+        if scored or has_extras:
+            kind = StepKind(shape, samples=False, gives_logits=True)
+        else:
+            kind = StepKind(shape, any(progress.request.sampling.temperature for progress in rows))
         for index, progress in enumerate(rows):
             progress.stored, progress.row_index = ends[index], index
             progress.length += index < new_tokens
-        return Step(rows, starts, ends, indices_before, new_tokens, kind, repeats=False)
+        return Step(rows, starts, ends, indices_before, new_tokens, kind, False, scored, is_constrained)
 
     def _repeated(self) -> Step:
         last = self._last_decode
@@ -235,6 +263,8 @@ class Scheduler:
             return False
         self.waiting.remove_first(progress.call)
         self.running.append(progress)
+        if progress.request.extras or progress.request.computes_scores:
+            self._may_need_sampler.add(progress)
         self._last_decode = None
         self.pool.hold(shared)
         progress.pages.extend(shared)
@@ -246,8 +276,10 @@ class Scheduler:
         return True
 
     def _cached_prefix(self, progress: Progress) -> list[int]:
-        # The last token is always computed, for its logits.
-        return self.pool.find(self._digests(progress)[: (progress.length - 1) // self._page_size])
+        # The last token is always computed, for its logits. So are those that are still to be scored.
+        unscored = progress.request.first_unscored
+        known = progress.length - 1 if unscored is None else unscored
+        return self.pool.find(self._digests(progress)[: known // self._page_size])
 
     def _fits(self, progress: Progress, shared: list[int]) -> bool:
         needed = self._lacking(progress, progress.length) - self.pool.count_held(shared)
@@ -272,6 +304,7 @@ class Scheduler:
 
     def _release(self, progress: Progress) -> None:
         self.running.remove(progress)
+        self._may_need_sampler.discard(progress)
         self.pool.withdraw(progress.pages[progress.stored // self._page_size :])
         self.pool.release(progress.pages)
         del progress.pages[:]
@@ -290,11 +323,22 @@ class Scheduler:
         if not progress.shares_pages:
             return []
         tokens, digests, size = progress.request.tokens, progress.digests, self._page_size
+        root = b"" if self._prefix_caching else progress.request.group
         for start in range(len(digests) * size, len(tokens) - size + 1, size):
             digests.append(
-                page_digest(digests[-1] if digests else b"", tokens[start : start + size].tobytes())
+                page_digest(digests[-1] if digests else root, tokens[start : start + size].tobytes())
             )
         return digests
+
+
+def _scored(rows: list[Progress], starts: list[int], ends: list[int]) -> list[tuple[int, int, int]]:
+    scored = []
+    for index, (row, start, end) in enumerate(zip(rows, starts, ends, strict=True)):
+        if (first := row.request.first_unscored) is not None:
+            start, end = max(start, first), min(end, row.request.prompt_length - 1)
+            if start < end:
+                scored.append((index, start, end))
+    return scored
 
 
 def _likely_length(progress: Progress) -> int:

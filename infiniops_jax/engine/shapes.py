@@ -29,6 +29,7 @@ class StepKind(NamedTuple):
 
     shape: StepShape
     samples: bool
+    gives_logits: bool = False  # It leaves them to the sampler, and so does not sample.
 
 
 @dataclass(frozen=True)
@@ -119,10 +120,10 @@ class Limits:
         reach = min(bucket(longest, max(self.least_reach, self.page_size), factor=4), self.max_length)
         return -(-reach // self.page_size) * self.page_size
 
-    def shape(self, rows: int, tokens: int, longest: int) -> StepShape:
+    def shape(self, rows: int, tokens: int, longest: int, may_decode: bool = True) -> StepShape:
         """For a step of `tokens` in all, whose table must have room for `longest` tokens a row."""
         table_width = self.table_reach(longest) // self.page_size
-        if rows == tokens:
+        if rows == tokens and may_decode:
             return StepShape(self.row_sizes[bisect_left(self.row_sizes, rows)], 0, table_width)
         tokens = self.padded_tokens(tokens)
         # In a long step, the logits of spare rows are too small a part to be worth another shape.

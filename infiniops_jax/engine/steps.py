@@ -35,25 +35,39 @@ class StepFunctions:
     def prefill(
         self, like: PrefillInputs, weights: list[jax.Array], state: DeviceState, packed: jax.Array
     ) -> DeviceState:
-        # The barrier has XLA copy the parts out, so that no operator notices when `packed` moves.
-        inputs = jax.lax.optimization_barrier(unpack(like, packed))
-        page_size = state.caches[0][0].shape[-3]
-        batch = PrefillBatch.of(inputs._replace(tokens=_resolve(inputs.tokens, state)), page_size)
+        inputs, batch = _prefill_batch(like, state, packed)
         positions = batch.positions[batch.last_tokens]
         tokens, logprobs, caches = self._next_tokens(weights, batch, state.caches, inputs.sampling, positions)
-        return DeviceState(caches, _results_with(tokens, logprobs, state))
+        return DeviceState(caches, results_with(tokens, logprobs, state.results))
 
     def decode(
         self, weights: list[jax.Array], state: DeviceState, inputs: DecodeInputs
     ) -> tuple[DeviceState, DecodeInputs]:
         """Also gives the next step's inputs, so that the host sends nothing while the rows stay the same."""
-        lengths = inputs.lengths
-        batch = DecodeBatch(_resolve(inputs.tokens, state), lengths.clip(0), lengths, inputs.block_table)
+        lengths, batch = inputs.lengths, _decode_batch(state, inputs)
         tokens, logprobs, caches = self._next_tokens(
             weights, batch, state.caches, inputs.sampling, batch.positions
         )
         next_inputs = inputs._replace(tokens=tokens, lengths=lengths + (lengths >= 0))
-        return DeviceState(caches, _results_with(tokens, logprobs, state)), next_inputs
+        return DeviceState(caches, results_with(tokens, logprobs, state.results)), next_inputs
+
+    def prefill_logits(
+        self, like: PrefillInputs, weights: list[jax.Array], state: DeviceState, packed: jax.Array
+    ) -> tuple[DeviceState, jax.Array, jax.Array | None]:
+        """For the sampler. It also gives every token's hidden state, if all devices have the same."""
+        _, batch = _prefill_batch(like, state, packed)
+        logits, hidden, caches = infiniops_jax.fuse(self._logits)(weights, batch, state.caches)
+        return state._replace(caches=caches), logits, None if varying_axes(hidden) else hidden
+
+    def decode_logits(
+        self, weights: list[jax.Array], state: DeviceState, inputs: DecodeInputs, _logits: jax.Array
+    ) -> tuple[DeviceState, DecodeInputs, jax.Array]:
+        """For the sampler. The logits of the step before are donated, so that these have their address."""
+        lengths, batch = inputs.lengths, _decode_batch(state, inputs)
+        logits, _, caches = infiniops_jax.fuse(self._logits)(weights, batch, state.caches)
+        own_rows = ~jnp.arange(len(lengths), dtype=jnp.int32)
+        next_inputs = inputs._replace(tokens=own_rows, lengths=lengths + (lengths >= 0))
+        return state._replace(caches=caches), next_inputs, logits
 
     @infiniops_jax.fuse
     def _next_tokens(
@@ -64,18 +78,38 @@ class StepFunctions:
         sampling: SamplingInputs | None,
         positions: jax.Array,
     ) -> tuple[jax.Array, jax.Array, list[Cache]]:
+        logits, _, caches = self._logits(arrays, batch, caches)
+        tokens, logprobs = pick(self.ops, logits, sampling, positions)
+        return tokens.astype(jnp.int32), logprobs, caches
+
+    def _logits(
+        self, arrays: list[jax.Array], batch: PrefillBatch | DecodeBatch, caches: list[Cache]
+    ) -> tuple[jax.Array, jax.Array, list[Cache]]:
         weights, kv = self.tree.join(arrays), PagedKV(caches, batch, self.layout, self.ops)
         hidden, kv = self.model.forward(weights, batch.tokens, batch.positions, kv)
         logits = self.model.logits(weights, batch.last_of_each(self.ops, hidden)).astype(jnp.float32)
-        tokens, logprobs = _pick(self.ops, logits, sampling, positions)
-        return tokens.astype(jnp.int32), logprobs, kv.caches
+        return logits, hidden, kv.caches
+
+
+def _prefill_batch(
+    like: PrefillInputs, state: DeviceState, packed: jax.Array
+) -> tuple[PrefillInputs, PrefillBatch]:
+    # The barrier has XLA copy the parts out, so that no operator notices when `packed` moves.
+    inputs = jax.lax.optimization_barrier(unpack(like, packed))
+    page_size = state.caches[0][0].shape[-3]
+    return inputs, PrefillBatch.of(inputs._replace(tokens=_resolve(inputs.tokens, state)), page_size)
+
+
+def _decode_batch(state: DeviceState, inputs: DecodeInputs) -> DecodeBatch:
+    lengths = inputs.lengths
+    return DecodeBatch(_resolve(inputs.tokens, state), lengths.clip(0), lengths, inputs.block_table)
 
 
 def _resolve(tokens: jax.Array, state: DeviceState) -> jax.Array:
     return jnp.where(tokens < 0, state.results[0, 0].take(~tokens, mode="clip"), tokens)
 
 
-def _pick(
+def pick(
     ops: Operators, logits: jax.Array, sampling: SamplingInputs | None, positions: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     if sampling is None:
@@ -85,7 +119,7 @@ def _pick(
     return ops.sample(logits, keys, temperature=temperature, top_k=top_k, top_p=top_p)
 
 
-def _results_with(tokens: jax.Array, logprobs: jax.Array, state: DeviceState) -> jax.Array:
-    spare_rows = state.results.shape[-1] - len(tokens)
+def results_with(tokens: jax.Array, logprobs: jax.Array, results: jax.Array) -> jax.Array:
+    spare_rows = results.shape[-1] - len(tokens)
     newest = jnp.pad(jnp.stack([tokens, logprobs.view(jnp.int32)]), [(0, 0), (0, spare_rows)])
-    return jnp.concatenate([newest[None], state.results[:-1]])
+    return jnp.concatenate([newest[None], results[:-1]])

@@ -95,7 +95,7 @@ def build_engine(
     # Even an unused page costs memory, so the default pool starts small.
     least_tokens = most_tokens if options.kv_cache_tokens else limits.least_pool_tokens
     steps = StepFunctions(local_model, placed.tree, layout, Operators(options.implementation))
-    runner = Runner(steps, placed, devices, limits)
+    runner = Runner(steps, placed, devices, limits, options.processed_logprobs)
     pages = pages_for(least_tokens, page_size), pages_for(most_tokens, page_size)
     return Engine(runner, limits, *pages, options.prefix_caching), runner, limits, most_tokens
 
