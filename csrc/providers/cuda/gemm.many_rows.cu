@@ -6,7 +6,6 @@
 
 namespace infiniops::cuda::gemm::many_rows {
 namespace {
-int g_prefetch = 0, g_evict = 1, g_promote = 0, g_stages = 0;
 
 template <class T, bool kKMajor>
 Status LaunchDense(const GemmFold& fold, const Schedule& schedule, const Context& context) {
@@ -20,14 +19,10 @@ Status LaunchDense(const GemmFold& fold, const Schedule& schedule, const Context
                 {context.workspace.as<char>(), schedule.tile_rows / kGroupRows},
                 StagedOutput<T>::Of(fold),
                 LayerOf(op.layer, op.b),
-                EarlyReads::Of(context, op.b, op.layer),
-                g_prefetch,
-                g_evict};
-  if (g_stages) params.layout.stages = std::min(params.layout.stages, g_stages);
-  auto w = TmaTensorOfWeights(op), a = TmaTensorOfActivations(op, schedule.tile_rows / 2);
-  if (g_promote) w.promotion = a.promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
-  INFINIOPS_TRY(w.Encode(params.weights.map, context));
-  INFINIOPS_TRY(a.Encode(params.activations, context));
+                EarlyReads::Of(context, op.b, op.layer)};
+  INFINIOPS_TRY(TmaTensorOfWeights(op).Encode(params.weights.map, context));
+  INFINIOPS_TRY(
+      TmaTensorOfActivations(op, schedule.tile_rows / 2).Encode(params.activations, context));
   LaunchShape shape{2 * schedule.pairs, dim3(kThreads), params.layout.bytes()};
   shape.cluster_blocks = 2;
   return Launch<ManyRowsKernel<Params>>(context, shape, params);

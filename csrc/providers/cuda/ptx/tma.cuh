@@ -57,12 +57,6 @@ __device__ __forceinline__ void TmaLoadToPair(uint32_t target, const CUtensorMap
 #endif
 }
 
-__device__ __forceinline__ void TmaPrefetch(const CUtensorMap& map, int4 corner) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
-               "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w)
-               : "memory");
-}
-
 // TMA and wgmma see the writes to shared memory that this thread has made or seen only after this.
 __device__ __forceinline__ void FenceAsyncProxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -32,7 +32,6 @@ struct ManyRowsParams {
   Output output;
   LayerIndex layer;
   EarlyReads early;  // Of the weights.
-  int prefetch, evict;
 };
 
 template <class Params>
@@ -53,17 +52,9 @@ __device__ __forceinline__ void Produce(const Params& params, int layer) {
   const auto load_weights = [&](const Stage& stage, const Segment& segment, int panel) {
     stage.Full().ArriveExpecting(params.layout.stage_bytes);
     load(stage, params.weights.map, schedule.shares_weights, 0, Weights::kHalfBytes,
-         ptx::CachePolicy::Of(/*is_read_once=*/schedule.job_rows == 1 && params.evict),
-         [&](int half) {
+         ptx::CachePolicy::Of(/*is_read_once=*/schedule.job_rows == 1), [&](int half) {
            return Weights::Corner(segment.first_column + half * schedule.second_half, panel, layer);
          });
-    if (params.prefetch && panel + params.prefetch < segment.end_panel) {
-      for (int half = 0; half < 2; ++half)
-        if (!schedule.shares_weights || half == Segments::Rank())
-          ptx::TmaPrefetch(params.weights.map,
-                           Weights::Corner(segment.first_column + half * schedule.second_half,
-                                           panel + params.prefetch, layer));
-    }
   };
   const auto load_activations = [&](const Stage& stage, const Segment& segment, int panel) {
     const int half_rows = schedule.tile_rows / 2;

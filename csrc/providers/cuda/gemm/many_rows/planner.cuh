@@ -13,7 +13,8 @@ class Planner {
         width_(width),
         panels_(CeilDiv<int64_t>(size_k, kPanelK)),
         gated_(gated),
-        most_pairs_(std::clamp(device.sm_count, 2, ManyRowsWorkspace::kMaxBlocks) / 2) {}
+        most_pairs_(std::clamp(device.sm_count, 2, ManyRowsWorkspace::kMaxBlocks) / 2),
+        kept_bytes_(device.l2_bytes / 3) {}
 
   Schedule Best() const {
     Schedule best = {};
@@ -37,13 +38,12 @@ class Planner {
         if (left == 0 || panels_ > kMaxSharedPanels) continue;
         for (const int ways : {2, 3, 4, 8}) {
           if (panels_ < ways * kMinSharePanels) break;
-          visit(Sharing(whole, left, std::min(left * ways, most_pairs_)));
-          if (left * ways <= most_pairs_ && panels_ % ways == 0)
-            for (int lead : {1, 2, 4}) {
-              Schedule s = Sharing(whole, left, left * ways);
-              s.ways = Divisor::Of(ways), s.lead = lead;
-              if (lead < s.share) visit(s);
-            }
+          Schedule shared = Sharing(whole, left, std::min(left * ways, most_pairs_));
+          if (left * ways <= most_pairs_ && panels_ % ways == 0) {
+            shared.ways = Divisor::Of(ways);
+            shared.lead = std::min(kLeadRows / tile_rows / ways, shared.share / 2);
+          }
+          visit(shared);
           if (left * ways >= most_pairs_) break;
         }
         // With a wave more to share, no job has more than two parts.
@@ -54,9 +54,10 @@ class Planner {
 
  private:
   static constexpr int kMinSharePanels = 4;
-  static constexpr int kMaxSharedPanels =
-      1 << 22;  // So that an int numbers those of all shared jobs.
+  // Of a job, so that an int can number the panels of all shared jobs.
+  static constexpr int kMaxSharedPanels = 1 << 22;
   static constexpr int kBandRows = 2048;
+  static constexpr int kLeadRows = 768;  // Panels times rows that take as long as a handover.
 
   Schedule Unshared(int tile_rows, int row_tiles, bool shares_weights) const {
     Schedule schedule = {};
@@ -84,18 +85,47 @@ class Planner {
     return schedule;
   }
 
+  // In an SM's cycles. A panel is bound by the tensor cores, by the L2, or by shared memory, which
+  // must bring the weights to the tensor cores however few rows they meet.
   double Estimate(const Schedule& schedule) const {
-    const double panel = std::max(4.0 * schedule.tile_rows + 40, 420.0);
+    constexpr double kCyclesPerRow = 4, kSharedMemoryCycles = 420, kL2BytesPerCycle = 44;
+    constexpr double kSegmentCycles = 300, kSegmentCyclesPerRow = 2;
+    constexpr double kHandoverCycles = 2500, kPartialCyclesPerRow = 12;
+    const double rows = schedule.tile_rows;
+    const double loaded_rows =
+        schedule.shares_weights ? kHalfColumns + rows : kTileColumns + rows / 2;
+    const double panel = std::max({kCyclesPerRow * rows, kSharedMemoryCycles,
+                                   loaded_rows * kPanelRowBytes / kL2BytesPerCycle});
     const int waves = CeilDiv(schedule.whole_jobs, schedule.pairs);
-    double time = panel * (static_cast<double>(waves) * panels_ + schedule.share) + waves * 600.0;
-    if (schedule.sharers)
-      time += 1500 + 20.0 * schedule.tile_rows * CeilDiv(panels_, schedule.share);
-    return time;
+    const double whole = waves * (panel * panels_ + kSegmentCycles + kSegmentCyclesPerRow * rows);
+    if (schedule.sharers == 0) return whole;
+    const int parts = std::max(CeilDiv(panels_, schedule.share), 2);
+    return whole + panel * schedule.share + kHandoverCycles + kPartialCyclesPerRow * rows * parts +
+           RereadCycles(schedule);
+  }
+
+  // Pairs that start at different panels do not read an operand at the same time. So unless the L2
+  // can keep it, each job reads its part from memory again, which costs power even if it is hidden.
+  double RereadCycles(const Schedule& schedule) const {
+    constexpr double kBytesPerCycle = 8000;
+    if (schedule.ways.value > 1) return 0;
+    const double row_bytes = static_cast<double>(panels_) * kPanelRowBytes;
+    const double jobs = static_cast<double>(schedule.FirstPanelOf(schedule.sharers)) / panels_;
+    const double job_columns = kTileColumns << !schedule.shares_weights;
+    const double job_rows = schedule.tile_rows << schedule.shares_weights;
+    const double height = std::min<double>(schedule.band_rows, jobs);
+    const auto reread = [&](double rows_of_job, double different) {
+      return rows_of_job * different * row_bytes > kept_bytes_ ? rows_of_job * (jobs - different)
+                                                               : 0;
+    };
+    return (reread(job_columns, jobs / height) + reread(job_rows, height)) * row_bytes /
+           kBytesPerCycle;
   }
 
   int rows_, width_, panels_;
   bool gated_;
   int most_pairs_;
+  int kept_bytes_;  // Of one operand, in the L2.
 };
 
 }  // namespace infiniops::cuda::gemm::many_rows
