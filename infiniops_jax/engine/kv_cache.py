@@ -40,13 +40,14 @@ def pool_tokens(
     """How many tokens the cache may hold, with the weights already on the devices."""
     token_bytes, free = layout.token_bytes, devices.free_bytes()
     if asked is None:
-        # The rest is for activations, and on a host for everything else.
-        room = (
-            min(free, host_bytes_available() // len(devices.local)) // 2 if devices.on_cpu else free * 4 // 5
-        )
+        if devices.on_cpu:
+            room = min(free, host_bytes_available() // len(devices.local)) // 2
+        else:
+            # Growing holds a layer twice, and leaves holes that are each too small for the next array.
+            room = free - int(free * np.clip(3 / len(layout.layers), 1 / 12, 1 / 5))
         pages = max(0, min(room, free - reserved_bytes)) // (token_bytes * page_size)
         # Rounded, so that a process with a little less memory finds the same shapes in JAX's cache.
-        dropped_bits = max(0, pages.bit_length() - 4)
+        dropped_bits = max(0, pages.bit_length() - 5)
         asked = min((pages >> dropped_bits << dropped_bits) * page_size, 2**30)
     tokens = int(devices.from_process_0(np.array([asked], np.int64))[0]) if asked < 2**63 else asked
     if not 0 < tokens * token_bytes <= free:

@@ -8,6 +8,7 @@ import math
 import operator
 from collections import deque
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from infiniops_jax.engine.pool import PagePool, page_digest, pages_for
@@ -21,6 +22,8 @@ _LIKELY_NEW_TOKENS = 512
 _SHORT_ANSWER_TOKENS = 64
 # Rows take pages for this many tokens together, so that the steps between need no new table.
 _TOKENS_AHEAD = 128
+# With this many rows running for each request that waits, those are the stragglers of a job.
+_ROWS_PER_STRAGGLER = 16
 
 
 class Step(NamedTuple):
@@ -242,6 +245,9 @@ class Scheduler:
         if needed + len(self.running) > self.pool.available:
             return False
         if len(self.running) < self._limits.saturating_tokens:
+            return True
+        # Left to a wave of their own, stragglers would cost more steps than preempting as many does.
+        if not any(islice(self.waiting, len(self.running) // _ROWS_PER_STRAGGLER, None)):
             return True
         # One more row makes such a step no more efficient, so it is not worth the risk of a preemption.
         spare, rows = self.pool.available - needed, [*self.running, progress]

@@ -308,3 +308,9 @@ def test_once_steps_are_efficient_no_request_starts_that_would_be_preempted():
     serve(engine, [Request([1, index], 38) for index in range(20)])
     assert max(len(step.rows) for step in engine.runner.steps) >= 9
     assert preemptions(engine.runner.steps) == 0
+
+
+def test_the_last_few_requests_of_a_job_get_no_wave_of_their_own():
+    engine = paper_engine(331, max_rows=64, max_tokens=1024, prefix_caching=False)  # For 33 whole requests.
+    serve(engine, [Request([1] * 23 + [index], 16) for index in range(34)])
+    assert max(len(step.rows) for step in engine.runner.steps) == 34
