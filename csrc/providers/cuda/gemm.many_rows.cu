@@ -23,8 +23,9 @@ Status LaunchDense(const GemmFold& fold, const Schedule& schedule, const Context
   INFINIOPS_TRY(TmaTensorOfWeights(op).Encode(params.weights.map, context));
   INFINIOPS_TRY(
       TmaTensorOfActivations(op, schedule.tile_rows / 2).Encode(params.activations, context));
-  LaunchShape shape{2 * schedule.pairs, dim3(kThreads), params.layout.bytes()};
-  shape.cluster_blocks = 2;
+  LaunchShape shape{schedule.clusters * schedule.cluster_blocks(), dim3(kThreads),
+                    params.layout.bytes()};
+  shape.cluster_blocks = schedule.cluster_blocks();
   return Launch<ManyRowsKernel<Params>>(context, shape, params);
 }
 

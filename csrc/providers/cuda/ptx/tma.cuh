@@ -43,16 +43,17 @@ __device__ __forceinline__ void TmaLoad(uint32_t target, const CUtensorMap& map,
       : "memory");
 }
 
-// The same into both blocks of a cluster of two, at the same `target` and `landed` in each.
-__device__ __forceinline__ void TmaLoadToPair(uint32_t target, const CUtensorMap& map, int4 corner,
-                                              Barrier landed, CachePolicy policy) {
+// The same into several blocks of the cluster, at the same `target` and `landed` in each. `blocks`
+// has a bit for each rank.
+__device__ __forceinline__ void TmaMulticast(uint32_t target, const CUtensorMap& map, int4 corner,
+                                             Barrier landed, CachePolicy policy, uint16_t blocks) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(
           target),
       "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(landed.address),
-      "h"(uint16_t{0b11}), "l"(policy.bits)
+      "h"(blocks), "l"(policy.bits)
       : "memory");
 #endif
 }

@@ -38,28 +38,38 @@ template <class Params>
 __device__ __forceinline__ void Produce(const Params& params, int layer) {
   using Weights = typename Params::Weights;
   const Schedule& schedule = params.schedule;
-  // Of an operand that the pair shares, each block loads one half for both.
-  const auto load = [&](const Stage& stage, const CUtensorMap& map, bool is_shared, int offset,
+  // Of an operand that two blocks share, each loads one half for both.
+  struct Sharers {
+    int ranks, own_half;  // A bit for each of them, or 0.
+  };
+  const BlockPlace place(schedule);
+  const Sharers same_columns{schedule.shares_weights * 0b11 << 2 * place.column, place.row};
+  const Sharers same_rows{
+      schedule.shares_activations * (schedule.shares_weights ? 0b101 << place.row : 0b11),
+      place.column};
+  const auto load = [&](const Stage& stage, const CUtensorMap& map, Sharers sharers, int offset,
                         int half_bytes, ptx::CachePolicy policy, auto corner_of) {
     const uint32_t target = stage.Address() + offset;
-    if (const int half = Segments::Rank(); is_shared) {
-      ptx::TmaLoadToPair(target + half * half_bytes, map, corner_of(half), stage.Full(), policy);
+    if (const auto [ranks, half] = sharers; ranks) {
+      ptx::TmaMulticast(target + half * half_bytes, map, corner_of(half), stage.Full(), policy,
+                        ranks);
     } else {
       ptx::TmaLoad(target, map, corner_of(0), stage.Full(), policy);
       ptx::TmaLoad(target + half_bytes, map, corner_of(1), stage.Full(), policy);
     }
   };
+  // The jobs that read the same weights do so together, so the L2 should keep the activations.
   const auto load_weights = [&](const Stage& stage, const Segment& segment, int panel) {
     stage.Full().ArriveExpecting(params.layout.stage_bytes);
-    load(stage, params.weights.map, schedule.shares_weights, 0, Weights::kHalfBytes,
-         ptx::CachePolicy::Of(/*is_read_once=*/schedule.job_rows == 1), [&](int half) {
+    load(stage, params.weights.map, same_columns, 0, Weights::kHalfBytes,
+         ptx::CachePolicy::Of(/*is_read_once=*/true), [&](int half) {
            return Weights::Corner(segment.first_column + half * schedule.second_half, panel, layer);
          });
   };
   const auto load_activations = [&](const Stage& stage, const Segment& segment, int panel) {
     const int half_rows = schedule.tile_rows / 2;
-    load(stage, params.activations, !schedule.shares_weights, 2 * Weights::kHalfBytes,
-         half_rows * kPanelRowBytes, ptx::CachePolicy::Of(/*is_read_once=*/false), [&](int half) {
+    load(stage, params.activations, same_rows, 2 * Weights::kHalfBytes, half_rows * kPanelRowBytes,
+         ptx::CachePolicy::Of(/*is_read_once=*/false), [&](int half) {
            return make_int4(panel * kPanelK, segment.first_row + half * half_rows, 0, 0);
          });
   };
@@ -87,9 +97,10 @@ __device__ __forceinline__ void Produce(const Params& params, int layer) {
   }
 }
 
-// The main loop. A stage is free once the consumers of both blocks are done with it.
+// The main loop. A stage is free once the consumers of the whole cluster are done with it.
 template <class Weights, int kRows>
-__device__ __forceinline__ void Accumulate(Sums& sums, Stage& stage, int panels) {
+__device__ __forceinline__ void Accumulate(Sums& sums, Stage& stage, int panels,
+                                           int cluster_blocks) {
   const int lane = threadIdx.x % kWarpSize, half = WarpIndex() / 4;
   const auto ring = ptx::WgmmaOperand::At(SharedLayout::Address(0), 0);
   ptx::Barrier last_empty = {};
@@ -103,26 +114,24 @@ __device__ __forceinline__ void Accumulate(Sums& sums, Stage& stage, int panels)
                                       operands.Skip(2 * Weights::kHalfBytes), panel > 0);
     ptx::WgmmaCommit();
     ptx::WgmmaWait<1>();
-    if (panel > 0 && lane < 2) last_empty.ArriveInBlock(lane);
+    if (panel > 0 && lane < cluster_blocks) last_empty.ArriveInBlock(lane);
     last_empty = stage.Empty();
     stage.Advance();
   } while (++panel < panels);
   ptx::WgmmaWait<0>();
   ptx::FenceOperand(sums);
-  if (lane < 2) last_empty.ArriveInBlock(lane);
+  if (lane < cluster_blocks) last_empty.ArriveInBlock(lane);
 }
 
 template <class Weights, int kRows = kMaxTileRows>
-__device__ __forceinline__ void AccumulateRows(int rows, Sums& sums, Stage& stage, int panels) {
+__device__ __forceinline__ void AccumulateRows(const Schedule& schedule, Sums& sums, Stage& stage,
+                                               int panels) {
   if constexpr (kRows > kMinTileRows) {
-    if (rows < kRows) return AccumulateRows<Weights, kRows - kGroupRows>(rows, sums, stage, panels);
+    if (schedule.tile_rows < kRows) {
+      return AccumulateRows<Weights, kRows - kGroupRows>(schedule, sums, stage, panels);
+    }
   }
-  Accumulate<Weights, kRows>(sums, stage, panels);
-}
-
-__device__ __forceinline__ void ArriveAsWarp(ptx::Barrier barrier) {
-  __syncwarp();
-  if (threadIdx.x % kWarpSize == 0) barrier.Arrive();
+  Accumulate<Weights, kRows>(sums, stage, panels, schedule.cluster_blocks());
 }
 
 template <class Params>
@@ -134,7 +143,7 @@ __device__ __forceinline__ void Consume(const Params& params, int layer) {
   Segments segments(params.schedule);
   for (int phase = 0; !segments.empty(); ++phase) {
     const Segment segment = segments.Next();
-    AccumulateRows<typename Params::Weights>(params.schedule.tile_rows, sums, stage,
+    AccumulateRows<typename Params::Weights>(params.schedule, sums, stage,
                                              segment.end_panel - segment.first_panel);
     params.layout.Ready().Wait(phase);
     if (segment.is_partial) {
@@ -143,7 +152,7 @@ __device__ __forceinline__ void Consume(const Params& params, int layer) {
       params.partial_sums.AddTo(sums, segment);
       params.output.Finish(staging, segment, sums, layer == LayerIndex::kBad);
     }
-    ArriveAsWarp(params.layout.Staged());
+    params.layout.Staged().Arrive();
     if (segments.empty() && !segment.is_partial) {  // Nothing hides the last tile, so they help.
       params.layout.Staged().Wait(phase);
       params.output.Store(staging, segment, threadIdx.x, kConsumers + kStorers);
@@ -161,7 +170,7 @@ __device__ __forceinline__ void StoreTiles(const Params& params) {
     const Segment segment = segments.Next();
     if (!segment.is_partial) params.output.Prepare(staging, segment, storer);
     if (storer == 0) params.partial_sums.Await(segment);
-    ArriveAsWarp(params.layout.Ready());
+    params.layout.Ready().Arrive();
     params.layout.Staged().Wait(phase);
     if (segment.is_partial) {
       if (storer == 0) params.partial_sums.Announce();
@@ -187,10 +196,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x < params.layout.stages) {
     const Stage stage{params.layout, static_cast<int>(threadIdx.x)};
     stage.Full().Init(1);
-    stage.Empty().Init(2 * kConsumerWarps);
+    stage.Empty().Init(params.schedule.cluster_blocks() * kConsumerWarps);
     if (threadIdx.x == 0) {
-      params.layout.Ready().Init(kStorerWarps);
-      params.layout.Staged().Init(kConsumerWarps);
+      params.layout.Ready().Init(kStorers);
+      params.layout.Staged().Init(kConsumers);
     }
     ptx::FenceBarrierInit();
   }
@@ -213,7 +222,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
     __syncwarp();
   }
-  // The other block may still arrive at this one's barriers.
+  // Another block may still arrive at this one's barriers.
   ptx::ArriveInClusterRelaxed();
   ptx::WaitForCluster();
 #endif

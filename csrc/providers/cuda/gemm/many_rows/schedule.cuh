@@ -1,16 +1,17 @@
 // How the many-row gemm divides a product among its blocks.
 //
 //   tile      up to 256 rows by 128 columns of the result, which one block computes at a time.
-//   pair      a cluster of two blocks. Their tiles have the same columns or the same rows, so one
-//             load (TMA multicast) brings both blocks that operand.
-//   job       the two tiles of a pair.
+//   cluster   two blocks whose tiles have the same columns or the same rows, or a square of four.
+//             One load (TMA multicast) brings two blocks the operand that they share.
+//   job       the tiles of a cluster.
 //   panel     64 values along K.
-//   segment   the panels of one job that one pair computes.
+//   segment   the panels of one job that one cluster computes.
 //
-// The pairs first take whole jobs in turn. The last jobs, which would leave SMs idle, are then laid
-// end to end, and each pair takes an equal range of their panels (stream-K). The pair that has a
-// job's last panel adds the others' partial sums to its own. It waits only for pairs before it,
-// which began earlier and hand on their sums before they wait themselves, so none waits for ever.
+// The clusters first take whole jobs in turn. The last jobs, which would leave SMs idle, are then
+// laid end to end, and each cluster takes an equal range of their panels (stream-K). Squares never
+// share jobs. The cluster that has a job's last panel adds the others' partial sums to its own. It
+// waits only for clusters before it, which began earlier and hand on their sums before they wait
+// themselves, so none waits for ever.
 #pragma once
 
 #include "providers/cuda/elements.cuh"
@@ -28,48 +29,59 @@ struct Schedule {
   int tile_rows;
   int result_columns;  // Of a tile. With a gate it has 64 gates and their `up` columns, so only 64.
   int second_half;     // How many of the weights' columns it lies after the first.
-  bool shares_weights;  // Whether a pair's tiles have the same columns, and not the same rows.
-  int panels;           // Of a job.
+  // Whether a job is two tiles high, and whether it is two wide.
+  bool shares_weights, shares_activations;
+  int panels;  // Of a job.
 
   // Jobs are numbered band by band, and down each column of a band. So the jobs that run together
   // read few different rows and columns, and the L2 holds them.
   int job_rows, band_rows;
   Divisor band_jobs;
 
-  int pairs, whole_jobs;
-  int sharers;                // The first pairs, which share the other jobs.
+  int clusters, whole_jobs;
+  int sharers;                // The first clusters, which share the other jobs.
   int share, longer_sharers;  // The first of them take a panel more than `share`.
-  // If each job is shared by `ways` pairs of its own, all but the last take `lead` panels fewer, so
-  // that their partial sums are on their way while the last still computes.
+  // If each job is shared by `ways` clusters of its own, all but the last take `lead` panels fewer,
+  // so that their partial sums are on their way while the last still computes.
   Divisor ways;
   int lead;
 
+  INFINIOPS_HOST_DEVICE int cluster_bits() const { return shares_weights + shares_activations; }
+  INFINIOPS_HOST_DEVICE int cluster_blocks() const { return 1 << cluster_bits(); }
+
   // Among the panels of the shared jobs.
-  INFINIOPS_HOST_DEVICE int FirstPanelOf(int pair) const {
-    return pair * share + (pair < longer_sharers ? pair : longer_sharers) -
-           lead * ways.Remainder(pair);
+  INFINIOPS_HOST_DEVICE int FirstPanelOf(int cluster) const {
+    return cluster * share + (cluster < longer_sharers ? cluster : longer_sharers) -
+           lead * ways.Remainder(cluster);
   }
+};
+
+// This block's place in the grid.
+struct BlockPlace {
+  int cluster, row, column;  // The last two are those of its tile within a job.
+
+  __device__ __forceinline__ BlockPlace(const Schedule& schedule)
+      : cluster(blockIdx.x >> schedule.cluster_bits()),
+        row(blockIdx.x & schedule.shares_weights),
+        column(blockIdx.x >> schedule.shares_weights & schedule.shares_activations) {}
 };
 
 struct Segment {
   int first_row, first_column;  // Of this block's tile, in the result.
   int first_panel, end_panel;
-  bool is_partial;   // Whether a later pair finishes the job.
-  int contributors;  // If not, how many pairs just before this one have partial sums for it.
+  bool is_partial;   // Whether a later cluster finishes the job.
+  int contributors;  // If not, how many clusters just before this one have partial sums for it.
 };
 
 // This block's segments, in order. Each of its warps walks them for itself.
 class Segments {
  public:
   __device__ __forceinline__ Segments(const Schedule& schedule)
-      : schedule_(schedule), job_(Pair()) {
-    const bool shares = Pair() < schedule.sharers;
-    begin_ = shares ? schedule.FirstPanelOf(Pair()) : 0;
-    end_ = shares ? schedule.FirstPanelOf(Pair() + 1) : 0;
+      : schedule_(schedule), job_(Cluster()) {
+    const bool shares = Cluster() < schedule.sharers;
+    begin_ = shares ? schedule.FirstPanelOf(Cluster()) : 0;
+    end_ = shares ? schedule.FirstPanelOf(Cluster() + 1) : 0;
   }
-
-  static __device__ __forceinline__ int Pair() { return blockIdx.x / 2; }
-  static __device__ __forceinline__ int Rank() { return blockIdx.x % 2; }
 
   __device__ __forceinline__ bool empty() const {
     return job_ >= schedule_.whole_jobs && begin_ == end_;
@@ -79,13 +91,14 @@ class Segments {
     Segment segment = {0, 0, 0, schedule_.panels, false, 0};
     int job = job_;
     if (job_ < schedule_.whole_jobs) {
-      job_ += schedule_.pairs;
-    } else {  // From the end of the range, since another pair waits for that part.
+      job_ += schedule_.clusters;
+    } else {  // From the end of the range, since another cluster waits for that part.
       const int shared_job = (end_ - 1) / schedule_.panels, start = shared_job * schedule_.panels;
       job = schedule_.whole_jobs + shared_job;
       segment.first_panel = max(begin_ - start, 0), segment.end_panel = end_ - start;
       segment.is_partial = segment.end_panel < schedule_.panels;
-      while (!segment.is_partial && schedule_.FirstPanelOf(Pair() - segment.contributors) > start) {
+      while (!segment.is_partial &&
+             schedule_.FirstPanelOf(Cluster() - segment.contributors) > start) {
         ++segment.contributors;
       }
       end_ = start + segment.first_panel;
@@ -95,16 +108,15 @@ class Segments {
   }
 
  private:
+  __device__ __forceinline__ int Cluster() const { return BlockPlace(schedule_).cluster; }
+
   __device__ __forceinline__ void Locate(int job, Segment& segment) const {
     const int band = schedule_.band_jobs.Quotient(job), first_row = band * schedule_.band_rows;
     const int within = job - band * schedule_.band_jobs.value;
     const int height = min(schedule_.band_rows, schedule_.job_rows - first_row);
-    int row = first_row + within % height, column = within / height;
-    if (schedule_.shares_weights) {
-      row = 2 * row + Rank();
-    } else {
-      column = 2 * column + Rank();
-    }
+    const BlockPlace place(schedule_);
+    const int row = (first_row + within % height << schedule_.shares_weights) + place.row;
+    const int column = (within / height << schedule_.shares_activations) + place.column;
     segment.first_row = row * schedule_.tile_rows;
     segment.first_column = column * schedule_.result_columns;
   }
