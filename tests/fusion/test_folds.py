@@ -159,8 +159,10 @@ def test_a_norm_adds_a_constant_to_its_weight(
 )
 def test_other_arithmetic_on_a_weight_is_kept(implementation, normal, scale_of):
     x, weight = normal("bfloat16", 3, 64), normal("bfloat16", 64)
-    fused = jax.jit(ops.fuse(lambda x, weight: ops.rms_norm(x, scale_of(weight))))(x, weight)
-    # The kernel's own rounding, and that of a 16-bit sum, which a compiler may skip.
+    norm = ops.fuse(lambda x, weight: ops.rms_norm(x, scale_of(weight)))
+    # On a GPU, XLA would otherwise skip the cast to fp8 itself.
+    fused = jax.jit(norm, compiler_options={"xla_allow_excess_precision": False})(x, weight)
+    # The kernel's own rounding, and that of a 16-bit sum, which a run may skip.
     assert_near(jax.device_get(fused), normalized(x, scale_of(jnp.asarray(weight)), 1e-6))
 
 
@@ -301,6 +303,8 @@ def attend(caches, cache_seqlens, block_table, **heads):
         (("float16", 256, [70, 15], 4, 1), {"norms": "q", "is_neox": False}),
         (("bfloat16", 96, [2000], 1, 16, 48), {"norms": "k", "is_neox": False}),
         (("bfloat16", 64, list(range(0, 350, 5))), {"norms": "qk"}),
+        # Several sequences for each of a GPU's blocks.
+        pytest.param(("bfloat16", 128, [*range(60)] * 9), {"norms": "qk"}, marks=smoke),
         (("float16", 128, [9, 200], 1, 4, None, "float8_e4m3fn"), {}),
         # The GPU runs these apart.
         (("float16", 64, [40], 9), {"norms": "qk"}),

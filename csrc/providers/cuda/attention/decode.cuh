@@ -76,7 +76,7 @@ Status LaunchDecode(const FlashAttnWithKvcache& op, const AttentionFold* fold,
                                       workspace,
                                       fold ? FoldedHeads<T>::Of(*fold, queries) : FoldedHeads<T>{},
                                       early,
-                                      EarlyReads::Of(context, op.q).allowed};
+                                      EarlyReads::Of(context, op.q, op.k, op.v).allowed};
   const LaunchShape decode{int64_t{shards} * plan.query_tiles.value, dim3(Tile::kThreads),
                            Tile::kSharedBytes};
   INFINIOPS_TRY((Launch<DecodeKernel<T, Tile>>(context, decode, params)));

@@ -50,7 +50,10 @@ class DecodeLoader {
     return lane_key < at.keys && !is_read;
   }
 
-  __device__ __forceinline__ void NoteWait() { has_waited_ = true; }
+  __device__ __forceinline__ void NoteWait() {
+    if (!has_waited_ && !params_.prefetches_queries && tiles_ > 0) PrefetchQueries();
+    has_waited_ = true;
+  }
 
  private:
   // The position of this warp's part of a tile.
@@ -79,7 +82,8 @@ class DecodeLoader {
     if (begins_split && (params_.prefetches_queries || has_waited_)) PrefetchQueries();
   }
 
-  // Requested any later, the queries would wait behind all the keys that are in flight.
+  // Requested any later, the queries would wait behind all the keys that are in flight. So would
+  // the first new key and value, which follow them as two more rows.
   __device__ __forceinline__ void PrefetchQueries() {
     constexpr int kSectorChannels = 32 / sizeof(T), kRowSectors = Tile::kDim / kSectorChannels;
     sink_ = sink_ + 1 == Tile::kSinks ? 0 : sink_ + 1;
@@ -89,11 +93,13 @@ class DecodeLoader {
     for (int first = 0; first < Tile::kPrefetchedSectors; first += Tile::kThreads) {
       const unsigned sector = first + threadIdx.x;
       const int row = sector / kRowSectors, channel = sector % kRowSectors * kSectorChannels;
-      if (row < rows_.count && channel < params_.head_size) {
-        ptx::PrefetchToL1(
-            params_.q.At(cursor_.sequence, rows_.kv_head, rows_.first + row) + channel,
-            sink + 4 * sector);
-      }
+      const SlotArray<T>& added = row == rows_.count ? params_.caches.new_k : params_.caches.new_v;
+      if (row >= rows_.count + 2 * (added.data != nullptr) || channel >= params_.head_size)
+        continue;
+      const T* const head = row < rows_.count
+                                ? params_.q.At(cursor_.sequence, rows_.kv_head, rows_.first + row)
+                                : added.At(cursor_.sequence, 0, rows_.kv_head);
+      ptx::PrefetchToL1(head + channel, sink + 4 * sector);
     }
   }
 

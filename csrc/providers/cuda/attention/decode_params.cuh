@@ -7,7 +7,8 @@
 namespace infiniops::cuda::attention {
 
 // The tile sizes and the shared memory layout of the decode kernel. It takes at most 99 KB, so two
-// blocks fit an SM on Hopper, and one on any other GPU.
+// blocks fit an SM on Hopper, and one on any other GPU. More blocks of fewer warps measured up to
+// 15% faster on many short sequences, but up to 4% slower on long ones.
 template <class CacheType, int kDimValue>
 struct DecodeTile {
   using Cache = CacheType;
@@ -50,8 +51,8 @@ struct DecodeParams {
   AttentionOutputs<T> outputs;
   DecodeWorkspace workspace;
   FoldedHeads<T> folded;
-  EarlyReads early;  // Of all but the queries and the new tokens.
-  bool prefetches_queries;
+  EarlyReads early;         // Of all but the queries and the new tokens.
+  bool prefetches_queries;  // And the new token.
 };
 
 }  // namespace infiniops::cuda::attention
