@@ -5,7 +5,7 @@ require_gpu() { nvidia-smi -L 2> /dev/null | grep GPU || fail "This lane needs a
 lane_gpu() {
   require_gpu
   install_offline
-  python3 -m pytest -n 8 --implementation cuda
+  python3 -m pytest -n logical --maxprocesses 14 --dist worksteal --implementation cuda
 }
 
 # The lane `gpu` on PTX for an architecture, which the driver compiles for this GPU. The second
