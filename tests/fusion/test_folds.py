@@ -42,7 +42,10 @@ def both_ways(function, *arguments):
         ("float16", 64, 1024, 5000),
     ],
 )
-def test_norm_gemm_and_gate(implementation, normal, dtype, rows, k, half, trans_b):
+def test_norm_gemm_and_gate(implementation, on_hopper, normal, dtype, rows, k, half, trans_b):
+    if implementation == "cuda" and rows > 64 and not on_hopper:
+        pytest.skip("that gemm is XLA's dot, which has no folds")
+
     def function(x, residual, scale, weight, bias):
         x, residual = ops.fused_add_rms_norm(x, residual, scale, 0.1)
         return ops.silu_and_mul(ops.gemm(x, weight, bias, k**-0.5, trans_b=trans_b)), x, residual

@@ -25,7 +25,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def llm(folder):
-    return LLM(folder, prefix_caching=False, kv_cache_tokens=2**17)
+    return LLM(folder, prefix_caching=False, kv_cache_tokens=2**17, max_num_seqs=32)
 
 
 @pytest.fixture
@@ -138,9 +138,7 @@ def test_a_seed_in_a_list_is_the_prompts_own_and_for_prompt_gives_a_calls_draws(
 
 def test_a_call_does_not_wait_for_half_read_streams(llm, in_lockstep):
     rows = llm.max_num_seqs
-    streams = [
-        llm.stream([token], ignore_eos=True, temperature=9, max_new_tokens=4000) for token in range(rows)
-    ]
+    streams = [llm.stream([1], ignore_eos=True, temperature=9, max_new_tokens=4000) for _ in range(rows)]
     for stream in streams:
         next(stream)
     llm.generate([[1, 2, 3]], max_new_tokens=3)
