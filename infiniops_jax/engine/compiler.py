@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 
@@ -25,6 +25,12 @@ _logger = logging.getLogger("infiniops_jax.llama")
 _MOST_THREADS = 6
 _threads: set[threading.Thread] = set()  # Of all compilers.
 _is_exiting = threading.Event()
+
+
+class _Compiled(NamedTuple):
+    programs: Programs
+    trace_seconds: float
+    xla_seconds: float
 
 
 class Compiler(Generic[Key]):
@@ -40,7 +46,7 @@ class Compiler(Generic[Key]):
         self.ready: dict[Key, Programs] = {}
         self._changed = threading.Condition()  # It guards the rest.
         self._expected: deque[Key] = deque()
-        self._begun: dict[Key, Future[Programs]] = {}
+        self._begun: dict[Key, Future[_Compiled]] = {}
         self._is_tracing, self._thread_count = False, 0
 
     def expect(self, keys: Sequence[Key]) -> None:
@@ -71,7 +77,9 @@ class Compiler(Generic[Key]):
             self._compile(*claimed)
         with self._changed:
             future = self._begun.pop(key)
-        self.ready[key] = future.result()
+        self.ready[key], *seconds = future.result()
+        # Not by the thread that compiled it, which may outlast the call and what its caller prints last.
+        _logger.info("Compiling %s took %.2f s to trace and %.2f s in XLA", key, *seconds)
         return self.ready[key]
 
     def forget(self, is_stale: Callable[[Key], bool]) -> None:
@@ -88,7 +96,7 @@ class Compiler(Generic[Key]):
         finally:
             _threads.discard(threading.current_thread())
 
-    def _await_turn(self) -> tuple[Key, Future[Programs]] | None:
+    def _await_turn(self) -> tuple[Key, Future[_Compiled]] | None:
         with self._changed:
             self._changed.wait_for(lambda: not (self._is_tracing and self._expected))
             if self._expected and not _is_exiting.is_set():
@@ -96,24 +104,22 @@ class Compiler(Generic[Key]):
             self._thread_count -= 1
             return None
 
-    def _claim(self) -> tuple[Key, Future[Programs]]:
+    def _claim(self) -> tuple[Key, Future[_Compiled]]:
         key, self._is_tracing = self._expected.popleft(), True
         self._begun[key] = Future()
         self._changed.notify_all()
         return key, self._begun[key]
 
-    def _compile(self, key: Key, future: Future[Programs]) -> None:
+    def _compile(self, key: Key, future: Future[_Compiled]) -> None:
         try:
             start = time.perf_counter()
             lowered = self._trace(key)
             traced = time.perf_counter()
             programs = [each.compile() for each in lowered]
-            seconds = traced - start, time.perf_counter() - traced
-            _logger.info("Compiling %s took %.2f s to trace and %.2f s in XLA", key, *seconds)
         except BaseException as error:  # A model's own code may raise anything.
             future.set_exception(error)
         else:
-            future.set_result(programs)
+            future.set_result(_Compiled(programs, traced - start, time.perf_counter() - traced))
 
     def _trace(self, key: Key) -> Sequence[jax.stages.Lowered]:
         try:

@@ -58,6 +58,16 @@ def test_what_is_expected_compiles_once_in_order_on_threads_with_the_makers_conf
     assert traces == [(key, "infiniops-compiler", "warn") for key in "abc"]
 
 
+def test_a_compile_is_logged_when_its_step_is_first_used_and_so_never_after_a_call(caplog):
+    compiler = Compiler(lambda key: [Program(key)], uses_threads=True)
+    with caplog.at_level(logging.INFO, "infiniops_jax.llama"):
+        compiler.expect("ab")
+        join_compilers()
+        assert not caplog.messages
+        assert compiler.get("b") == compiler.get("b") == ["b"]
+    assert [message.split()[:2] for message in caplog.messages] == [["Compiling", "b"]]
+
+
 def test_a_step_that_is_needed_does_not_wait_for_xla_to_end_others():
     may_end = threading.Event()
     compiler = Compiler(lambda key: [Program(key, None if key == 99 else may_end)], uses_threads=True)
@@ -92,18 +102,18 @@ def test_a_job_compiles_ahead_only_what_it_uses_and_repeats_bit_for_bit(
 ):
     llm, prompts = LLM(checkpoint, prefix_caching=False), random_prompts(rng, 9, 3, 20)
     params = [SamplingParams(max_new_tokens=count, ignore_eos=True) for count in (9, 2, 2)]
-    launch, logged_at_launch = llm._runner.launch, []
+    launch, compiled_at_launch, compiler = llm._runner.launch, [], llm._runner._compiler
 
     def launch_when_idle(step, pages):
         join_compilers()
-        logged_at_launch.append(len(caplog.records))
+        compiled_at_launch.append(len(compiler.ready) + len(compiler._begun))
         launch(step, pages)
 
     monkeypatch.setattr(llm._runner, "launch", launch_when_idle)
     with caplog.at_level(logging.INFO, "infiniops_jax.llama"):
         results = llm.generate(prompts, sampling_params=params)
         assert llm.generate(prompts, sampling_params=params) == results
-    assert set(logged_at_launch) == {len(llm._runner.compiled)} == {3}
+    assert set(compiled_at_launch) == {len(llm._runner.compiled)} == {3}
     pattern = (
         r"Compiling the decode step \(batch 4, tokens 4, greedy, .*\) took \S+ s to trace and \S+ s in XLA"
     )
