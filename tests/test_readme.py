@@ -8,11 +8,12 @@ import infiniops_jax as ops
 ROOT = Path(__file__).parents[1]
 # The workloads that each row of the README's table of speeds stands for.
 WORKLOADS = {
-    "8B decode, batch 1": "8B step 1x160",
-    "8B decode, batch 16 and 64, short context": "8B step (16|64)x160",
-    "1B decode, batch 1": "1B step 1x160",
-    "8B prefill of 2,048 tokens": "8B prompt 2048",
-    "1B prefill of 2,048 tokens": "1B prompt 2048",
+    "8B job of 400 requests": "8B job",
+    "8B decode, batch 1": "8B batch 1",
+    "8B decode, batch 16 to 256, short context": r"8B batch \d\d+",
+    "1B decode, batch 1": "1B batch 1",
+    "8B prefill of 2,048 tokens": "8B one prompt",
+    "1B prefill of 2,048 tokens": "1B one prompt",
     "Causal prefill attention": "prefill .*",
     "Paged decode attention, equal lengths": r"decode \d.*",
     "Paged decode attention, one long sequence among short ones": "decode ragged",
@@ -44,9 +45,9 @@ def test_each_range_of_speeds_spans_its_workloads():
     for claim in first_table("README.md", "Speed"):
         rows = [row for name, row in measured.items() if re.fullmatch(WORKLOADS[claim["Workload"]], name)]
         rates = [numbers(row["Ours"])[0] for row in rows]
-        ratios = [float(row.get("Ratio") or row["Ratio to the fastest peer"]) for row in rows]
+        ratios = sorted(float(cell) for row in rows for name, cell in row.items() if name.startswith("Ratio"))
         assert numbers(claim["Ours"]) == sorted({min(rates), max(rates)}), claim
-        assert numbers(claim["Ratio to the fastest peer"]) == sorted({min(ratios), max(ratios)}), claim
+        assert numbers(claim["Ratio to the fastest peer"]) == sorted({*ratios[:1], *ratios[-1:]}), claim
 
 
 def test_every_operator_is_listed():
