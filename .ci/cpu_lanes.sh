@@ -2,7 +2,7 @@
 
 lane_lint() {
   enter_new_environment lint
-  install_requirements lint
+  install_requirements lint serve
   ruff check .
   ruff format --check .
   mypy

@@ -26,7 +26,7 @@ def attribute_of_another_object(node):
     return ""
 
 
-@pytest.mark.parametrize("folder", ["infiniops_jax/cli", "benchmarks", "examples"])
+@pytest.mark.parametrize("folder", ["infiniops_jax/cli", "infiniops_jax/server", "benchmarks", "examples"])
 def test_no_private_attribute_is_used(folder):
     """Of any object, since the source does not say which ones are an `LLM`."""
     private = [

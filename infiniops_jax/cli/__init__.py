@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
-from infiniops_jax.cli import bench, generate, info
+from infiniops_jax.cli import bench, generate, info, serve
 from infiniops_jax.cli.interrupts import Interrupted
 from infiniops_jax.cli.terminal import PROGRAM, LogHandler, say, visible
 
@@ -32,8 +32,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = _Parser(prog=PROGRAM, description="LLM inference on JAX.")
     version = f"{PROGRAM} {importlib.metadata.version('infiniops-jax')}"
     parser.add_argument("--version", action="version", version=version)
-    commands = parser.add_subparsers(required=True, metavar="{generate,bench,info}")
-    for name, command in {"generate": generate, "bench": bench, "info": info}.items():
+    commands = parser.add_subparsers(required=True, metavar="{generate,serve,bench,info}")
+    for name, command in {"generate": generate, "serve": serve, "bench": bench, "info": info}.items():
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
