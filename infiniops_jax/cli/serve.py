@@ -47,7 +47,9 @@ def run(flags: argparse.Namespace) -> int:
     key = os.environ.get(KEY_VARIABLE) if flags.api_key is None and not flags.no_api_key else flags.api_key
     access = Access(flags.host, key, flags.no_api_key)
     if missing := [name for name in _EXTRA if not importlib.util.find_spec(name)]:
-        raise RuntimeError(f"The server needs {', '.join(missing)}. Install infiniops-jax with the extra `serve`.")
+        raise RuntimeError(
+            f"The server needs {', '.join(missing)}. Install infiniops-jax with the extra `serve`."
+        )
     from infiniops_jax.server.running import Server
 
     name = flags.served_model_name or flags.model

@@ -48,7 +48,11 @@ class Answer:
 
     def __init__(self, job: Job, model: ServedModel) -> None:
         self._job, self._new_tokens = job, 0
-        self._head = {"id": job.route.id_prefix + uuid.uuid4().hex, "created": int(time.time()), "model": model.name}
+        self._head = {
+            "id": job.route.id_prefix + uuid.uuid4().hex,
+            "created": int(time.time()),
+            "model": model.name,
+        }
         self.handles = _submit_all(job, model)
         self.prompt_tokens = sum(len(handle.prompt_token_ids) for handle in self.handles)
         each = zip(job.prompts, self.handles, strict=True)

@@ -50,7 +50,9 @@ class Fields:
         except ValueError as error:
             raise ApiError(400, f"The body is not valid JSON: {error}.", code="invalid_json") from None
         if not isinstance(given, dict):
-            raise ApiError(400, f"The body must be an object, got {reprlib.repr(given)}.", code="invalid_type")
+            raise ApiError(
+                400, f"The body must be an object, got {reprlib.repr(given)}.", code="invalid_type"
+            )
         return cls(given)
 
     @property

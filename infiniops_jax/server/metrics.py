@@ -52,7 +52,9 @@ class Metrics:
         yield GaugeMetricFamily(_PREFIX + "open_requests", meaning, self._open_requests())
         if stats := self._stats():
             for family, meanings in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
-                yield from (family(_PREFIX + name, text, getattr(stats, name)) for name, text in meanings.items())
+                yield from (
+                    family(_PREFIX + name, text, getattr(stats, name)) for name, text in meanings.items()
+                )
 
     def response(self) -> Response:
         return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)

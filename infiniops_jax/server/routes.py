@@ -25,7 +25,9 @@ class Routes:
     def __init__(self, access: Access, max_open_requests: int) -> None:
         self.model: ServedModel | None = None
         open_requests = OpenRequests(max_open_requests)
-        self._metrics = Metrics(lambda: open_requests.count, lambda: self.model.llm.stats() if self.model else None)
+        self._metrics = Metrics(
+            lambda: open_requests.count, lambda: self.model.llm.stats() if self.model else None
+        )
         workers = ThreadPoolExecutor(_WORKERS, "infiniops-request")
         self._resources = Resources(open_requests, workers, self._metrics)
 

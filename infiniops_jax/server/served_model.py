@@ -41,7 +41,11 @@ class ServedModel:
         self.calls_tools = OPEN_CALL in self.tokenizer.decode(prompt)
 
     def card(self) -> dict[str, Any]:
-        about = {"created": self._created, "owned_by": "infiniops-jax", "max_model_len": self.llm.max_model_len}
+        about = {
+            "created": self._created,
+            "owned_by": "infiniops-jax",
+            "max_model_len": self.llm.max_model_len,
+        }
         return {"id": self.name, "object": "model", **about}
 
     def require_name(self, name: str | None) -> None:

@@ -57,7 +57,9 @@ class ToolCallParser:
     def finish(self) -> tuple[str, list[ToolCall]]:
         """What was held back. A whole call counts even if its closing tag never came."""
         rest = self._held.strip()
-        if (self._is_one_call or rest.startswith(OPEN_CALL)) and (call := _as_call(rest.removeprefix(OPEN_CALL))):
+        if (self._is_one_call or rest.startswith(OPEN_CALL)) and (
+            call := _as_call(rest.removeprefix(OPEN_CALL))
+        ):
             return "", [call]
         return "" if self._follows_call and not rest else self._held, []
 

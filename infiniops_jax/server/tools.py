@@ -27,7 +27,10 @@ class _Function(NamedTuple):
 
 def read_tools(fields: Fields, options: Options, model: ServedModel) -> ToolUse | None:
     """`None` if the model may call no tool. It is then shown none."""
-    tools, choice = fields.take("tools", list, default=[]), fields.take("tool_choice", str, dict, default="auto")
+    tools, choice = (
+        fields.take("tools", list, default=[]),
+        fields.take("tool_choice", str, dict, default="auto"),
+    )
     most_calls = sys.maxsize if fields.take("parallel_tool_calls", bool, default=True) else 1
     if len(tools) > limits.MAX_TOOLS:
         fields.refuse("tools", f"has {len(tools):,} tools, and the limit is {limits.MAX_TOOLS}")
