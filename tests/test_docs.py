@@ -28,6 +28,7 @@ def blocks(page, language):
         "fuse.md",
         "folds.md",
         "models.md",
+        "sampling.md",
         "batching.md",
         "own-model.md",
         "training.md",
@@ -35,6 +36,8 @@ def blocks(page, language):
 )
 def test_a_pages_code_runs(implementation, page, checkpoint, monkeypatch):
     monkeypatch.chdir(checkpoint.parent)
+    if page == "sampling.md":
+        pytest.importorskip("llguidance")
     code = [
         block.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(checkpoint))
         for block in blocks(page, "python")

@@ -49,7 +49,7 @@ def kept_by_filters(tempered_logits: jax.Array, top_k: jax.Array, top_p: jax.Arr
 
 
 def _begins_below(ranks: jax.Array, weights: jax.Array, limit: jax.Array) -> jax.Array:
-    """Whether the tokens before each one weigh less than `limit`: those of a higher rank, and earlier ties."""
+    """Whether the tokens before each one weigh less than `limit`: higher ranks, and earlier ties."""
 
     def weight_above(rank: jax.Array) -> jax.Array:
         return jnp.where(ranks > rank[:, None], weights, 0).sum(-1)
@@ -93,7 +93,7 @@ def logprobs_of(logits: jax.Array, tokens: jax.Array) -> jax.Array:
 
 
 def with_best(ops: Operators, logits: jax.Array, tokens: jax.Array, count: int) -> jax.Array:
-    """`[rows, 2, 1 + count]`: each row's token and its best ones, then the bits of their log-probabilities."""
+    """`[rows, 2, 1 + count]`: each row's token and its best ones, then the bits of the log-probabilities."""
     tokens = tokens[:, None]
     if count:
         tokens = jnp.concatenate([tokens, best_tokens(ops, logits, count)], 1)

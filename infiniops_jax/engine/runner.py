@@ -31,7 +31,12 @@ class Runner:
     """
 
     def __init__(
-        self, steps: StepFunctions, weights: PlacedWeights, devices: Devices, limits: Limits, processed_logprobs: bool
+        self,
+        steps: StepFunctions,
+        weights: PlacedWeights,
+        devices: Devices,
+        limits: Limits,
+        processed_logprobs: bool,
     ) -> None:
         self.steps, self.weights, self._devices, self._limits = steps, weights, devices, limits
         self.pool_pages = 0
@@ -41,7 +46,9 @@ class Runner:
         self._compiler = Compiler(self._programs.lower, uses_threads=not devices.is_multi_process)
         # This copy is queued behind the step. A fetch would begin only once the host saw the step end.
         self._to_host = jax.jit(jnp.copy, out_shardings=devices.sharding().with_memory_kind("pinned_host"))
-        self._sampler = Sampler(steps.ops, steps.model.vocab_size, limits.max_rows, devices, processed_logprobs)
+        self._sampler = Sampler(
+            steps.ops, steps.model.vocab_size, limits.max_rows, devices, processed_logprobs
+        )
         self._scorer = Scorer(steps, weights, devices, limits)
         self._new_logits = jax.jit(
             partial(jnp.zeros, dtype=jnp.float32), static_argnums=0, out_shardings=devices.sharding()
@@ -133,7 +140,9 @@ class Runner:
             [] if top is None else self._sampler.read(step, np.asarray(top)),
         )
 
-    def _launch_with_sampler(self, step: Step, run: jax.stages.Compiled, *refill: jax.stages.Compiled) -> None:
+    def _launch_with_sampler(
+        self, step: Step, run: jax.stages.Compiled, *refill: jax.stages.Compiled
+    ) -> None:
         weights, blocks = self.weights.arrays, []
         if step.shape.tokens:
             self.state, logits, hidden = run(weights, self.state, self._packed(lay_out(step)))

@@ -32,7 +32,7 @@ _HUGE = 1e37  # A larger bias could make a logit infinite.
 
 
 class Sampler:
-    """Picks the tokens of the steps that give logits. Its program has only the parts that a step's rows use."""
+    """Picks the tokens of the steps that give logits. Its program has only the parts that the rows use."""
 
     def __init__(
         self, ops: Operators, vocabulary: int, max_rows: int, devices: Devices, is_processed: bool
@@ -54,7 +54,10 @@ class Sampler:
         if not step.repeats:
             self._send(step)
         masks = self._devices.replicate(self._masks(step)) if step.is_constrained else None
-        counts, top = self._counts.table if self._has_penalties else None, self._top if self._has_top else None
+        counts, top = (
+            self._counts.table if self._has_penalties else None,
+            self._top if self._has_top else None,
+        )
         results, self._packed, counts, top = self._program(
             SamplerState(results, self._packed, counts, top), logits, masks
         )
@@ -70,7 +73,9 @@ class Sampler:
         most = min(max(counts), self._vocabulary)
         return [
             (row.request, best if count >= most else dict(islice(best.items(), count)))
-            for row, count, best in zip(step.rows, counts, as_dicts(top[: len(counts), :, :most]), strict=False)
+            for row, count, best in zip(
+                step.rows, counts, as_dicts(top[: len(counts), :, :most]), strict=False
+            )
             if count and not row.is_abandoned
         ]
 
@@ -89,7 +94,9 @@ class Sampler:
         top_count = max([0, *(each.top_logprobs for each in extras[: step.new_tokens])])
         filters = inputs.sampling and (inputs.sampling.top_k.any() or inputs.sampling.top_p.min() < 1)
         reported = Reported(
-            padded_count(top_count, self._vocabulary), self._is_processed, self._is_processed and bool(filters)
+            padded_count(top_count, self._vocabulary),
+            self._is_processed,
+            self._is_processed and bool(filters),
         )
         self._has_penalties, self._has_top = inputs.penalties is not None, top_count > 0
         if self._has_top and self._top is None:
@@ -120,7 +127,9 @@ class Sampler:
         for index, (row, own) in enumerate(zip(step.rows[: step.new_tokens], extras, strict=False)):
             request = row.request
             if own.logit_bias or step.ends[index] < request.prompt_length + own.min_new_tokens:
-                self._bias_arrays[request] = before[request] if request in before else _biases_of(request, own)
+                self._bias_arrays[request] = (
+                    before[request] if request in before else _biases_of(request, own)
+                )
                 rows.append(index)
         if not rows:
             return None

@@ -76,7 +76,9 @@ class Scheduler:
     def add(self, call: Call) -> None:
         """Each request must fit the pool alone. The pool and the table are sized now: a change compiles."""
         arrivals = [
-            Progress(each, call, shares_pages=self._prefix_caching or bool(each.group)) for each in call.requests if not each.finish_reason
+            Progress(each, call, shares_pages=self._prefix_caching or bool(each.group))
+            for each in call.requests
+            if not each.finish_reason
         ]
         lengths = [min(each.request.max_length, each.length + _LIKELY_NEW_TOKENS) - 1 for each in arrivals]
         is_busy = bool(self.running or self.waiting)
@@ -137,7 +139,7 @@ class Scheduler:
     def record_scores(
         self, progress: Progress, start: int, logprobs: list[float], top_logprobs: list[TopLogprobs]
     ) -> bool:
-        """Take a row's scores from the oldest step, before `record`. Gives `False` if that ends its request."""
+        """Take a row's scores from the oldest step, before `record`. `False` means that it has failed."""
         request, has_nan = progress.request, any(map(math.isnan, logprobs))
         if has_nan and progress.shares_pages:
             self._quarantine(progress)

@@ -1,4 +1,4 @@
-"""Computes the log-probabilities of prompts' tokens from a step's hidden states, a block of tokens at a time."""
+"""Scores prompts' tokens from a step's hidden states, a block of tokens at a time."""
 
 from collections.abc import Callable
 from functools import partial
@@ -30,9 +30,11 @@ class ScoredChunk(NamedTuple):
 
 
 class Scorer:
-    """It never holds more logits than a step with the most rows does, or than a step with the fewest tokens."""
+    """It holds the logits of one block at a time, which is about what a step with the most rows holds."""
 
-    def __init__(self, steps: StepFunctions, weights: PlacedWeights, devices: Devices, limits: Limits) -> None:
+    def __init__(
+        self, steps: StepFunctions, weights: PlacedWeights, devices: Devices, limits: Limits
+    ) -> None:
         self._steps, self._weights, self._devices = steps, weights, devices
         self._block = max(limits.max_rows, limits.least_tokens)
         self._programs: dict[int, Callable[..., jax.Array]] = {}
@@ -40,7 +42,9 @@ class Scorer:
     def launch(self, step: Step, hidden: jax.Array | None) -> list[jax.Array]:
         """A block each, with the scored rows' tokens end to end."""
         if hidden is None:
-            raise ValueError("`prompt_logprobs` needs a model whose `forward` gives every device the same states.")
+            raise ValueError(
+                "`prompt_logprobs` needs a model whose `forward` gives every device the same states."
+            )
         firsts = np.cumsum([0, *step.ends]) - np.cumsum([0, *step.starts])
         places, targets, top_count = [], [], 0
         for index, start, end in step.scored:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import infiniops_jax
+from infiniops_jax._primitive.sharding import varying_axes
 from infiniops_jax.engine.batch_inputs import DecodeInputs, PrefillInputs, SamplingInputs, unpack
 from infiniops_jax.engine.kv_cache import Cache, CacheLayout
 from infiniops_jax.engine.operators import Operators

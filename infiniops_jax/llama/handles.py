@@ -35,7 +35,7 @@ class RequestHandle:
         return self._has_ended() or self._ticket.call.error is not None
 
     def result(self) -> Result:
-        """Wait for the request's end, and give its first answer. One that failed or was aborted has one too."""
+        """Wait for the request's end, and give its first answer, even if it failed or was aborted."""
         self._ticket.wait(self._has_ended)
         return self._completions[0].result()
 
@@ -85,13 +85,17 @@ class _UpdateReader:
                 text.add(tokens[0])
         elif text:
             text.finish()
+        finish_reason, error = (None, None) if tokens else (request.finish_reason, request.error)
+        scores, top_scores = (None, None) if index else self._completion.prompt_scores()
         return Update(
             tokens,
             text.read() if text else None,
             logprobs,
-            *((None, None) if tokens else (request.finish_reason, request.error)),
+            finish_reason,
+            error,
             self._completion.top_logprobs(index, self._tokens_read),
-            *((None, None) if index else self._completion.prompt_scores()),
+            scores,
+            top_scores,
             self._sample,
         )
 

@@ -135,7 +135,6 @@ class LLM:
             tokenizer=self.tokenizer,
             vocab_size=self.model.vocab_size,
             end_tokens=self._end_tokens,
-            defaults={},
             processed_logprobs=options.processed_logprobs,
             max_model_len=self.max_model_len,
             kv_cache_tokens=self.kv_cache_tokens,

@@ -4,7 +4,8 @@ import reprlib
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -13,9 +14,12 @@ from infiniops_jax.engine.request import GREEDY, NO_EXTRAS, Extras, Grammar, Pro
 from infiniops_jax.llama.completion import Completion
 from infiniops_jax.llama.prompts import begins_answer, token_ids, with_variables
 from infiniops_jax.llama.results import PromptError
-from infiniops_jax.llama.sampling_params import MODEL_OPTIONS, SamplingParams
+from infiniops_jax.llama.sampling_params import OFF, SamplingParams
 from infiniops_jax.llama.seeds import CallSeeds
 from infiniops_jax.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from infiniops_jax.text.grammar import Grammars
 
 _TINY, _HUGE = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
 
@@ -37,7 +41,6 @@ class RequestMaker:
     tokenizer: Tokenizer | None
     vocab_size: int
     end_tokens: frozenset[int]
-    defaults: Mapping[str, Any]  # From `generation_config.json`, and not yet checked.
     processed_logprobs: bool
     max_model_len: int
     kv_cache_tokens: int
@@ -50,7 +53,7 @@ class RequestMaker:
         given: Any,
         keywords: Mapping[str, Any],
     ) -> list[Completion]:
-        """Each prompt's `n`, side by side. It checks them all, so that a bad one stops a job before it begins.
+        """Each prompt's `n`, side by side. It checks them all, so a bad one stops a job before it begins.
 
         `variables` are for the chat template. With `None`, a list of messages is no prompt.
         """
@@ -108,16 +111,19 @@ class RequestMaker:
         return _Settings(params, sampling, None if is_plain else extras, end_tokens, new_grammar)
 
     def _value(self, params: SamplingParams, name: str) -> Any:
-        if (own := getattr(params, name)) is not None:
-            return own
-        if name not in self.defaults:
-            return MODEL_OPTIONS[name]
-        return self.defaults[name]
+        return OFF[name] if (own := getattr(params, name)) is None else own
 
     def _grammar(self, params: SamplingParams) -> Callable[[], Grammar] | None:
-        if params.json_schema is None and params.regex is None:
-            return None
-        raise ValueError("`json_schema` and `regex` are not supported.")
+        if isinstance(params.json_schema, Mapping):
+            return self._grammars.of_schema(params.json_schema).copy
+        return None if params.regex is None else self._grammars.of_regex(params.regex).copy
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from infiniops_jax.text.grammar import Grammars  # Most programs never need its library.
+
+        assert self.tokenizer
+        return Grammars(self.tokenizer, self.vocab_size, self.end_tokens)
 
     def _samples(self, prompt: Any, settings: _Settings, samplings: Sequence[Sampling]) -> list[Completion]:
         params = settings.params

@@ -23,8 +23,8 @@ _RANGES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "presence_penalty": ("from -2 to 2", lambda value: -2 <= value <= 2),
     "frequency_penalty": ("from -2 to 2", lambda value: -2 <= value <= 2),
 }
-# The fields that a model may have its own default for, each with the value that turns it off.
-MODEL_OPTIONS: Mapping[str, Any] = {
+# The fields that may be `None`, each with the value that it then has.
+OFF: Mapping[str, Any] = {
     "temperature": 0.0,
     "top_k": 0,
     "top_p": 1.0,
@@ -37,8 +37,7 @@ MODEL_OPTIONS: Mapping[str, Any] = {
 class SamplingParams:
     """The options of a request. `LLM`'s methods take each as a keyword too.
 
-    Where `temperature`, `top_k`, `top_p`, `min_p` or `repetition_penalty` is `None`, it takes the value in
-    the model's `generation_config.json`. With no such value, decoding is greedy and the others are off.
+    By default decoding is greedy, and the filters and penalties are off.
 
     Attributes:
         max_new_tokens: With `None`, a request runs to an end token, or to the end of the model's context
@@ -135,7 +134,7 @@ class SamplingParams:
             raise ValueError(f"`top_logprobs` must be at most {MAX_TOP_LOGPROBS}, got {self.top_logprobs}.")
         for name, (expected, is_valid) in _RANGES.items():
             value = getattr(self, name)
-            if not ((value is None and name in MODEL_OPTIONS) or (_is_number(value) and is_valid(value))):
+            if not ((value is None and name in OFF) or (_is_number(value) and is_valid(value))):
                 raise ValueError(f"`{name}` must be {expected}, got {value!r}.")
 
     def _check_grammar(self) -> None:
@@ -155,7 +154,7 @@ class SamplingParams:
 
 
 def _checked_stop_tokens(given: Any) -> tuple[int, ...]:
-    tokens = list(given) if isinstance(given, Iterable) else [] if given is None else [None]
+    tokens: list[Any] = list(given) if isinstance(given, Iterable) else [] if given is None else [None]
     if not all(map(_is_token, tokens)):
         raise ValueError(f"`stop_token_ids` must be a list of token ids, got {reprlib.repr(given)}.")
     return tuple(map(int, tokens))
@@ -168,7 +167,7 @@ def _checked_bias(given: Any) -> dict[int, float] | None:
         _is_token(token) and _is_number(bias) and bias < math.inf for token, bias in given.items()
     ):
         raise ValueError(
-            f"`logit_bias` must be a dict from token ids to finite numbers or -inf, got {reprlib.repr(given)}."
+            f"`logit_bias` must be a dict from token ids to numbers below inf, got {reprlib.repr(given)}."
         )
     return {int(token): float(bias) for token, bias in given.items()}
 

@@ -46,7 +46,7 @@ def read_chat(fields: Fields, model: ServedModel) -> Job:
 def _read_message(fields: Fields) -> dict[str, Any]:
     """In the form that chat templates take. Many would drop a role that they do not know."""
     role = fields.choice("role", "system", "developer", "user", "assistant", "tool")
-    message = {"role": "system" if role == "developer" else role}
+    message: dict[str, Any] = {"role": "system" if role == "developer" else role}
     message |= {name: fields.take(name, str) for name in _TEXT_FIELDS}
     if role == "assistant" and (calls := fields.sections("tool_calls")):
         message |= {"tool_calls": list(map(_read_call, calls)), "content": fields.take("content", str, list)}

@@ -52,7 +52,8 @@ class _TextChoice:
         self._handle, self._decoder, self._offset = handle, _Utf8Decoder("replace"), 0
 
     def whole(self, update: Update) -> dict[str, Any]:
-        text, logprobs = update.text or "", None
+        text = update.text or ""
+        logprobs: dict[str, list[Any]] | None = None
         if self._has_logprobs:
             logprobs = {name: [] for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")}
         if (prompt := self._prompt_to_echo) is not None:
@@ -75,7 +76,8 @@ class _TextChoice:
         self, columns: dict[str, list[Any]], tokens: list[int], logprobs: Sequence[Any], tops: Sequence[Any]
     ) -> None:
         for token, logprob, top in zip_longest(tokens, logprobs, tops):
-            name, by_name = self._model.token(token).name, None
+            name = self._model.token(token).name
+            by_name: dict[str, float] | None = None
             if logprob is not None:  # A prompt's first token has none.
                 logprob, by_name = finite(logprob), {}
                 for other, value in (top or {}).items():  # Of two tokens with one name, the better stays.

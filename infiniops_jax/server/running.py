@@ -52,9 +52,9 @@ class Server:
         self._uvicorn, listener = uvicorn.Server(config), _listen(access.host, port)
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        self._thread = threading.Thread(
-            target=self._uvicorn.run, args=[[listener]], name="infiniops-http", daemon=True
-        )
+        self._thread = threading.Thread(target=self._run, args=[listener], name="infiniops-http", daemon=True)
+        # Before Python 3.13, a signal that interrupts `join` makes the thread look as if it had ended.
+        self._has_ended = threading.Event()
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -71,8 +71,14 @@ class Server:
         self._routes.model = model
 
     def wait(self) -> None:
-        while self._thread.is_alive():
-            self._thread.join(_POLL_SECONDS)
+        while not self._has_ended.wait(_POLL_SECONDS):
+            pass
+
+    def _run(self, listener: socket.socket) -> None:
+        try:
+            self._uvicorn.run([listener])
+        finally:
+            self._has_ended.set()
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -45,6 +45,19 @@ def test_a_size_that_does_not_divide_the_heads_is_refused(implementation, checkp
         LLM(checkpoint, implementation=implementation, tensor_parallel_size=size)
 
 
+def test_several_devices_score_and_penalise_as_one_does(implementation, tmp_path, rng):
+    folder, prompts = write_checkpoint(tmp_path, "float32", **MODEL), mixed_job(rng, 2, longest=30)
+    options = OPTIONS | {"prompt_logprobs": True, "top_logprobs": 2, "repetition_penalty": 1.5}
+    one, two = (
+        LLM(folder, implementation=implementation, tensor_parallel_size=size).generate(prompts, **options)
+        for size in (1, 2)
+    )
+    for ours, theirs in zip(two, one, strict=True):
+        assert ours.token_ids == theirs.token_ids
+        assert ours.prompt_logprobs == pytest.approx(theirs.prompt_logprobs, abs=1e-4)
+        assert ours.top_logprobs[-1] == pytest.approx(theirs.top_logprobs[-1], abs=1e-4)
+
+
 def test_too_few_devices_are_refused(implementation, tmp_path):
     with pytest.raises(
         ValueError, match=rf"at most {jax.device_count('cpu')}, .* got 8.*JAX_NUM_CPU_DEVICES"

@@ -206,7 +206,9 @@ def test_the_command_serves_and_lets_open_requests_finish_after_sigterm(folder, 
         process.send_signal(signal.SIGTERM)
         wait_until(lambda: refuses_connections(endpoint))
         unfinished.send(body[-1:])
-        assert reply(unfinished)[1]["usage"]["completion_tokens"] == 50
+        status, answer = reply(unfinished)
+        assert status == 200, answer
+        assert answer["usage"]["completion_tokens"] == 50
         assert process.wait(PATIENCE) == 0
         log = process.stderr.read()
     assert "Serving mine at" in log

@@ -119,7 +119,8 @@ def test_a_call_goes_back_to_the_template_with_its_arguments_as_an_object(reciti
         answer = reciting.openai.chat.completions.create(
             model=NAME, messages=[*HELLO, choice.message, result], max_tokens=1
         )
-        prompt = 'user: Hello\nassistant: {"name": "weather", "arguments": {"city": "Tromsø"}}\ntool: -3\nassistant:'
+        call = '{"name": "weather", "arguments": {"city": "Tromsø"}}'
+        prompt = f"user: Hello\nassistant: {call}\ntool: -3\nassistant:"
         assert answer.usage.prompt_tokens == len(prompt.encode())
 
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from safetensors.numpy import load_file, save_file
+from scipy import special
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from infiniops_jax.checkpoint.files import ModelFiles
@@ -121,13 +122,13 @@ def load_on(folder, devices=1, dtype="auto", dummy=False):
     return load_weights(read_model(files), RandomTensors() if dummy else Safetensors(files), dtype, devices)
 
 
-def reference_logprobs(folder, tokens, cache_dtype=None):
-    """After each token, the log-probability of every next one."""
+def reference_logprobs(folder, tokens, cache_dtype=None, logits=False):
+    """After each token, the log-probability of every next one, or its logit."""
     config = json.loads((folder / "config.json").read_text())
     padded = np.pad(tokens, (0, -len(tokens) % 64))
-    return _forward(load_file(folder / "model.safetensors"), padded, config=config, cache_dtype=cache_dtype)[
-        : len(tokens)
-    ]
+    tensors = load_file(folder / "model.safetensors")
+    scores = _forward(tensors, padded, config=config, cache_dtype=cache_dtype)[: len(tokens)]
+    return scores if logits else special.log_softmax(scores, -1)
 
 
 @in_float64
@@ -180,4 +181,4 @@ def _forward(tensors, tokens, config, cache_dtype):
         h = jax.nn.silu(linear(h, f"{prefix}.mlp.gate_proj")) * linear(h, f"{prefix}.mlp.up_proj")
         x += linear(h, f"{prefix}.mlp.down_proj")
     head = "lm_head" if "lm_head.weight" in tensors else "model.embed_tokens"
-    return jax.nn.log_softmax(linear(norm(x, "model.norm"), head))
+    return linear(norm(x, "model.norm"), head)

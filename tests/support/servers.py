@@ -21,7 +21,7 @@ from infiniops_jax.llama import LLM, KVLayer
 from infiniops_jax.server.access import Access
 from support.checkpoints import END, edit_json, write_checkpoint
 
-for needed in ("fastapi", "httptools", "openai", "prometheus_client", "uvicorn", "uvloop"):
+for needed in ("fastapi", "httptools", "llguidance", "openai", "prometheus_client", "uvicorn", "uvloop"):
     pytest.importorskip(needed)  # A GPU host runs the tests with the packages that it has.
 
 NAME = "org/tiny"
@@ -32,7 +32,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "max_model_len": 512, "kv_cache_tokens": 4096}
 TOOL_TEMPLATE = (
     "{% if tools %}{{ tools | tojson }} Use <tool_call>.\n{% endif %}{% for m in messages %}{{ m.role }}: "
-    "{{ m.content or '' }}{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}\n"
+    "{{ m.content or '' }}{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}\n\n"
     "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
 )
 
