@@ -14,13 +14,16 @@ from infiniops_jax.llama import LLM
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
+    parser.add_argument(
+        "--load-format", default="auto", choices=["auto", "dummy"], help="dummy: random weights"
+    )
     for flag, default in {"--input-len": 32, "--output-len": 128, "--batch-size": 1}.items():
         parser.add_argument(flag, type=positive, default=default, metavar="N", help="default: %(default)s")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(flags: argparse.Namespace) -> int:
-    llm = load_model(flags, prefix_caching=False)
+    llm = load_model(flags, load_format=flags.load_format, prefix_caching=False)
     rates = measure(llm, flags.batch_size, flags.input_len, flags.output_len)
     if flags.json:
         settings = {name: getattr(flags, name) for name in ("model", "batch_size", "input_len", "output_len")}

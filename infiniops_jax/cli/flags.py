@@ -23,10 +23,6 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         help="a hub name or a folder that holds a Llama, Qwen2 or 2.5, Qwen3, Mistral, Gemma 3, Phi-3 or 4, "
         "OLMo 2, Granite or MiniCPM4 (default: %(default)s)",
     )
-    parser.add_argument("--tokenizer", help="a hub name or a folder (default: the model's own)")
-    parser.add_argument(
-        "--load-format", default="auto", choices=["auto", "dummy"], help="dummy: random weights"
-    )
     parser.add_argument("--revision", help="a branch, tag or commit on the hub (default: main)")
     parser.add_argument(
         "--dtype", default="auto", choices=list(DTYPE_NAMES), help="default: the checkpoint's"
@@ -70,9 +66,7 @@ def load_model(flags: argparse.Namespace, **settings: Any) -> LLM:
     with Interrupts() as interrupts, interrupts.allowed():  # So that a download removes its partial file.
         return LLM(
             flags.model,
-            tokenizer=flags.tokenizer,
             revision=flags.revision,
-            load_format=flags.load_format,
             dtype=flags.dtype,
             max_model_len=flags.max_model_len,
             tensor_parallel_size=flags.tensor_parallel_size,

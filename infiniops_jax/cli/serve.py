@@ -22,6 +22,10 @@ _SWITCH_SECONDS = 0.0005
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
+    parser.add_argument("--tokenizer", help="a hub name or a folder (default: the model's own)")
+    parser.add_argument(
+        "--load-format", default="auto", choices=["auto", "dummy"], help="dummy: random weights"
+    )
     parser.add_argument("--served-model-name", metavar="NAME", help="what clients call it (default: --model)")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=_port, default=8000, help="0 picks a free one (default: %(default)s)")
@@ -61,7 +65,8 @@ def run(flags: argparse.Namespace) -> int:
         interrupts.allowed(),
     ):
         log(f"Listening on {server.url}, and not healthy until the model has loaded and warmed up.")
-        server.serve(load_model(flags), name, flags.warm_up_length)
+        llm = load_model(flags, tokenizer=flags.tokenizer, load_format=flags.load_format)
+        server.serve(llm, name, flags.warm_up_length)
         _tune_process()
         log(f"Serving {name} at {server.url}/v1")
         server.wait()
