@@ -13,7 +13,7 @@ import pytest
 from infiniops_jax import providers
 from infiniops_jax.llama import LLM
 from support.checkpoints import edit_config, write_checkpoint
-from support.command_line import assert_one_error_line
+from support.command_line import assert_one_error_line, json_fields
 
 
 def test_generate_streams_the_answer_and_keeps_progress_off_stdout(cli, checkpoint):
@@ -77,7 +77,7 @@ def test_flash_attn_generates_and_is_checked(implementation, cli, tmp_path):
     flags = "--prompt", "A", "--json", "--no-chat-template", "--max-new-tokens", 64
     code, out, _ = cli("generate", "--model", folder, *flags, "--implementation", implementation)
     [expected] = LLM(folder, implementation=implementation).generate("A", max_new_tokens=64)
-    assert (code, json.loads(out)) == (0, {"index": 0, **vars(expected)})
+    assert (code, json.loads(out)) == (0, {"index": 0, **json_fields(expected)})
     before = providers.FLASH_ATTN.module.handler_calls()
     assert cli("info", "--check")[0] == 0
     assert providers.FLASH_ATTN.module.handler_calls() > before

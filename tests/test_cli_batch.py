@@ -20,6 +20,7 @@ from support.command_line import (
     as_records,
     assert_one_error_line,
     handling_ctrl_c,
+    json_fields,
     use_shared_llm,
     write_jsonl,
 )
@@ -54,7 +55,7 @@ def test_a_jsonl_file_gives_the_results_of_llm_in_its_order(job, checkpoint):
     llm = LLM(checkpoint, kv_cache_dtype="fp8")
     prompts = [llm.tokenizer.apply_chat_template(chat) for chat in ([USER], [SYSTEM, USER])]
     options = {"temperature": 0.8, "top_k": 30, "top_p": 0.9, "seed": 4, "max_new_tokens": 20}
-    first, second, third = map(vars, llm.generate([*prompts, [5, 6]], stop=["a", "P"], **options))
+    first, second, third = map(json_fields, llm.generate([*prompts, [5, 6]], stop=["a", "P"], **options))
     assert code == 0
     assert as_records(out) == [{"index": 0, "id": 0, **first}, {"index": 1, **second}, {"index": 2, **third}]
     assert "3/3" in err
@@ -64,7 +65,7 @@ def test_each_prompt_flag_gives_a_json_line(cli, llm):
     flags = "--json", "--no-chat-template", "--max-new-tokens", 8
     code, out, _ = cli("generate", "--prompt", "A", "--prompt", "Bee", *flags)
     results = llm.generate(["A", "Bee"], max_new_tokens=8)
-    assert (code, as_records(out)) == (0, [{"index": i, **vars(r)} for i, r in enumerate(results)])
+    assert (code, as_records(out)) == (0, [{"index": i, **json_fields(r)} for i, r in enumerate(results)])
 
 
 def test_stdin_gives_a_text_for_each_line(cli, llm, monkeypatch):
@@ -92,7 +93,7 @@ def test_a_lines_own_settings_win_over_the_flags(job, llm, own, text, options):
     [plain] = as_records(job([{"prompt": "Hi"}], *flags)[1])
     ids = llm.tokenizer.encode(text or "<s>user: Hi\nassistant:")[1:]  # Without the second <s>.
     [expected] = llm.generate([ids], **{"max_new_tokens": 6, "temperature": 2, "seed": 1} | options)
-    assert record == {"index": 0, **vars(expected)} != plain
+    assert record == {"index": 0, **json_fields(expected)} != plain
 
 
 def test_a_lines_stop_replaces_the_flags_and_its_seed_ignores_its_place(job, llm):

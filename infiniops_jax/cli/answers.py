@@ -12,17 +12,12 @@ from infiniops_jax.cli.job import Job
 from infiniops_jax.llama import Result
 
 _PLACES_NAMED = 5
-_ALWAYS = "text", "error"
+_FIELDS = "token_ids", "text", "logprobs", "finish_reason", "error"
 
 
 def as_record(index: int, entry: Entry, result: Result) -> dict[str, Any]:
     own_id = {} if entry.id is None else {"id": entry.id}
-    return {"index": index, **own_id, **_fields(result)}
-
-
-def _fields(result: Result) -> dict[str, Any]:
-    """Without those that were not asked for."""
-    return {name: value for name, value in vars(result).items() if value is not None or name in _ALWAYS}
+    return {"index": index, **own_id, **{name: getattr(result, name) for name in _FIELDS}}
 
 
 def heading(entries: Sequence[Entry], index: int) -> str:

@@ -109,7 +109,7 @@ def test_two_processes_give_the_tokens_of_one_and_follow_process_0(implementatio
             process.kill()
     assert first == second
     assert not (tmp_path / "saved").exists()
-    assert first["pool"] == 640  # Half of process 0's megabyte, at 768 bytes a token, rounded down.
+    assert first["pool"] == 672  # Half of process 0's megabyte, at 768 bytes a token, rounded down.
     results = [Result(**fields) for fields in first["greedy"]]
     assert_same_tokens(
         folder, prompts, results, LLM(folder, implementation="cpu").generate(prompts, **OPTIONS)

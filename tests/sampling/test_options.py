@@ -106,6 +106,12 @@ def test_a_stop_token_counts_even_with_ignore_eos_and_has_no_text(llm):
     assert (result.token_ids, result.text, result.finish_reason) == ([40], "", "stop")
 
 
+def test_no_stop_string_counts_within_min_new_tokens(llm):
+    (letter,) = llm.tokenizer.encode("x", add_special_tokens=False)
+    (result,) = llm.generate([[1]], logit_bias={letter: 50}, stop="x", min_new_tokens=3)
+    assert (result.text, len(result.token_ids), result.finish_reason) == ("xxx", 4, "stop")
+
+
 def test_options_that_leave_no_token_fail_their_own_request(llm):
     params = [
         SamplingParams(max_new_tokens=3, logit_bias=dict.fromkeys(range(n), -np.inf)) for n in (258, 257)

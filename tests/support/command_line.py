@@ -14,6 +14,11 @@ def assert_one_error_line(code, out, err, text):
     assert text in lines[0]
 
 
+def json_fields(result):
+    """Those that docs/command-line.md lists."""
+    return {name: vars(result)[name] for name in ("token_ids", "text", "logprobs", "finish_reason", "error")}
+
+
 def as_records(text):
     """Parses JSON Lines as strictly as other languages do."""
 

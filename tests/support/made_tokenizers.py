@@ -7,6 +7,7 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from infiniops_jax.checkpoint.files import ModelFiles
 from infiniops_jax.engine.request import Request
+from infiniops_jax.llama import SamplingParams
 from infiniops_jax.llama.completion import Completion
 from infiniops_jax.llama.prompts import Chat, token_ids
 from infiniops_jax.text.tokenizer import Tokenizer
@@ -91,7 +92,7 @@ def answer(tokenizer, prompt, new_tokens, stops=(), is_chat=False, end_tokens=()
     end_tokens, results = tokenizer.end_tokens.union(end_tokens), []
     for streams in (False, True):
         request = Request(prompt, len(new_tokens), frozenset() if ignore_eos else end_tokens)
-        completion = Completion(request, tokenizer, is_chat, stops, end_tokens)
+        completion = Completion(request, tokenizer, is_chat, SamplingParams(stop=stops), end_tokens)
         stream, shown = completion.new_text_stream() if streams else None, []
         for token in new_tokens:
             if not request.finish_reason:

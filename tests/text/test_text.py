@@ -7,6 +7,7 @@ import tokenizers
 from tokenizers import decoders, models
 
 from infiniops_jax.engine.request import Request
+from infiniops_jax.llama import SamplingParams
 from infiniops_jax.llama.completion import Completion
 from support.checkpoints import edit_json
 from support.made_tokenizers import KINDS, SENTENCEPIECE, answer, backend, ids_of, load
@@ -145,7 +146,12 @@ def test_random_bytes_and_stops(made, tokenizer):
 
 def test_a_stream_holds_back_only_what_may_become_a_stop(made, tokenizer):
     request = Request(ids_of(made, "a"), 99)
-    stream, shown = Completion(request, tokenizer, False, ["aab", "c</s>"], frozenset()).new_text_stream(), []
+    stream, shown = (
+        Completion(
+            request, tokenizer, False, SamplingParams(stop=["aab", "c</s>"]), frozenset()
+        ).new_text_stream(),
+        [],
+    )
     for token in ids_of(made, *"aaacd", CAT):
         stream.add(token)
         shown.append(stream.read())
