@@ -186,7 +186,8 @@ template <class Params>
 __global__ void __launch_bounds__(kThreads, 1)
     ManyRowsKernel(const __grid_constant__ Params params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  constexpr int kConsumerRegisters = 216, kOtherRegisters = 72;
+  constexpr int kConsumerRegisters = 208, kOtherRegisters = 88;
+  static_assert(2 * kConsumerRegisters + kOtherRegisters == 3 * 168, "a thread starts with 168");
   const int warp = WarpIndex();
   const bool produces = warp == kConsumerWarps + kStorerWarps;
   if (produces && ptx::ElectOne()) {
