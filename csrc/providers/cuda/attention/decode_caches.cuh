@@ -70,9 +70,13 @@ struct DecodeCaches {
   RotaryTables<T> rotary;
 
   static DecodeCaches Of(const FlashAttnWithKvcache& op) {
+    // With no token it is left null, or the loader would prefetch one.
+    const auto added = [](const Tensor& tokens) {
+      return SlotArray<T>::Of(tokens.empty() ? Tensor{} : tokens, true);
+    };
     return {SlotArray<Cache>::Of(op.k_cache, op.layer.present),
-            SlotArray<Cache>::Of(op.v_cache, op.layer.present), SlotArray<T>::Of(op.k, true),
-            SlotArray<T>::Of(op.v, true), RotaryTables<T>::Of(op)};
+            SlotArray<Cache>::Of(op.v_cache, op.layer.present), added(op.k), added(op.v),
+            RotaryTables<T>::Of(op)};
   }
 
   // One packet of a token's key and one of its value, in the cache's dtype.
