@@ -8,15 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from infiniops_jax.cli.flags import add_model_flags, load_model, positive
+from infiniops_jax.cli.flags import add_load_format_flag, add_model_flags, load_model, positive
 from infiniops_jax.llama import LLM
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
-    parser.add_argument(
-        "--load-format", default="auto", choices=["auto", "dummy"], help="dummy: random weights"
-    )
+    add_load_format_flag(parser)
     for flag, default in {"--input-len": 32, "--output-len": 128, "--batch-size": 1}.items():
         parser.add_argument(flag, type=positive, default=default, metavar="N", help="default: %(default)s")
     parser.add_argument("--json", action="store_true", help="print one JSON object")

@@ -61,6 +61,13 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_load_format_flag(parser: argparse.ArgumentParser) -> None:
+    """Not for `generate`, whose results file does not record it."""
+    parser.add_argument(
+        "--load-format", default="auto", choices=["auto", "dummy"], help="dummy: random weights"
+    )
+
+
 def load_model(flags: argparse.Namespace, **settings: Any) -> LLM:
     _keep_compiled_steps()
     with Interrupts() as interrupts, interrupts.allowed():  # So that a download removes its partial file.

@@ -8,7 +8,7 @@ import resource
 import sys
 from contextlib import suppress
 
-from infiniops_jax.cli.flags import add_model_flags, load_model, positive
+from infiniops_jax.cli.flags import add_load_format_flag, add_model_flags, load_model, positive
 from infiniops_jax.cli.interrupts import Interrupted, Interrupts
 from infiniops_jax.cli.terminal import log
 from infiniops_jax.server.access import KEY_VARIABLE, Access
@@ -23,9 +23,7 @@ _SWITCH_SECONDS = 0.0005
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_flags(parser)
     parser.add_argument("--tokenizer", help="a hub name or a folder (default: the model's own)")
-    parser.add_argument(
-        "--load-format", default="auto", choices=["auto", "dummy"], help="dummy: random weights"
-    )
+    add_load_format_flag(parser)
     parser.add_argument("--served-model-name", metavar="NAME", help="what clients call it (default: --model)")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=_port, default=8000, help="0 picks a free one (default: %(default)s)")

@@ -123,6 +123,11 @@ def _array_types(layout: CacheLayout, pages: int, page_size: int, devices: Devic
     ]
 
 
+def replicated_zeros(shape: tuple[int, ...], dtype: Any, devices: Devices) -> jax.Array:
+    """Made on the devices, with no transfer."""
+    return _zeros(shape, np.dtype(dtype), devices.sharding())()
+
+
 @cache
 def _zeros(shape: tuple[int, ...], dtype: np.dtype, sharding: Sharding) -> jax.stages.Compiled:
     return jax.jit(partial(jnp.zeros, shape, dtype), out_shardings=sharding).lower().compile()

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -50,9 +49,6 @@ class Runner:
             steps.ops, steps.model.vocab_size, limits.max_rows, devices, processed_logprobs
         )
         self._scorer = Scorer(steps, weights, devices, limits)
-        self._new_logits = jax.jit(
-            partial(jnp.zeros, dtype=jnp.float32), static_argnums=0, out_shardings=devices.sharding()
-        )
         self._begin()
 
     @property
@@ -152,7 +148,8 @@ class Runner:
             if not step.repeats:
                 self._send(step, *refill)
                 if self._logits is None or len(self._logits) != step.shape.rows:
-                    self._logits = self._new_logits((step.shape.rows, self.steps.model.vocab_size))
+                    shape = step.shape.rows, self.steps.model.vocab_size
+                    self._logits = kv_cache.replicated_zeros(shape, np.float32, self._devices)
             self.state, self._inputs, self._logits = run(weights, self.state, self._inputs, self._logits)
             logits = self._logits
         results, top = self._sampler.launch(step, logits, self.state.results)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from infiniops_jax.engine.devices import Devices
+from infiniops_jax.engine.kv_cache import replicated_zeros
 from infiniops_jax.engine.request import Request
 from infiniops_jax.engine.shapes import bucket
 from infiniops_jax.engine.waiting import Progress
@@ -25,7 +26,6 @@ class TokenCounts:
     def __init__(self, vocabulary: int, max_rows: int, devices: Devices) -> None:
         self._vocabulary, self._max_rows, self._devices = vocabulary, max_rows, devices
         jit = partial(jax.jit, out_shardings=devices.sharding())
-        self._zeros = jit(partial(jnp.zeros, dtype=jnp.int32), static_argnums=0)
         self._write = jit(_with_row, donate_argnums=0)
         self._grow = jit(_with_slots, static_argnums=1)
         self.free()
@@ -42,7 +42,7 @@ class TokenCounts:
         slots = self._slots = {row: self._slots[row] for row in rows if row in self._slots}
         size = min(bucket(len(rows), _GROWTH, _GROWTH), self._max_rows)
         if self.table is None:
-            self.table = self._zeros((size, self._vocabulary))
+            self.table = replicated_zeros((size, self._vocabulary), np.int32, self._devices)
         elif len(self.table) < size:
             self.table = self._grow(self.table, size)
         if arrivals := [row for row in rows if row not in slots]:

@@ -80,10 +80,6 @@ class Tokenizer:
             raise ValueError(f"`token` must be a token id, got {reprlib.repr(token)}.")
         return self._vocabulary.own_bytes(int(token))
 
-    def token_text(self, token: int) -> str:
-        """`token_bytes` as text, with U+FFFD for a part of a character."""
-        return self.token_bytes(token).decode(errors="replace")
-
     def apply_chat_template(self, messages: Conversation, **variables: Any) -> list[int]:
         """The ids that `chat` runs for one conversation.
 
