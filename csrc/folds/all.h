@@ -18,6 +18,6 @@ namespace infiniops {
 template <class... Folds>
 struct FoldList {};
 
-using AllFolds = FoldList<GemmFold, AttentionFold, RotaryFold, NormFold>;
+using AllFolds = FoldList<GemmFold, QuantizedGemmFold, AttentionFold, RotaryFold, NormFold>;
 
 }  // namespace infiniops

@@ -2,19 +2,22 @@
 #pragma once
 
 #include <optional>
+#include <type_traits>
 
 #include "folds/norm.h"
 #include "ops/gated_activation.h"
 #include "ops/gemm.h"
+#include "ops/quantized_gemm.h"
 
 namespace infiniops {
 
 // It writes the results of `norm`, and the gate's in place of the gemm's.
-struct GemmFold {
-  using Main = Gemm;
+template <class Op>
+struct ProductFold {
+  using Main = Op;
 
   std::optional<FusedAddRmsNorm> norm;  // A plain norm has no residual.
-  Gemm gemm;
+  Op gemm;
   std::optional<GatedActivation> gate;
   std::optional<RmsNorm> branch_norm;  // Only with `norm`, whose `input` it is yet to normalise.
 
@@ -40,13 +43,21 @@ struct GemmFold {
  private:
   bool NormFeedsGemm() const {
     const Extent written[] = {norm->input_out.extent(), norm->residual_out.extent()};
-    for (const Tensor* read : {&norm->input, &norm->residual, &gemm.b, &gemm.c, &gemm.layer}) {
-      if (read->extent().Overlaps(written[0]) || read->extent().Overlaps(written[1])) return false;
+    const auto overwrites = [&](const auto&... read) {
+      return ((read.extent().Overlaps(written[0]) || read.extent().Overlaps(written[1])) || ...);
+    };
+    if (overwrites(norm->input, norm->residual, gemm.c, gemm.layer)) return false;
+    if constexpr (std::is_same_v<Op, Gemm>) {
+      if (gemm.trans_a || overwrites(gemm.b)) return false;
+    } else if (overwrites(gemm.values, gemm.scales)) {
+      return false;
     }
     // The kernels read a norm's weight in the dtype of its input.
-    return !HasWiderWeight(norm->weight, norm->input) && !gemm.trans_a &&
-           SameRows(norm->input_out, gemm.a);
+    return !HasWiderWeight(norm->weight, norm->input) && SameRows(norm->input_out, gemm.a);
   }
 };
+
+using GemmFold = ProductFold<Gemm>;
+using QuantizedGemmFold = ProductFold<QuantizedGemm>;
 
 }  // namespace infiniops

@@ -15,6 +15,7 @@
 #include "ops/gelu_and_mul.h"
 #include "ops/gelu_tanh_and_mul.h"
 #include "ops/gemm.h"
+#include "ops/quantized_gemm.h"
 #include "ops/reshape_and_cache_flash.h"
 #include "ops/rms_norm.h"
 #include "ops/rotary_embedding.h"
@@ -32,8 +33,8 @@ struct OperatorList {
 // Each of these has a custom call of its own.
 using PublicOperators =
     OperatorList<Argmax, Copy, Embedding, FlashAttnVarlenFunc, FlashAttnWithKvcache,
-                 FusedAddRmsNorm, GeluAndMul, GeluTanhAndMul, Gemm, ReshapeAndCacheFlash, RmsNorm,
-                 RotaryEmbedding, Sample, SiluAndMul>;
+                 FusedAddRmsNorm, GeluAndMul, GeluTanhAndMul, Gemm, QuantizedGemm,
+                 ReshapeAndCacheFlash, RmsNorm, RotaryEmbedding, Sample, SiluAndMul>;
 
 // What a run may hold.
 using AllOperators = PublicOperators::With<Elementwise>;

@@ -1,16 +1,15 @@
 #pragma once
 
-#include "common/expect.h"
+#include "ops/product.h"
 
 namespace infiniops {
 
-// out = alpha * op(a) @ op(b[layer]) + beta * c. All NaN if `layer` is out of range.
+// The product is op(a) @ op(b[layer]).
 // `b` is one matrix for all of `a`, or has the axes that `a` has before its last two.
-struct Gemm {
+struct Gemm : Product {
   static constexpr const char* kName = "gemm";
 
-  Tensor out, a, b, c, layer;
-  float alpha = 1, beta = 1;
+  Tensor b;
   bool trans_a = false, trans_b = false;
 
   template <class Binder>
@@ -26,17 +25,14 @@ struct Gemm {
     bind.Option("trans_b", trans_b);
   }
 
-  // The three inputs with the options folded into their strides.
+  // The two factors with the options folded into their strides.
   Tensor activations() const { return trans_a ? a.SwapLastTwo() : a; }  // [..., K]
   Tensor weights() const { return trans_b ? b : b.SwapLastTwo(); }      // [..., width, K]
-  Tensor bias() const { return c.present ? c.BroadcastTo(out.shape) : c; }
 
   bool batched() const { return b.rank() > layer.present + 2; }
   int64_t matrices() const {
     return batched() ? a.shape.DropLast(2).count() : 1;
   }  // In a layer of `b`.
-  int64_t rows() const { return out.shape.DropLast().count(); }
-  int64_t width() const { return out.shape[-1]; }
   int64_t size_k() const { return weights().shape[-1]; }
 
   Status Validate() const {
@@ -54,13 +50,8 @@ struct Gemm {
       return InvalidArgument("`a` and `b` must agree on the summed axis, got ", a.shape, " and ",
                              b.shape);
     }
-    INFINIOPS_TRY(Expect("out", out, out.dtype == DType::kFloat32 ? out.dtype : a.dtype,
-                         activations().shape.DropLast().Append(weights().shape[-2])));
-    INFINIOPS_TRY(ExpectDType("c", c, a.dtype));
-    return ExpectBroadcastable("c", c, out.shape);
+    return ExpectResult(activations().shape.DropLast().Append(weights().shape[-2]));
   }
-
-  bool empty() const { return out.empty(); }
 };
 
 }  // namespace infiniops

@@ -51,6 +51,7 @@ Status Run(const FusedAddRmsNorm& op, const Context& context);
 Status Run(const GeluAndMul& op, const Context& context);
 Status Run(const GeluTanhAndMul& op, const Context& context);
 Status Run(const Gemm& op, const Context& context);
+Status Run(const QuantizedGemm& op, const Context& context);
 Status Run(const ReshapeAndCacheFlash& op, const Context& context);
 Status Run(const RmsNorm& op, const Context& context);
 Status Run(const RotaryEmbedding& op, const Context& context);
@@ -61,10 +62,12 @@ Status Run(const SiluAndMul& op, const Context& context);
 bool Takes(const AttentionFold& fold, const Device& device);
 bool Takes(const GemmFold& fold, const Device& device);
 bool Takes(const NormFold& fold, const Device& device);
+bool Takes(const QuantizedGemmFold& fold, const Device& device);
 bool Takes(const RotaryFold& fold, const Device& device);
 Status Run(const AttentionFold& fold, const Context& context);
 Status Run(const GemmFold& fold, const Context& context);
 Status Run(const NormFold& fold, const Context& context);
+Status Run(const QuantizedGemmFold& fold, const Context& context);
 Status Run(const RotaryFold& fold, const Context& context);
 
 }  // namespace infiniops::cuda
