@@ -10,6 +10,8 @@ from infiniops_jax.ops.fused_add_rms_norm import fused_add_rms_norm
 from infiniops_jax.ops.gelu_and_mul import gelu_and_mul
 from infiniops_jax.ops.gelu_tanh_and_mul import gelu_tanh_and_mul
 from infiniops_jax.ops.gemm import gemm
+from infiniops_jax.ops.quantize import quantize
+from infiniops_jax.ops.quantized_weight import QuantizedWeight
 from infiniops_jax.ops.reshape_and_cache_flash import reshape_and_cache_flash
 from infiniops_jax.ops.rms_norm import rms_norm
 from infiniops_jax.ops.rotary_embedding import rotary_embedding
@@ -19,6 +21,7 @@ from infiniops_jax.providers import FallbackWarning
 
 __all__ = [
     "FallbackWarning",
+    "QuantizedWeight",
     "argmax",
     "copy",
     "embedding",
@@ -29,6 +32,7 @@ __all__ = [
     "gelu_and_mul",
     "gelu_tanh_and_mul",
     "gemm",
+    "quantize",
     "reshape_and_cache_flash",
     "rms_norm",
     "rotary_embedding",

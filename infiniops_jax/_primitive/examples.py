@@ -28,6 +28,9 @@ class ExampleData:
     def ints(self, end: int, *shape: int) -> np.ndarray:
         return self.rng.integers(end, size=shape, dtype=np.int32)
 
+    def words(self, *shape: int) -> np.ndarray:
+        return self.rng.integers(2**32, size=shape, dtype=np.uint32)
+
     def distinct(self, end: int, *shape: int) -> np.ndarray:
         return self.rng.choice(end, shape, replace=False).astype(np.int32)
 
@@ -45,12 +48,14 @@ class Example:
             call needs no communication. The other operands are replicated.
         outputs: The sharding that each output then has.
         written: The operands that the call writes.
+        function: What to call, for a private operator, which has no public function of its name.
     """
 
     arguments: Callable[[ExampleData], dict[str, Any]]
     shardings: Mapping[str, PartitionSpec] = field(default_factory=dict)
     outputs: tuple[PartitionSpec, ...] = ()
     written: tuple[str, ...] = ()
+    function: Callable[..., Any] | None = None
 
 
 def sharded(data: int | None = None, model: int | None = None) -> PartitionSpec:

@@ -44,7 +44,8 @@ def _check(provider: providers.Provider, device: Any) -> list[str]:
             if not provider.has(operator.name) or operator.name in providers.CPU.module.pruned:
                 continue
             for example in operator.examples.values():
-                call = partial(getattr(ops, operator.name), **_arguments(example, provider))
+                function = example.function or getattr(ops, operator.name)
+                call = partial(function, **_arguments(example, provider))
                 if not _refuses(provider, call) and (problem := _compare(call, provider.name)):
                     problems.append(f"{operator.name} on {device} {problem}")
     return problems

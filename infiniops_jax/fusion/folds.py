@@ -13,7 +13,7 @@ ROLES = {
     "branch_norm": ("rms_norm",),
     "add_norm": ("fused_add_rms_norm",),
     "norm": ("rms_norm",),
-    "gemm": ("gemm",),
+    "gemm": ("gemm", "quantized_gemm"),
     "gate": ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul"),
     "q_norm": ("rms_norm",),
     "k_norm": ("rms_norm",),

@@ -7,7 +7,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from infiniops_jax._primitive import application_of
-from infiniops_jax.fusion.folds import order_for_folds
+from infiniops_jax.fusion.folds import ROLES, order_for_folds
 from infiniops_jax.fusion.jaxprs import walk
 from infiniops_jax.fusion.plan import RunPlan, RunStep, Value, ValueView
 from infiniops_jax.fusion.views import apply_view, is_view
@@ -38,7 +38,7 @@ def list_steps(provider: NativeProvider, jaxpr: Jaxpr) -> RunPlan:
         call, arguments = application.call, {}
         for name, operand in zip(application.given, operands, strict=True):
             is_taken = _has_rows(operand, provider.alignment(call, name))
-            is_taken &= _has_pages(application, name, operand)
+            is_taken &= _has_pages(application, name, operand) and _has_octets(call.operator, name, operand)
             is_taken &= not provider.needs_matrix(call, name) or _is_matrix(operand)
             arguments[name] = operand if is_taken else copied(operand)
         results = [Value(result.shape, result.dtype) for result in call.results]
@@ -72,10 +72,16 @@ def _is_matrix(operand: ValueView) -> bool:
     return all(outer == size * stride for (_, outer), (size, stride) in pairwise(axes))
 
 
+def _has_octets(operator: str, name: str, operand: ValueView) -> bool:
+    """For a leaf of a quantised weight, whether its last two axes are contiguous together."""
+    shape, strides = operand.view.shape, operand.view.strides
+    is_packed = operator == "quantized_gemm" and name in ("values", "scales")
+    return not is_packed or shape[-2] == 1 or strides[-2] == shape[-1]
+
+
 def _has_pages(application: Any, name: str, operand: ValueView) -> bool:
     """For a cache, whether all its slots are evenly spaced."""
     shape, strides = operand.view.shape, operand.view.strides
-    is_cache = (
-        name in application.operator.resident and application.operator.name != "gemm" and len(shape) >= 4
-    )
+    is_weight = application.operator.name in ROLES["gemm"]
+    is_cache = name in application.operator.resident and not is_weight and len(shape) >= 4
     return not is_cache or strides[-4] == shape[-3] * strides[-3]

@@ -3,7 +3,7 @@
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,16 @@ from infiniops_jax._primitive import is_ref, is_tracing, read, with_shape
 
 FLOAT_DTYPES = tuple(map(jnp.dtype, (jnp.float32, jnp.float16, jnp.bfloat16)))
 _INT32 = np.iinfo(np.int32)
+
+
+class Shaped(Protocol):
+    """An array or a quantised weight."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def ndim(self) -> int: ...
 
 
 class Indices(NamedTuple):
@@ -65,7 +75,7 @@ class Checks:
             array = array.clip(_INT32.min, _INT32.max).astype(np.int32)
         return Indices(jnp.asarray(array), values)
 
-    def shape(self, name: str, array: jax.Array, expected: Sequence[int | str]) -> None:
+    def shape(self, name: str, array: Shaped, expected: Sequence[int | str]) -> None:
         """A string in `expected` names an axis of any size."""
         fits = array.ndim == len(expected) and all(
             isinstance(need, str) or need == size for need, size in zip(expected, array.shape, strict=True)
@@ -81,7 +91,7 @@ class Checks:
         if values is not None and (bad := values[(values < least) | (values > most)]).size:
             self.require(False, f"`{name}` must be from {least} to {most}, got {bad[0]}")
 
-    def layer(self, layer: Any, name: str, stacked: jax.Array) -> jax.Array | None:
+    def layer(self, layer: Any, name: str, stacked: Shaped) -> jax.Array | None:
         """The `layer=` operand, for the argument `name`."""
         if layer is None:
             return None

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 from typing import Any
 
@@ -6,23 +7,25 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from infiniops_jax._primitive import (
-    Application,
     Axes,
     Batch,
     Example,
     Operand,
     Operator,
-    Split,
+    read,
     row_axes,
     sharded,
 )
 from infiniops_jax.ops._checks import Checks
 from infiniops_jax.ops._indexing import in_range, take_or_nan
+from infiniops_jax.ops._product import product_on_shard, scale_and_add
+from infiniops_jax.ops.quantized_gemm import quantized_gemm
+from infiniops_jax.ops.quantized_weight import QuantizedWeight, check_leaves
 
 
 def gemm(
     a: Operand,
-    b: Operand,
+    b: Operand | QuantizedWeight,
     c: Operand | None = None,
     alpha: float = 1.0,
     beta: float = 1.0,
@@ -37,7 +40,7 @@ def gemm(
 
     Args:
         a: `[..., K]`, or `[..., K, M]` with `trans_a`, in float32, float16 or bfloat16.
-        b: `[K, N]`, or `[N, K]` with `trans_b`, in the dtype of `a`.
+        b: `[K, N]`, or `[N, K]` with `trans_b`, in the dtype of `a`. A `QuantizedWeight` needs `trans_b`.
             For a batched product, it also has the axes that `a` has before its last two.
         c: Broadcasts to the result, in the dtype of `a`. It is not read if `beta` is 0.
         alpha: Static under `jit`, as are `beta`, `trans_a` and `trans_b`.
@@ -51,7 +54,7 @@ def gemm(
     check = Checks("gemm")
     trans_a, trans_b = check.static_flag("trans_a", trans_a), check.static_flag("trans_b", trans_b)
     a = check.floats("a", a)
-    b = check.floats("b", b, a.dtype)
+    b = _check_weight(check, b, a.dtype, trans_b)
     need = "[..., K, M]" if trans_a else "[..., K]"
     check.require(a.ndim > trans_a, f"`a` must be {need}, got {list(a.shape)}")
     outer: tuple[int | str, ...] = () if layer is None else ("layers",)
@@ -67,15 +70,28 @@ def gemm(
     if c is not None:
         c = check.floats("c", c, a.dtype)
         check.broadcasts("c", c, _outputs(a, b, trans_a, trans_b, dtype.name)[0].shape)
-    return _OPERATOR(
-        implementation,
-        {"a": a, "b": b, "c": c, "layer": check.layer(layer, "b", b)},
-        alpha=check.static_float("alpha", alpha),
-        beta=check.static_float("beta", beta),
-        trans_a=trans_a,
-        trans_b=trans_b,
-        dtype=dtype.name,
-    )[0]
+    layer = check.layer(layer, "b", b)
+    options: dict[str, Any] = {
+        "alpha": check.static_float("alpha", alpha),
+        "beta": check.static_float("beta", beta),
+        "dtype": dtype.name,
+    }
+    if isinstance(b, QuantizedWeight):
+        a = read(a).mT if trans_a else a
+        return quantized_gemm(a, b, c, layer, implementation=implementation, **options)
+    operands = {"a": a, "b": b, "c": c, "layer": layer}
+    return _OPERATOR(implementation, operands, trans_a=trans_a, trans_b=trans_b, **options)[0]
+
+
+def _check_weight(check: Checks, b: Any, dtype: DTypeLike, trans_b: bool) -> jax.Array | QuantizedWeight:
+    if not isinstance(b, QuantizedWeight):
+        return check.floats("b", b, dtype)
+    check.require(trans_b, "a QuantizedWeight is [out, in], so `trans_b` must be True, got False")
+    check_leaves(check, "b", b)
+    if 0 in b.shape:  # There is nothing to decode.
+        return jnp.zeros(b.shape, dtype)
+    values, scales = check.array("b.values", b.values), check.floats("b.scales", b.scales)
+    return dataclasses.replace(b, values=values, scales=scales)
 
 
 def _outputs(
@@ -116,8 +132,7 @@ def _definition(
         precision="highest" if a.dtype == jnp.float32 else None,  # The default is TF32 on a GPU.
         preferred_element_type=dtype if rounds_in_dot else jnp.float32,
     )
-    y = y if alpha == 1 else alpha * y
-    y = (y if c is None else y + beta * c.astype(y.dtype)).astype(dtype)
+    y = scale_and_add(y, c, alpha, beta, dtype)
     return [y if layer is None else jnp.where(known, y, jnp.nan)]
 
 
@@ -130,15 +145,6 @@ def _axes(a: Any, b: Any, layer: Any, trans_a: bool, trans_b: bool, **_: Any) ->
         "c": (*rows, "columns"),
     }
     return Axes(names, [(*rows, "columns")])
-
-
-def _on_shard(shard: Application, split: Split) -> list[jax.Array]:
-    if "K" not in split:
-        return shard.bind()
-    y = jax.lax.psum(shard.bind(c=None, dtype="float32")[0], split["K"])
-    if shard["c"] is not None and shard["beta"]:
-        y += shard["beta"] * shard["c"].astype(y.dtype)
-    return [y.astype(shard["dtype"])]
 
 
 def _batched(batch: Batch) -> list[jax.Array] | None:
@@ -203,6 +209,6 @@ _OPERATOR = Operator(
     axes=_axes,
     batched=_batched,
     resident=("b",),
-    on_shard=_on_shard,
+    on_shard=product_on_shard,
     examples=_EXAMPLES,
 )

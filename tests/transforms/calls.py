@@ -58,7 +58,7 @@ TOKENS = P("data", None, "model")  # [batch, tokens, heads, head_size], and a de
 PACKED, STACKED_PAGES = P(None, "model"), P(None, None, None, "model")
 
 CALLS = {
-    name: ExampleCall(getattr(ops, operator.name), example)
+    name: ExampleCall(example.function or getattr(ops, operator.name), example)
     for operator in all_operators()
     for name, example in operator.examples.items()
 }
