@@ -11,6 +11,7 @@ from infiniops_jax.checkpoint.json_text import parse_json
 from infiniops_jax.checkpoint.settings import Settings
 
 SINGLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
+GPTQ_CONFIG = "quantize_config.json"  # Older GPTQ checkpoints have their settings only here.
 _LFS_POINTER = b"version https://git-lfs"
 # Of the files that are read whole. A tokenizer's files grow with its vocabulary.
 _MAX_MIB, _MAX_MIB_BY_NAME = 16, {"tokenizer.json": 256, "tokenizer_config.json": 64}

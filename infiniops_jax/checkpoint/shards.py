@@ -47,10 +47,22 @@ class Parameter:
     def stacked(cls, *slices: TensorSlice) -> Self:
         return cls(slices, (len(slices), *slices[0].sliced_shape), is_stacked=True)
 
-    def sharded(self, axis: int, size: int) -> Self:
-        """The same values for `size` devices. The axis is padded to a multiple of that."""
+    def sharded(self, axis: int, size: int, multiple: int = 1) -> Self:
+        """The same values for `size` devices. Padding gives each a multiple of `multiple` on the axis."""
         assert self.is_stacked or len(self.slices) == 1
-        return replace(self, shape=_with(self.shape, axis, -(-self.shape[axis] // size) * size), axis=axis)
+        length = self.shape[axis] + -self.shape[axis] % (size * multiple)
+        return replace(self, shape=_with(self.shape, axis, length), axis=axis)
+
+    @property
+    def shards_columns(self) -> bool:
+        return self.axis == 1 + self.is_stacked
+
+    def apart(self) -> list[Self]:
+        """A parameter for each slice."""
+        if not self.is_stacked:
+            return [self.concatenated(each) for each in self.slices]
+        axis = None if self.axis is None else self.axis - 1
+        return [type(self)((each,), self.shape[1:], axis=axis) for each in self.slices]
 
     def shard(self, rank: int, size: int) -> Self:
         """What one device holds."""

@@ -17,6 +17,7 @@ from infiniops_jax.checkpoint.json_text import parse_json
 
 _MAX_HEADER_MIB = 16  # Room for 100,000 tensors.
 FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+DTYPES = FORMATS | {"F8_E4M3": "float8_e4m3fn", "I8": "int8", "I32": "int32", "I64": "int64"}
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,19 @@ class StoredTensor:
     shape: tuple[int, ...]
     format: str
 
+    @property
+    def dtype(self) -> np.dtype:
+        return jnp.dtype(DTYPES[self.format])
+
+    def read(self) -> np.ndarray:
+        array = np.empty(self.shape, self.dtype)
+        if array.size:
+            self.read_into(array.reshape(self.shape if len(self.shape) == 2 else (-1, 1)), 0, 0)
+        return array
+
     def read_into(self, out: np.ndarray, row: int, column: int) -> None:
         """Fills the matrix `out` with the rectangle that starts there. A vector is one column."""
-        dtype, width = jnp.dtype(FORMATS[self.format]), self.shape[1] if len(self.shape) == 2 else 1
+        dtype, width = self.dtype, self.shape[1] if len(self.shape) == 2 else 1
         direct = out.dtype == dtype and out.flags.c_contiguous
         stored = out if direct else np.empty(out.shape, dtype)
         runs = (stored.reshape(1, -1) if out.shape[1] == width else stored).view(np.uint8)

@@ -1,7 +1,8 @@
 """Named tensors from safetensors files, or drawn at random."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import PurePath
 from typing import Any
@@ -11,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from infiniops_jax.checkpoint import transfer
-from infiniops_jax.checkpoint.files import SHARD_INDEX, SINGLE_FILE, ModelFiles
+from infiniops_jax.checkpoint.files import GPTQ_CONFIG, SHARD_INDEX, SINGLE_FILE, ModelFiles
+from infiniops_jax.checkpoint.hub import NotCachedError
 from infiniops_jax.checkpoint.shards import Parameter, TensorSlice
-from infiniops_jax.checkpoint.tensor_file import FORMATS, StoredTensor, list_tensors
+from infiniops_jax.checkpoint.tensor_file import DTYPES, FORMATS, StoredTensor, list_tensors
 
 
 class Safetensors:
@@ -32,14 +34,17 @@ class Safetensors:
     def __contains__(self, name: str) -> bool:
         return name in self._file_of
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._file_of)
+
     def unused_by(self, slices: Sequence[TensorSlice]) -> set[str]:
         """The names of the other tensors. It refuses the checkpoint unless `load` can read all of these."""
         for each in slices:
-            self._find(each)
+            self.find_floats(each)
         return {name for tensors in self._files.values() for name in tensors} - {each.name for each in slices}
 
     def dtype_of(self, tensor: TensorSlice) -> str:
-        return FORMATS[self._find(tensor).format]
+        return FORMATS[self.find_floats(tensor).format]
 
     def are_equal(self, one: TensorSlice, other: TensorSlice) -> bool:
         """Of two whole matrices of one shape."""
@@ -47,7 +52,7 @@ class Safetensors:
         for first in one.rows[::step]:
             blocks = np.empty((2, min(step, len(one.rows) - first), one.width), np.float32)
             for tensor, block in zip((one, other), blocks, strict=True):
-                self._find(tensor).read_into(block, first, 0)
+                self.find_floats(tensor).read_into(block, first, 0)
             if not np.array_equal(*blocks):
                 return False
         return True
@@ -64,24 +69,43 @@ class Safetensors:
             rows = each.rows[max(first - start, 0) :][: len(rest)]
             if rows and each.columns:
                 out = rest[: len(rows), : len(each.columns)]
-                self._find(each).read_into(out, rows.start, each.columns.start)
+                self.find_floats(each).read_into(out, rows.start, each.columns.start)
 
-    def _find(self, wanted: TensorSlice) -> StoredTensor:
-        name = wanted.name
+    def format_of(self, name: str) -> str | None:
+        """As safetensors names it. `None` if there is no such tensor."""
+        return self._stored(name).format if name in self else None
+
+    def is_zero(self, name: str) -> bool:
+        tensor = self._stored(name)
+        return tensor.format in DTYPES and not tensor.read().astype(np.float32).any()
+
+    def find(self, name: str, formats: Sequence[str], shapes: Sequence[tuple[int, ...]]) -> StoredTensor:
+        """The tensor, which must have one of these formats and one of these shapes."""
+        tensor = self._stored(name)
+        if tensor.format not in formats:
+            *others, last = (DTYPES[each] for each in formats)
+            need = f"{', '.join(others)} or {last}" if others else last
+            raise ValueError(f"The tensor {name} must be {need}, got {tensor.format}.")
+        if tensor.shape not in shapes:
+            raise ValueError(
+                f"By config.json, the tensor {name} must be {list(shapes[0])}, got {list(tensor.shape)}."
+            )
+        return tensor
+
+    def find_floats(self, wanted: TensorSlice) -> StoredTensor:
+        if (format := self._stored(wanted.name).format) not in FORMATS:
+            raise ValueError(
+                f"The tensor {wanted.name} must be float32, float16 or bfloat16, got {format}. "
+                "Quantised tensors need a `quantization_config` that covers them."
+            )
+        return self.find(wanted.name, list(FORMATS), [wanted.shape])
+
+    def _stored(self, name: str) -> StoredTensor:
         if name not in self:
             raise ValueError(f"The checkpoint {self.name!r} has no tensor {name}.")
         shard = self._file_of[name]
         if not (tensor := self._files[shard].get(name)):
             raise ValueError(f"The index of {self.name!r} puts {name} in {shard}, which does not have it.")
-        if tensor.format not in FORMATS:
-            raise ValueError(
-                f"The tensor {name} must be float32, float16 or bfloat16, got {tensor.format}. "
-                "Quantised checkpoints are not supported."
-            )
-        if tensor.shape != wanted.shape:
-            raise ValueError(
-                f"By config.json, the tensor {name} must be {list(wanted.shape)}, got {list(tensor.shape)}."
-            )
         return tensor
 
 
@@ -94,10 +118,22 @@ def _weights_file(files: ModelFiles) -> str:
     for filename in (SINGLE_FILE, SHARD_INDEX):
         if files.find(filename):
             return filename
+    if filename_of_gptq := _autogptq_file(files):
+        return filename_of_gptq
     raise FileNotFoundError(
         f"Found neither {SINGLE_FILE} nor {SHARD_INDEX} for {files.name!r}. "
         "A pytorch_model.bin is not read, because loading a pickle can run code: convert it to safetensors."
     )
+
+
+def _autogptq_file(files: ModelFiles) -> str | None:
+    """AutoGPTQ names the file after its settings."""
+    with suppress(NotCachedError), files.settings(GPTQ_CONFIG) as config:
+        usual = f"gptq_model-{config.get('bits')}bit-{config.get('group_size')}g"
+        filename = f"{config.text('model_file_base_name') or usual}.safetensors"
+        if config and is_inside(filename) and files.find(filename):
+            return filename
+    return None
 
 
 def _read_index(files: ModelFiles, filename: str) -> dict[str, str]:
@@ -149,18 +185,25 @@ class RandomTensors:
         ]
 
 
+def random_keys(name: str, length: int) -> np.ndarray:
+    return np.random.default_rng(zlib.crc32(name.encode())).integers(1, 1 << 32, length, np.uint32)
+
+
 def _keys(name: str, length: int, wanted: range) -> np.ndarray:
-    keys = np.random.default_rng(zlib.crc32(name.encode())).integers(1, 1 << 32, length, np.uint32)
-    return keys[wanted.start : wanted.stop]
+    return random_keys(name, length)[wanted.start : wanted.stop]
+
+
+def uniform(rows: jax.Array, columns: jax.Array, bound: jax.Array | float) -> jax.Array:
+    """A float32 within the bound for each pair of keys. XLA makes it one loop with no temporary."""
+    bits = rows[:, None] ^ columns[None]
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):  # From MurmurHash3's finaliser.
+        bits = (bits ^ (bits >> 16)) * np.uint32(multiplier)
+    return bits.astype(jnp.int32).astype(jnp.float32) * (bound / 2.0**31)
 
 
 @partial(jax.jit, static_argnums=(3, 4))
 def _draw(
     rows: jax.Array, columns: jax.Array, bound: jax.Array, shape: tuple[int, ...], dtype: np.dtype
 ) -> jax.Array:
-    """Element by element, so that XLA makes it one loop with no temporary."""
-    bits = rows[:, None] ^ columns
-    for multiplier in (0x85EBCA6B, 0xC2B2AE35):  # From MurmurHash3's finaliser.
-        bits = (bits ^ (bits >> 16)) * np.uint32(multiplier)
-    values = bits.astype(jnp.int32).astype(jnp.float32) * (bound / 2.0**31)
+    values = uniform(rows, columns, bound)
     return jnp.where((rows[:, None] > 0) & (columns > 0), values, 0).astype(dtype).reshape(shape)

@@ -33,7 +33,7 @@ def fetch(array: jax.Array) -> np.ndarray:
         target = whole[shard.index]
         axis, step = _blocks(target.shape, target.dtype)
         step = min(step, target.shape[axis])
-        for first in _block_starts(target.shape[axis], step):
+        for first in block_starts(target.shape[axis], step):
             block = _read(shard.data, first, step, axis)
             target.swapaxes(0, axis)[first : first + step] = np.asarray(block).swapaxes(0, axis)
     return whole
@@ -45,7 +45,7 @@ def _blocks(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, int]:
     return axis, max(BLOCK_BYTES // (math.prod(shape[axis + 1 :]) * dtype.itemsize), 1)
 
 
-def _block_starts(rows: int, step: int) -> list[int]:
+def block_starts(rows: int, step: int) -> list[int]:
     """The last block overlaps the one before, so that one compiled program serves for all."""
     return [*range(0, rows - step, step), rows - step]
 
@@ -67,16 +67,20 @@ def _build_on_devices(
 ) -> list[jax.Array]:
     """A transfer is staged in pinned memory of its own size, which JAX keeps, so each is small."""
     axis, step = _blocks(shape, dtype)
-    arrays = [_zeros(jax.device_put(np.zeros((), dtype), device), shape) for device in devices]
+    arrays = [zeros(shape, dtype, device) for device in devices]
     for matrix in np.ndindex(shape[:axis]):
-        for first in _block_starts(shape[axis], step):
+        for first in block_starts(shape[axis], step):
             block = np.zeros((step, *shape[axis + 1 :]), dtype)
             fill(block, sum(matrix) * shape[axis] + first)
             arrays = [_write(array, block, (*matrix, first)) for array in jax.block_until_ready(arrays)]
     return jax.block_until_ready(arrays)
 
 
-# `jnp.zeros(device=...)` makes its array on the default device first.
+def zeros(shape: tuple[int, ...], dtype: np.dtype, device: Any) -> jax.Array:
+    """`jnp.zeros(device=...)` makes its array on the default device first."""
+    return _zeros(jax.device_put(np.zeros((), dtype), device), shape)
+
+
 @partial(jax.jit, static_argnums=1)
 def _zeros(zero: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jnp.broadcast_to(zero, shape)

@@ -9,7 +9,7 @@ import jax
 
 from infiniops_jax.cli.interrupts import Interrupts
 from infiniops_jax.llama import LLM
-from infiniops_jax.llama.loading import DTYPE_NAMES
+from infiniops_jax.llama.loading import DTYPE_NAMES, QUANTIZATIONS
 from infiniops_jax.ops import _fp8
 from infiniops_jax.providers import PROVIDERS
 
@@ -26,6 +26,11 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="a branch, tag or commit on the hub (default: main)")
     parser.add_argument(
         "--dtype", default="auto", choices=list(DTYPE_NAMES), help="default: the checkpoint's"
+    )
+    parser.add_argument(
+        "--quantization",
+        choices=QUANTIZATIONS,
+        help="quantise a 16-bit checkpoint's layers as it loads (a quantised checkpoint needs no flag)",
     )
     parser.add_argument(
         "--max-model-len",
@@ -75,6 +80,7 @@ def load_model(flags: argparse.Namespace, **settings: Any) -> LLM:
             flags.model,
             revision=flags.revision,
             dtype=flags.dtype,
+            quantization=flags.quantization,
             max_model_len=flags.max_model_len,
             tensor_parallel_size=flags.tensor_parallel_size,
             kv_cache_tokens=flags.kv_cache_tokens,

@@ -90,7 +90,7 @@ def _answer_to_stdout(entries: list[Entry], flags: argparse.Namespace) -> int:
 def _answer_to_file(entries: list[Entry], flags: argparse.Namespace) -> int:
     options = sampling_flags(flags)
     hashes = [request_hash(entry, options, flags.no_chat_template) for entry in entries]
-    with closing(ResultsFile(flags.output, hashes, flags.model, flags.revision)) as file:
+    with closing(ResultsFile(flags.output, hashes, flags.model, flags.revision, flags.quantization)) as file:
         missing = [index for index in range(len(entries)) if index not in file.done]
         if file.done:
             terminal.log(f"{flags.output} already has {len(file.done):,} of {len(entries):,} answers")

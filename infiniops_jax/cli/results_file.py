@@ -46,12 +46,15 @@ def request_hash(entry: Entry, flag_options: Mapping[str, Any], no_chat_template
 class ResultsFile:
     """An open `--output` file, locked and checked. Nothing in it changes before `prepare_to_append`."""
 
-    def __init__(self, name: str, hashes: Sequence[str], model: str, revision: str | None) -> None:
+    def __init__(
+        self, name: str, hashes: Sequence[str], model: str, revision: str | None, quantization: str | None
+    ) -> None:
         self.name, self._path, self._hashes = name, Path(name).expanduser().resolve(), hashes
         folder = Path(model).expanduser()
         self._model = {"model": str(folder.resolve()) if folder.is_dir() else model}
-        if revision is not None:
-            self._model["revision"] = revision
+        for key, value in (("revision", revision), ("quantization", quantization)):
+            if value is not None:
+                self._model[key] = value
         self.done: set[int] = set()  # The indices of the prompts that have an answer.
         self._failed_lines: set[int] = set()
         self._whole_bytes = 0  # Where a torn last line starts.
@@ -145,7 +148,7 @@ class ResultsFile:
             raise ValueError(f"it answers the prompt of index {index}, and this job has {count} prompts")
         if record["hash"] != self._hashes[index]:
             raise ValueError(f"it answers another prompt, or other options, than this job's of index {index}")
-        for key in ("model", "revision"):
+        for key in ("model", "revision", "quantization"):
             if (theirs := record.get(key)) != (ours := self._model.get(key)):
                 raise ValueError(f"it comes from the {key} {theirs!r:.200}, and this job has {ours!r}")
 

@@ -44,7 +44,8 @@ class PrefillBatch(NamedTuple):
     ) -> tuple[jax.Array, Cache]:
         q, k, v = heads
         fp8_name = _FP8_NAMES.get(cache[0].dtype.name, "auto")
-        cache = tuple(ops.reshape_and_cache_flash(k, v, *cache, self.slots, fp8_name, layer=layer))
+        scales = options.get("k_scale"), options.get("v_scale")
+        cache = tuple(ops.reshape_and_cache_flash(k, v, *cache, self.slots, fp8_name, *scales, layer=layer))
         bounds = self.query_bounds, self.key_bounds
         longest = len(q), self.block_table.shape[1] * cache[0].shape[-3]
         out = ops.flash_attn_varlen_func(
@@ -86,6 +87,7 @@ class PagedKV:
     batch: PrefillBatch | DecodeBatch
     layout: CacheLayout = field(metadata={"static": True})
     ops: Operators = field(metadata={"static": True})
+    scales: jax.Array | None = None  # For an fp8 cache: `[layers, 2, 1 or kv_heads]`.
 
     def attend(
         self,
@@ -101,8 +103,11 @@ class PagedKV:
             raise ValueError("A model that passes a traced `layer` must do so for every number of tokens.")
         index, layer_in_stack = (0, layer) if self.layout.is_stacked else (layer, None)
         caches, heads = list(self.caches), (q, k, v)
+        options: dict[str, Any] = {"softmax_scale": softmax_scale, "softcap": softcap, "window_size": window}
         if (dtype := caches[index][0].dtype).name not in _FP8_NAMES:
             heads = q.astype(dtype), k.astype(dtype), v.astype(dtype)
-        options = {"softmax_scale": softmax_scale, "softcap": softcap, "window_size": window}
+        elif self.scales is not None:
+            pick = jax.lax.dynamic_index_in_dim if is_traced(layer) else jax.lax.index_in_dim
+            options["k_scale"], options["v_scale"] = jnp.unstack(pick(self.scales, layer, keepdims=False))
         out, caches[index] = self.batch.attend(self.ops, heads, caches[index], layer_in_stack, **options)
         return out.astype(q.dtype), replace(self, caches=caches)

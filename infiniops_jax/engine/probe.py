@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 
 from infiniops_jax.engine.devices import Devices
 from infiniops_jax.engine.kv_cache import CacheLayout
-from infiniops_jax.engine.protocol import KVLayer, Model, checked_layer, is_traced
+from infiniops_jax.engine.protocol import KVLayer, Model, checked_layer, is_traced, kv_scales_of
 from infiniops_jax.engine.weights import PlacedWeights
 
 _TOKENS, _LOGIT_ROWS = 11, 7  # Sizes that a model is unlikely to have on another axis.
@@ -60,6 +60,7 @@ def probe(model: Model, weights: PlacedWeights, devices: Devices) -> CacheLayout
         )
         hidden, kv = _checked_outputs(model.forward(tree.join(arrays), tokens, tokens, kv))
         _check_logits(model.logits(tree.join(arrays), hidden[:_LOGIT_ROWS]), model.vocab_size)
+        kv_scales_of(model, tree.join(arrays))
         findings.visits = kv.visits if isinstance(kv.visits, np.ndarray) else None
         return kv.visits
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 import jax
+import jax.numpy as jnp
 
 _MEMBERS = "vocab_size", "context_length", "kv_layers", "forward", "logits"
 _HEAD_DTYPES = "float32", "float16", "bfloat16"
@@ -64,6 +65,9 @@ class Model(Protocol):
 
     For tensor parallelism it also has `shard(weights, size, axis_name)`. That returns the model as one of
     `size` devices runs it inside `shard_map`, and a `PartitionSpec` for each weight.
+
+    It may have `kv_scales(weights)`, which gives what an fp8 cache divides keys and values by: floats of the
+    shape `[layers, 2, 1]` or `[layers, 2, kv_heads]`, or `None` for ones.
     """
 
     @property
@@ -94,6 +98,21 @@ def check_members(model: Any) -> None:
         raise ValueError(
             f"The model's `kv_layers` must be a list of one KVLayer or more, got {layers!r:.200}."
         )
+
+
+def kv_scales_of(model: Any, weights: Any) -> jax.Array | None:
+    """The model's scales for an fp8 cache, checked, as float32."""
+    if (given := model.kv_scales(weights) if hasattr(model, "kv_scales") else None) is None:
+        return None
+    layers, scales = model.kv_layers, jnp.asarray(given, jnp.float32)
+    heads = {layer.kv_heads for layer in layers}
+    shapes = [[len(layers), 2, count] for count in sorted({1} | heads if len(heads) == 1 else {1})]
+    if list(scales.shape) not in shapes:
+        raise ValueError(
+            f"The model's `kv_scales` must give {' or '.join(map(str, shapes))} floats or None, "
+            f"got {list(scales.shape)}."
+        )
+    return scales
 
 
 def is_traced(layer: Any) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
-import jax
 import numpy as np
 
 from infiniops_jax import providers
@@ -21,8 +20,8 @@ class StepMemory(NamedTuple):
     free_bytes: int  # The same in every process, so that they choose the same limits.
 
     @classmethod
-    def of(cls, weights: Sequence[jax.Array], vocab_size: int, devices: Devices) -> Self:
-        matrices = [array.sharding.shard_shape(array.shape) for array in weights if array.ndim > 1]
+    def of(cls, weight_shapes: Sequence[tuple[int, ...]], vocab_size: int, devices: Devices) -> Self:
+        matrices = [shape for shape in weight_shapes if len(shape) > 1]
         widest = max((size for shape in matrices for size in shape if size != vocab_size), default=0)
         free = int(devices.from_process_0(np.array([devices.free_bytes()], np.int64))[0])
         # Room for two activations as wide as any weight, and three copies of the logits, all in float32.

@@ -12,7 +12,7 @@ from infiniops_jax.engine.batch_inputs import DecodeInputs, PrefillInputs, Sampl
 from infiniops_jax.engine.kv_cache import Cache, CacheLayout
 from infiniops_jax.engine.operators import Operators
 from infiniops_jax.engine.paged_kv import DecodeBatch, PagedKV, PrefillBatch
-from infiniops_jax.engine.protocol import Model
+from infiniops_jax.engine.protocol import Model, kv_scales_of
 from infiniops_jax.engine.weights import WeightTree
 
 
@@ -86,7 +86,8 @@ class StepFunctions:
     def _logits(
         self, arrays: list[jax.Array], batch: PrefillBatch | DecodeBatch, caches: list[Cache]
     ) -> tuple[jax.Array, jax.Array, list[Cache]]:
-        weights, kv = self.tree.join(arrays), PagedKV(caches, batch, self.layout, self.ops)
+        weights = self.tree.join(arrays)
+        kv = PagedKV(caches, batch, self.layout, self.ops, kv_scales_of(self.model, weights))
         hidden, kv = self.model.forward(weights, batch.tokens, batch.positions, kv)
         logits = self.model.logits(weights, batch.last_of_each(self.ops, hidden)).astype(jnp.float32)
         return logits, hidden, kv.caches

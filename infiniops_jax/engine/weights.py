@@ -1,6 +1,7 @@
 """Holds a caller's pytree of weights on the devices, and takes new values for it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from operator import methodcaller
 from typing import Any, NamedTuple, Self
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec, Sharding
 
+from infiniops_jax import QuantizedWeight
 from infiniops_jax.engine.devices import Devices
 
 
@@ -46,28 +48,44 @@ class PlacedWeights:
         """`specs` has a `PartitionSpec` for each leaf, or for each subtree."""
         self.tree, arrays = WeightTree.split(weights)
         self._names = self.tree.of_arrays(self.tree.names)
-        self.specs = self.tree.of_arrays(jax.tree.leaves(jax.tree.broadcast(specs, weights, _is_spec)))
+        specs = jax.tree.map(
+            _packed_specs, weights, jax.tree.broadcast(specs, weights, _is_spec), is_leaf=is_packed
+        )
+        self.specs = self.tree.of_arrays(jax.tree.leaves(specs))
+        packed = jax.tree.map(
+            lambda node: jax.tree.map(lambda _: is_packed(node), node), weights, is_leaf=is_packed
+        )
+        self._are_packed = self.tree.of_arrays(jax.tree.leaves(packed))
         self._shardings = [devices.sharding(*spec) for spec in self.specs]
         for name, array in zip(self._names, arrays, strict=True):
-            _require_usable(name, array)
+            require_usable(name, array)
         self.arrays = list(map(_placed, arrays, self._shardings))
 
     def converted(self, weights: Any) -> list[jax.Array]:
         """New values for `arrays`, from a pytree with the same structure and shapes."""
         tree, arrays = WeightTree.split(weights)
         self._require_same_tree(tree)
-        for name, new, old in zip(self._names, arrays, self.arrays, strict=True):
-            _require_usable(name, new)
+        for name, new, old, is_part in zip(self._names, arrays, self.arrays, self._are_packed, strict=True):
+            require_usable(name, new)
             if new.shape != old.shape:
                 raise ValueError(f"`{name}` must have the shape {list(old.shape)}, got {list(new.shape)}.")
             are_floats = all(jnp.issubdtype(each.dtype, jnp.floating) for each in (new, old))
-            if not are_floats and jax.typeof(new).dtype != old.dtype:
+            # Rounding a quantised weight's scales would change what its values mean.
+            if (is_part or not are_floats) and jax.typeof(new).dtype != old.dtype:
                 raise ValueError(f"`{name}` must have the dtype {old.dtype}, got {new.dtype}.")
         with jax.set_mesh(None):  # A trainer's mesh may have other devices than these arrays.
             return [
                 _placed(new if new.dtype == old.dtype else new.astype(old.dtype), sharding)
                 for new, old, sharding in zip(arrays, self.arrays, self._shardings, strict=True)
             ]
+
+    def local_shapes(self) -> list[tuple[int, ...]]:
+        """Of each weight on one device. A quantised one has the shape of the matrix that it stands for."""
+        shards = [
+            jax.ShapeDtypeStruct(each.sharding.shard_shape(each.shape), each.dtype) for each in self.arrays
+        ]
+        nodes = jax.tree.leaves(self.tree.join(shards), is_packed)
+        return [node.shape for node in nodes if isinstance(node, jax.ShapeDtypeStruct | QuantizedWeight)]
 
     def require_alive(self) -> None:
         if any(deleted := list(map(methodcaller("is_deleted"), self.arrays))):
@@ -112,6 +130,21 @@ def device_of(weights: Any) -> Any:
     return devices.pop() if len(devices) == 1 else None
 
 
+def is_packed(node: Any) -> bool:
+    return isinstance(node, QuantizedWeight)
+
+
+def is_quantized(weights: Any) -> bool:
+    return any(map(is_packed, jax.tree.leaves(weights, is_packed)))
+
+
+def _packed_specs(weight: Any, specs: Any) -> Any:
+    """Where a row of a quantised weight has one scale, every device that shares the row needs it."""
+    if not is_packed(weight) or weight.scales.shape[-2] > 1:
+        return specs
+    return replace(specs, scales=PartitionSpec(*specs.scales[: weight.ndim - 1]))
+
+
 def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic)
 
@@ -120,7 +153,7 @@ def _is_spec(node: Any) -> bool:
     return isinstance(node, PartitionSpec)
 
 
-def _require_usable(name: str, array: Any) -> None:
+def require_usable(name: str, array: Any) -> None:
     if isinstance(array, jax.core.Tracer):
         raise ValueError(f"`{name}` must be an array, got a tracer. Pass the weights outside `jax.jit`.")
     if isinstance(array, jax.Array) and array.is_deleted():

@@ -80,7 +80,7 @@ def build_engine(
         layout = replace(layout, dtypes=(jnp.dtype(_fp8.FORMATS.get(name, name)),) * len(layout.layers))
 
     page_size = pick_page_size(options.implementation)
-    memory = StepMemory.of(placed.arrays, model.vocab_size, devices)
+    memory = StepMemory.of(placed.local_shapes(), model.vocab_size, devices)
     limits = choose_limits(
         default_limits(options.implementation, layout, devices, page_size),
         options.max_num_seqs,

@@ -37,6 +37,8 @@ class LLM:
         dtype: `"float32"` (or `"float"`), `"float16"` (or `"half"`) or `"bfloat16"`. `"auto"` is the
             config's, else the tensors'.
         load_format: `"dummy"` draws random weights on the device, and needs only `config.json`.
+        quantization: `"fp8"` or `"int4"` quantises the layers of a 16- or 32-bit checkpoint as it loads.
+            A checkpoint that is already quantised needs no option.
         max_model_len: The most tokens of a prompt and its answer together. By default the model's context.
         tensor_parallel_size: How many devices the heads, the MLP and the KV cache are sharded over.
         kv_cache_tokens: The size of the page pool. By default it grows with the requests, as far
@@ -71,6 +73,7 @@ class LLM:
         revision: str | None = None,
         dtype: Any = "auto",
         load_format: str = "auto",
+        quantization: str | None = None,
         max_model_len: int | None = None,
         tensor_parallel_size: int = 1,
         kv_cache_tokens: int | None = None,
@@ -92,7 +95,8 @@ class LLM:
             logprobs_mode=logprobs_mode,
             implementation=implementation,
         )
-        loaded = load_checkpoint(model, revision, dtype, load_format, load_tokenizer(tokenizer), options)
+        tokenizer = load_tokenizer(tokenizer)
+        loaded = load_checkpoint(model, revision, dtype, load_format, quantization, tokenizer, options)
         self._start(loaded, options)
 
     @classmethod
@@ -125,6 +129,7 @@ class LLM:
 
     def _start(self, loaded: LoadedModel, options: EngineOptions) -> None:
         self.model, self.tokenizer, self._devices = loaded.model, loaded.tokenizer, loaded.devices
+        self._round_weights = loaded.round_weights
         self.max_model_len = options.context_within(self.model.context_length)
         self._end_tokens = loaded.end_tokens.union(self.tokenizer.end_tokens if self.tokenizer else ())
         self._engine, self._runner, self._limits, self.kv_cache_tokens = build_engine(
@@ -300,9 +305,10 @@ class LLM:
         """Run on new weights from now on. It compiles no step, and empties the prefix cache.
 
         `weights` has the structure and shapes of `llm.weights`. Floats are cast to the dtypes in use.
+        Under `quantization=`, a plain matrix may stand for a `QuantizedWeight`, and is quantised.
         """
         placed, engine = self._runner.weights, self._engine
-        arrays = placed.converted(weights)
+        arrays = placed.converted(self._round_weights(weights) if self._round_weights else weights)
 
         def swap() -> None:
             placed.arrays = arrays

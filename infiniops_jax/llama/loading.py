@@ -1,6 +1,8 @@
 """Loads a built-in family's checkpoint, and saves one."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +17,12 @@ from infiniops_jax.llama.checks import require_choice
 from infiniops_jax.llama.engine_options import EngineOptions
 from infiniops_jax.models.decoder import Decoder
 from infiniops_jax.models.families import read_model
+from infiniops_jax.models.kv_scales import with_kv_scales
+from infiniops_jax.models.quantized_modules import QUANTIZATIONS, format_to_round_to, with_gptq_config
+from infiniops_jax.models.rounding import round_weights
 from infiniops_jax.models.saving import save_model
 from infiniops_jax.models.sharding import check_size
-from infiniops_jax.models.weights import DTYPES, load_weights
+from infiniops_jax.models.weights import DTYPES, load_weights, stored_location
 from infiniops_jax.text.tokenizer import Tokenizer
 
 # What `dtype` takes, vLLM's other names included, and what each means.
@@ -32,6 +37,8 @@ class LoadedModel(NamedTuple):
     devices: Devices
     tokenizer: Tokenizer | None
     end_tokens: frozenset[int]
+    # Under `quantization=`, it quantises the plain matrices among new weights.
+    round_weights: Callable[[Any], Any] | None = None
 
 
 def load_checkpoint(
@@ -39,23 +46,37 @@ def load_checkpoint(
     revision: str | None,
     dtype: Any,
     load_format: str,
+    quantization: str | None,
     tokenizer: Tokenizer | None,
     options: EngineOptions,
 ) -> LoadedModel:
     dtype = dtype if isinstance(dtype, str) else np.dtype(dtype).name
     require_choice("dtype", dtype, list(DTYPE_NAMES))
     require_choice("load_format", load_format, ("auto", "dummy"))
+    if quantization is not None and quantization not in QUANTIZATIONS:
+        raise ValueError(
+            f"`quantization` must be None or one of {', '.join(QUANTIZATIONS)}, got {quantization!r:.200}. "
+            "A checkpoint that is already quantised needs no option."
+        )
     files = ModelFiles(name, revision)
     model = read_model(files, options.implementation, options.max_model_len)
     options.context_within(model.context_length)
+    format_to_round_to(model, quantization)
     check_size(model.config, options.tensor_parallel_size)
     devices = pick_devices(options.implementation, options.tensor_parallel_size)
     if tokenizer is None and (path := files.find("tokenizer.json")):
         tokenizer = Tokenizer(path, files)
     tensors = RandomTensors() if load_format == "dummy" else Safetensors(files)
+    if isinstance(tensors, Safetensors):
+        model = with_gptq_config(model, files, tensors)
+        model = with_kv_scales(model, tensors, stored_location(model, tensors)[0])
+    format = format_to_round_to(model, quantization)
     with jax.set_mesh(None):  # A trainer's mesh may be in force, with other devices.
-        weights = load_weights(model, tensors, DTYPE_NAMES[dtype], devices)
-    return LoadedModel(model, weights, devices, tokenizer, model.metadata.end_tokens)
+        weights = load_weights(model, tensors, DTYPE_NAMES[dtype], devices, format)
+    rounding = (
+        partial(round_weights, model, format, weights.embedding.dtype, devices.size) if format else None
+    )
+    return LoadedModel(model, weights, devices, tokenizer, model.metadata.end_tokens, rounding)
 
 
 def save_checkpoint(folder: str | os.PathLike[str], loaded: LoadedModel) -> None:

@@ -7,15 +7,26 @@ from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 
+from infiniops_jax.checkpoint.quantization.packing import COLUMN_MULTIPLE
 from infiniops_jax.checkpoint.settings import Settings
 from infiniops_jax.checkpoint.shards import Parameter, TensorSlice
 from infiniops_jax.engine.protocol import KV, KVLayer
+from infiniops_jax.engine.weights import is_packed, is_quantized
 from infiniops_jax.models.config import Config
 from infiniops_jax.models.layers import SharedLayers
 from infiniops_jax.models.metadata import CheckpointMetadata
-from infiniops_jax.models.parameters import SplitQKV, TensorNames, Weights
+from infiniops_jax.models.parameters import (
+    Linear,
+    Reordered,
+    SplitGateUp,
+    SplitQKV,
+    TensorNames,
+    Weights,
+    split,
+)
 from infiniops_jax.models.sharding import TensorParallel, check_size
 
 BODY, HEAD = "model.", "lm_head.weight"
@@ -31,6 +42,8 @@ class Decoder(SharedLayers, ABC):
     locations: ClassVar[tuple[tuple[str, str], ...]] = ((BODY, HEAD),)
 
     metadata: CheckpointMetadata = field(compare=False, kw_only=True)
+    # The checkpoint's scales for an fp8 cache: for each layer, for keys and values, one or one for each head.
+    cache_scales: tuple[tuple[tuple[float, ...], ...], ...] | None = field(default=None, kw_only=True)
 
     @classmethod
     def text_config(cls, raw: Settings) -> Settings:
@@ -44,7 +57,10 @@ class Decoder(SharedLayers, ABC):
 
     @abstractmethod
     def layer_tensors(self, names: TensorNames) -> Any:
-        """One layer of the weights, with a `Parameter` in the place of each array."""
+        """One layer of the weights, with a `Parameter` in the place of each array.
+
+        Its projections are the fields `qkv`, `attention_out`, `gate_up` and `down`.
+        """
 
     @abstractmethod
     def forward(
@@ -53,7 +69,7 @@ class Decoder(SharedLayers, ABC):
 
     def logits(self, weights: Weights, hidden: jax.Array) -> jax.Array:
         head = weights.embedding if weights.head is None else weights.head
-        return self.ops.gemm(hidden, head, trans_b=True, preferred_element_type=jnp.float32)
+        return self.product(hidden, head, preferred_element_type=jnp.float32)
 
     @property
     def vocab_size(self) -> int:
@@ -70,10 +86,23 @@ class Decoder(SharedLayers, ABC):
         kv_heads = max(self.config.kv_heads // (self.parallel.size if self.parallel else 1), 1)
         return [KVLayer(kv_heads, self.config.head_size, window) for window in self.config.windows]
 
+    def kv_scales(self, weights: Weights) -> jax.Array | np.ndarray | None:
+        if self.cache_scales is None:
+            return None
+        scales = np.array(self.cache_scales, np.float32)
+        if self.parallel is None or scales.shape[2] == 1:
+            return scales
+        first = self.parallel.rank() * self.config.kv_heads // self.parallel.size
+        return jax.lax.dynamic_slice_in_dim(scales, first, self.kv_layers[0].kv_heads, axis=2)
+
     def shard(self, weights: Weights, size: int, axis_name: str) -> tuple[Self, Any]:
         check_size(self.config, size)
-        parameters = self.parameters(size, head=None if getattr(weights, "head", None) is None else HEAD)
-        if fault := _mismatch(parameters, weights):
+        head = None if getattr(weights, "head", None) is None else HEAD
+        for quantized in (False, True) if is_quantized(weights) else (False,):
+            parameters = _shaped_like(self.parameters(size, head=head, quantized=quantized), weights, size)
+            if not (fault := _mismatch(parameters, weights)):
+                break
+        else:
             raise ValueError(
                 f"These weights are not laid out for `tensor_parallel_size={size}`: {fault}. Load them with "
                 f"`LLM(folder, tensor_parallel_size={size})`, after `save_pretrained(folder)` if they have "
@@ -87,9 +116,14 @@ class Decoder(SharedLayers, ABC):
         )
         return replace(self, parallel=TensorParallel(size, axis_name)), specs
 
-    def parameters(self, size: int, body: str = BODY, head: str | None = None) -> Any:
-        """`Weights` for `size` devices, with a `Parameter` in the place of each array."""
-        names = TensorNames(self.config, size, body)
+    def parameters(
+        self, size: int, body: str = BODY, head: str | None = None, quantized: bool = False
+    ) -> Any:
+        """`Weights` for `size` devices, with a `Parameter` in the place of each array.
+
+        With `quantized`, the MLP is padded as quantised matrices need.
+        """
+        names = TensorNames(self.config, size, body, quantized)
         return Weights(
             embedding=self.table(f"{body}embed_tokens.weight"),
             layers=[self.layer_tensors(names.under(f"layers.{i}.")) for i in range(self.config.layers)],
@@ -115,14 +149,33 @@ class Decoder(SharedLayers, ABC):
         return f"{type(self).__name__}(layers={self.config.layers}, hidden={self.config.hidden})"
 
 
+def _shaped_like(parameters: Any, weights: Any, size: int) -> Any:
+    """The parameters with the splits and the orders that quantised weights have."""
+    if isinstance(weights, SplitGateUp) and isinstance(parameters, Linear):
+        parameters = split(parameters)
+    if isinstance(weights, Reordered) and isinstance(parameters, Parameter):
+        matrix: Any = (
+            parameters.sharded(1, size, COLUMN_MULTIPLE) if parameters.shards_columns else parameters
+        )
+        order: Any = Parameter((), matrix.shape[-1:], axis=0 if parameters.shards_columns else None)
+        return Reordered(matrix, order)
+    if not (isinstance(parameters, tuple | list) and type(weights) is type(parameters)):
+        return parameters
+    parts = [_shaped_like(*pair, size) for pair in zip(parameters, weights, strict=False)]
+    return [*parts, *parameters[len(parts) :]] if isinstance(parameters, list) else type(parameters)(*parts)
+
+
 def _mismatch(parameters: Any, weights: Any) -> str | None:
     expected, given = (
-        {f"weights{jax.tree_util.keystr(path)}": leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+        {
+            f"weights{jax.tree_util.keystr(path)}": leaf
+            for path, leaf in jax.tree.leaves_with_path(tree, is_packed)
+        }
         for tree in (parameters, weights)
     )
     for name, parameter in expected.items():
         if name not in given:
             return f"they lack `{name}`"
-        if (shape := jnp.shape(given[name])) != parameter.shape:
+        if (shape := np.shape(given[name])) != parameter.shape:
             return f"`{name}` must have the shape {list(parameter.shape)}, got {list(shape)}"
     return next((f"they also have `{name}`" for name in given if name not in expected), None)

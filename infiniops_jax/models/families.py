@@ -1,11 +1,14 @@
 """The table of the built-in families, and the choice among them for a checkpoint."""
 
+from itertools import product
+
 from infiniops_jax.checkpoint.files import ModelFiles
 from infiniops_jax.checkpoint.settings import Settings
 from infiniops_jax.engine.operators import Operators
 from infiniops_jax.models import gemma3, granite, llama, minicpm, mistral, olmo2, phi3, qwen2, qwen3
 from infiniops_jax.models.decoder import Decoder
-from infiniops_jax.models.metadata import read_metadata
+from infiniops_jax.models.metadata import QUANTIZATION_KEYS, read_metadata
+from infiniops_jax.models.quantized_modules import with_quantization
 
 # By the `model_type` in config.json.
 FAMILIES: dict[str, type[Decoder]] = {
@@ -36,7 +39,16 @@ def read_model(
             _refuse_other_models(settings)
         given = {key: value for key, value in raw.items() if value is not None or key in _NULL_IS_A_VALUE}
         config = family.read_config(Settings({**family.defaults, **given}), max_model_len)
-    return family(config, Operators(implementation), metadata=read_metadata(files, raw, family.defaults))
+    model = family(config, Operators(implementation), metadata=read_metadata(files, raw, family.defaults))
+    for settings, key in product((whole, raw), QUANTIZATION_KEYS):
+        if settings.get(key):
+            with files.settings("config.json"):
+                quantization = settings.section(key)
+                try:
+                    return with_quantization(model, quantization)
+                except ValueError as error:
+                    raise ValueError(f"in `{key}`, {error}") from None
+    return model
 
 
 def _family_of(raw: Settings) -> type[Decoder]:
@@ -58,8 +70,6 @@ def _family_of(raw: Settings) -> type[Decoder]:
 
 
 def _refuse_other_models(raw: Settings) -> None:
-    if raw.get("quantization_config"):
-        raise ValueError("quantised checkpoints are not supported, and this has a `quantization_config`")
     if raw.get("per_layer_config"):
         raise ValueError("layers of differing shapes are not supported, and this has a `per_layer_config`")
     if raw.get("is_causal") is not None and not raw.flag("is_causal"):

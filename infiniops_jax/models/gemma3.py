@@ -11,7 +11,7 @@ from infiniops_jax.checkpoint.settings import Settings
 from infiniops_jax.engine.protocol import KV
 from infiniops_jax.models.config import FULL, SLIDING, Config, read_sizes, read_sliding_layers
 from infiniops_jax.models.decoder import BODY, HEAD, Decoder
-from infiniops_jax.models.parameters import Linear, SplitQKV, TensorNames, Weights
+from infiniops_jax.models.parameters import Linear, SplitGateUp, SplitQKV, TensorNames, Weights
 from infiniops_jax.models.rope import Rope, read_rope
 
 # A multimodal config has these outside its `text_config`.
@@ -28,7 +28,7 @@ class Gemma3Layer(NamedTuple):
     attention_out: Linear
     attention_out_norm: jax.Array
     mlp_norm: jax.Array
-    gate_up: Linear
+    gate_up: Linear | SplitGateUp
     down: Linear
     mlp_out_norm: jax.Array
 

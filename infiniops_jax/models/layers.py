@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import numpy as np
 
 from infiniops_jax.engine.operators import Operators
 from infiniops_jax.models.config import Config
-from infiniops_jax.models.parameters import Linear, SplitQKV
+from infiniops_jax.models.parameters import Linear, Reordered, SplitGateUp, SplitQKV, Weight
 from infiniops_jax.models.sharding import TensorParallel
 
 
@@ -74,12 +75,13 @@ class SharedLayers:
         return self._summed_linear(heads.reshape(len(heads), -1), weights)
 
     def mlp(
-        self, x: jax.Array, gate_up: Linear, down: Linear, activation: Callable[[jax.Array], jax.Array]
+        self,
+        x: jax.Array,
+        gate_up: Linear | SplitGateUp,
+        down: Linear,
+        activation: Callable[[jax.Array], jax.Array],
     ) -> jax.Array:
-        if gate_up.weight.ndim == 3:
-            bias = None if gate_up.bias is None else gate_up.bias.reshape(-1)
-            gate_up = Linear(gate_up.weight.reshape(-1, x.shape[1]), bias)
-        x = activation(self._linear(x, gate_up))
+        x = activation(self._gate_and_up(x, gate_up))
         width, parallel = x.shape[1], self.parallel
         if width * (parallel.size if parallel else 1) > self.config.mlp:
             # The padding is not saved, so it must not count, whatever an optimizer does to it.
@@ -87,8 +89,31 @@ class SharedLayers:
             x = jnp.where(channels[None] < self.config.mlp, x, 0)
         return self._summed_linear(x, down)
 
+    def product(
+        self, x: jax.Array, weight: Weight, bias: jax.Array | None = None, **options: Any
+    ) -> jax.Array:
+        """`x @ weight.T + bias`, with the options of `gemm`."""
+        return self.ops.gemm(*self._in_order(x, weight), bias, trans_b=True, **options)
+
+    def _in_order(self, x: jax.Array, weight: Weight) -> tuple[jax.Array, Any]:
+        """The inputs in the order of the matrix's columns, and that matrix."""
+        if not isinstance(weight, Reordered):
+            return x, weight
+        if len(x) == 1:  # As a lookup in a table of one column, the gather does not end a run of `fuse`.
+            return self.ops.embedding(weight.order, x.reshape(-1, 1)).reshape(1, -1), weight.weight
+        return jnp.take(x, weight.order, axis=-1, mode="clip"), weight.weight
+
     def _linear(self, x: jax.Array, weights: Linear) -> jax.Array:
-        return self.ops.gemm(x, weights.weight, weights.bias, trans_b=True)
+        return self.product(x, weights.weight, weights.bias)
+
+    def _gate_and_up(self, x: jax.Array, weights: Linear | SplitGateUp) -> jax.Array:
+        if isinstance(weights, SplitGateUp):
+            return jnp.concatenate([self._linear(x, each) for each in weights], axis=1)
+        (x, matrix), bias = self._in_order(x, weights.weight), weights.bias
+        if matrix.ndim == 3:
+            matrix = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), matrix)
+            bias = None if bias is None else bias.reshape(-1)
+        return self.product(x, matrix, bias)
 
     def _key_or_value(self, x: jax.Array, weights: Linear) -> jax.Array:
         heads = self.config.kv_heads
@@ -96,15 +121,19 @@ class SharedLayers:
             return self._linear(x, weights)
         head = self.parallel.rank() * heads // self.parallel.size
         bias = None if weights.bias is None else weights.bias.reshape(heads, -1)[head]
+        x, matrix = self._in_order(x, weights.weight)
+        by_head = jax.tree.map(lambda leaf: leaf.reshape(heads, -1, *leaf.shape[1:]), matrix)
         # `layer` reads that head's rows in place, where indexing would copy them.
-        return self.ops.gemm(x, weights.weight.reshape(heads, -1, x.shape[1]), bias, trans_b=True, layer=head)
+        return self.product(x, by_head, bias, layer=head)
 
     def _summed_linear(self, x: jax.Array, weights: Linear) -> jax.Array:
         """The projection that ends a branch, times the branch's scale. Its inputs are sharded."""
         scale = self.config.residual_scale
         if self.parallel is None:
-            return self.ops.gemm(x, weights.weight, weights.bias, alpha=scale, beta=scale, trans_b=True)
-        part = self.ops.gemm(x, weights.weight, trans_b=True, preferred_element_type=jnp.float32)
+            return self.product(x, weights.weight, weights.bias, alpha=scale, beta=scale)
+        if isinstance(weights.weight, Reordered):  # Its columns are for inputs from any device.
+            x = jax.lax.all_gather(x, self.parallel.axis_name, axis=1, tiled=True)
+        part = self.product(x, weights.weight, preferred_element_type=jnp.float32)
         whole = jax.lax.psum(part, self.parallel.axis_name)  # Rounded once, as on one device.
         whole = whole if weights.bias is None else whole + weights.bias[None]
         return (whole if scale == 1 else whole * scale).astype(x.dtype)

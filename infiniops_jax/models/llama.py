@@ -10,7 +10,7 @@ from infiniops_jax.checkpoint.settings import Settings
 from infiniops_jax.engine.protocol import KV
 from infiniops_jax.models.config import Config, read_sizes, require_silu
 from infiniops_jax.models.decoder import Decoder
-from infiniops_jax.models.parameters import Linear, SplitQKV, TensorNames, Weights
+from infiniops_jax.models.parameters import Linear, SplitGateUp, SplitQKV, TensorNames, Weights
 from infiniops_jax.models.rope import read_rope
 
 
@@ -23,7 +23,7 @@ class LlamaLayer(NamedTuple):
     k_norm: jax.Array | None
     attention_out: Linear
     mlp_norm: jax.Array
-    gate_up: Linear
+    gate_up: Linear | SplitGateUp
     down: Linear
 
 

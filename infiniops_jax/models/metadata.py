@@ -6,9 +6,23 @@ from dataclasses import dataclass
 from typing import Any
 
 from infiniops_jax.checkpoint.files import ModelFiles
+from infiniops_jax.checkpoint.quantization.scheme import Readings
 from infiniops_jax.checkpoint.settings import Settings
 
+QUANTIZATION_KEYS = "quantization_config", "compression_config"  # Early llm-compressor wrote the second.
 _CODE_REFERENCE = re.compile(r"(\w+)\.\w+")  # In `auto_map`: a module beside the config, and its class.
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """What a checkpoint's `quantization_config` says about a model."""
+
+    readings: Mapping[str, Readings]  # For each module, under every name that the family's checkpoints use.
+    has_kv_scales: bool
+
+    @property
+    def formats(self) -> set[str]:
+        return {scheme.format for each in self.readings.values() for scheme in each if scheme}
 
 
 @dataclass(frozen=True)
@@ -20,6 +34,7 @@ class CheckpointMetadata:
     end_tokens: frozenset[int]
     dtype: str | None
     code: Mapping[str, bytes]  # The files that `auto_map` names. They are never run here.
+    quantization: Quantization | None = None
 
 
 def read_metadata(files: ModelFiles, config: Settings, defaults: Mapping[str, Any]) -> CheckpointMetadata:

@@ -11,7 +11,7 @@ from infiniops_jax.engine.protocol import KV
 from infiniops_jax.models.config import Config
 from infiniops_jax.models.decoder import Decoder
 from infiniops_jax.models.llama import read_plain_config
-from infiniops_jax.models.parameters import Linear, SplitQKV, TensorNames, Weights
+from infiniops_jax.models.parameters import Linear, SplitGateUp, SplitQKV, TensorNames, Weights
 
 
 class Olmo2Layer(NamedTuple):
@@ -22,7 +22,7 @@ class Olmo2Layer(NamedTuple):
     k_norm: jax.Array
     attention_out: Linear
     attention_out_norm: jax.Array
-    gate_up: Linear
+    gate_up: Linear | SplitGateUp
     down: Linear
     mlp_out_norm: jax.Array
 

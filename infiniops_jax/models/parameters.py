@@ -10,23 +10,42 @@ from typing import Any, NamedTuple, Self
 
 import jax
 
+from infiniops_jax import QuantizedWeight
+from infiniops_jax.checkpoint.quantization.packing import COLUMN_MULTIPLE, ROW_MULTIPLE
 from infiniops_jax.checkpoint.shards import Parameter, TensorSlice
 from infiniops_jax.models.config import Config
+
+
+class Reordered(NamedTuple):
+    """A quantised weight whose column `i` is for the input `order[i]`, as GPTQ's `desc_act` needs."""
+
+    weight: QuantizedWeight
+    order: jax.Array
+
+
+Weight = jax.Array | QuantizedWeight | Reordered
 
 
 class Linear(NamedTuple):
     """A projection's weight, `[out, in]`, and its bias."""
 
-    weight: jax.Array
+    weight: Weight
     bias: jax.Array | None
 
 
 class SplitQKV(NamedTuple):
-    """The projections to q, k and v of a sharded model."""
+    """The projections to q, k and v of a sharded model, or of one that quantises them in different ways."""
 
     q: Linear
     k: Linear
     v: Linear
+
+
+class SplitGateUp(NamedTuple):
+    """The MLP's first two projections, if they are quantised in different ways."""
+
+    gate: Linear
+    up: Linear
 
 
 class Weights(NamedTuple):
@@ -35,7 +54,7 @@ class Weights(NamedTuple):
     embedding: jax.Array
     layers: list[Any]
     final_norm: jax.Array
-    head: jax.Array | None  # None if it is tied to the embedding.
+    head: Weight | None  # None if it is tied to the embedding.
 
 
 @dataclass(frozen=True)
@@ -48,6 +67,18 @@ class TensorNames:
     config: Config
     size: int
     prefix: str
+    quantized: bool = False
+
+    @property
+    def _mlp_multiple(self) -> int:
+        """Of each device's channels. A quantised matrix can be joined and cut only at such edges."""
+        if not self.quantized:
+            return 1
+        return ROW_MULTIPLE if self.size == 1 else COLUMN_MULTIPLE
+
+    @property
+    def _mlp_is_whole(self) -> bool:
+        return self.size == 1 and self.config.mlp % self._mlp_multiple == 0
 
     def under(self, prefix: str) -> Self:
         return replace(self, prefix=self.prefix + prefix)
@@ -74,14 +105,18 @@ class TensorNames:
         return self._to_hidden(module, self.config.heads * self.config.head_size, self.config.output_bias)
 
     def gate_up(self, *modules: str) -> Linear:
-        """From two modules, or from one that has the gate first. Sharded, it is `[2, mlp, hidden]`."""
+        """From two modules, or from one that has the gate first.
+
+        Sharded or padded, it is `[2, mlp, hidden]`.
+        """
         kinds = self._outputs(modules, [self.config.mlp] * 2, self.config.mlp_bias)
-        if self.size == 1:
+        if self._mlp_is_whole:
             return _linear([Parameter.concatenated(*slices) for slices in kinds])
-        return _linear([Parameter.stacked(*slices).sharded(1, self.size) for slices in kinds])
+        stacks = [Parameter.stacked(*slices) for slices in kinds]
+        return _linear([stack.sharded(1, self.size, self._mlp_multiple) for stack in stacks])
 
     def down(self, module: str) -> Linear:
-        return self._to_hidden(module, self.config.mlp, self.config.mlp_bias)
+        return self._to_hidden(module, self.config.mlp, self.config.mlp_bias, self._mlp_multiple)
 
     def _whole(self, module: str, kind: str, *shape: int) -> TensorSlice:
         return TensorSlice.whole(f"{self.prefix}{module}.{kind}", *shape)
@@ -98,10 +133,18 @@ class TensorNames:
 
         return [slices("weight", self.config.hidden), *([slices("bias")] if biased else [])]
 
-    def _to_hidden(self, module: str, width: int, biased: bool) -> Linear:
+    def _to_hidden(self, module: str, width: int, biased: bool, multiple: int = 1) -> Linear:
         weight = Parameter.concatenated(self._whole(module, "weight", self.config.hidden, width))
         bias = [Parameter.concatenated(self._whole(module, "bias", self.config.hidden))] if biased else []
-        return _linear([weight if self.size == 1 else weight.sharded(1, self.size), *bias])
+        is_whole = self.size == 1 and width % multiple == 0
+        return _linear([weight if is_whole else weight.sharded(1, self.size, multiple), *bias])
+
+
+def split(fused: Any) -> SplitQKV | SplitGateUp:
+    """A `Linear` of parameters for each module of a fused one."""
+    kinds = [parameter.apart() for parameter in fused if parameter]
+    linears = [_linear(list(each)) for each in zip(*kinds, strict=True)]
+    return SplitQKV(*linears) if len(linears) == 3 else SplitGateUp(*linears)
 
 
 def _linear(parameters: list[Any]) -> Linear:

@@ -12,7 +12,9 @@ import numpy as np
 from infiniops_jax.checkpoint import transfer
 from infiniops_jax.checkpoint.shards import Parameter
 from infiniops_jax.checkpoint.writing import json_bytes, stored_names, write_checkpoint
+from infiniops_jax.engine.weights import is_quantized
 from infiniops_jax.models.decoder import Decoder
+from infiniops_jax.models.metadata import QUANTIZATION_KEYS
 from infiniops_jax.models.parameters import Weights
 from infiniops_jax.models.unused_tensors import refuse_to_replace_extras
 from infiniops_jax.models.weights import DTYPES
@@ -26,6 +28,11 @@ def save_model(
     other_files: Mapping[str, bytes | None],
 ) -> None:
     """Of `other_files`, those that are `None` are removed from the folder."""
+    if is_quantized(weights):
+        raise ValueError(
+            "`save_pretrained` writes only 16- and 32-bit weights, and this model's are quantised. Keep the "
+            "checkpoint that it was loaded from, or store the `parts()` of each `QuantizedWeight`."
+        )
     refuse_to_replace_extras(str(folder), stored_names(folder))
     leaves = list(zip(jax.tree.leaves(model.parameters_of(weights)), jax.tree.leaves(weights), strict=True))
     dtypes = defaultdict(set)
@@ -54,7 +61,8 @@ def _slice_values(parameter: Parameter, array: jax.Array) -> Iterator[np.ndarray
 
 def _config(model: Decoder, weights: Weights) -> dict[str, Any]:
     config, dtype = dict(model.metadata.config), weights.embedding.dtype.name
-    config.pop("transformers_weights", None)
+    for key in ("transformers_weights", *QUANTIZATION_KEYS):
+        config.pop(key, None)
     config["architectures"] = [
         name for name in model.architectures if name in (config.get("architectures") or ())
     ] or [model.architectures[0]]

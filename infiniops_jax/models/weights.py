@@ -5,28 +5,37 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Sharding
 from tqdm import tqdm
 
+from infiniops_jax import QuantizedWeight
+from infiniops_jax.checkpoint.quantization.packing import QuantizedParameter
 from infiniops_jax.checkpoint.shards import Parameter
 from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
 from infiniops_jax.engine.devices import AXIS, Devices
 from infiniops_jax.models.config import MAX_VOCABULARY, Config
 from infiniops_jax.models.decoder import Decoder
+from infiniops_jax.models.kv_scales import kv_scale_names
 from infiniops_jax.models.parameters import Weights
+from infiniops_jax.models.quantized_layout import InputOrder, QuantizedLayout
+from infiniops_jax.models.quantized_modules import quantized_matrices
 from infiniops_jax.models.unused_tensors import refuse_unused
 
 DTYPES = ("float32", "float16", "bfloat16")
+_LEAST_BLOCK_WEIGHTS, _MOST_BLOCK_WEIGHTS = 1 << 18, 1 << 25
 
 
 def load_weights(
-    model: Decoder, tensors: Safetensors | RandomTensors, dtype: str, devices: Devices
+    model: Decoder,
+    tensors: Safetensors | RandomTensors,
+    dtype: str,
+    devices: Devices,
+    quantization: str | None = None,
 ) -> Weights:
-    parameters = _stored_parameters(model, tensors, devices.size)
-    # Any refusal comes before the long read.
-    unused = tensors.unused_by(
-        [each for parameter in jax.tree.leaves(parameters) for each in parameter.slices]
-    )
-    refuse_unused(tensors.name, unused)
+    """With `quantization`, the layers' plain matrices are rounded to that format."""
+    is_quantized = bool(quantization or (model.metadata.quantization and model.metadata.quantization.formats))
+    parameters = _stored_parameters(model, tensors, devices.size, is_quantized)
     (embedding,) = parameters.embedding.slices
     if dtype == "auto":
         dtype = model.metadata.dtype or tensors.dtype_of(embedding)
@@ -34,42 +43,101 @@ def load_weights(
         raise ValueError(
             f"The model's dtype must be one of {', '.join(DTYPES)}, got {dtype!r}. Pass `dtype`."
         )
-    if model.config.tied and parameters.head and tensors.are_equal(embedding, *parameters.head.slices):
-        parameters = parameters._replace(head=None)
-
     element = jnp.dtype(dtype)
-    shapes = (parameter.shard(0, devices.size).shape for parameter in jax.tree.leaves(parameters))
-    size = sum(map(math.prod, shapes)) * element.itemsize
-    _check_room(model.config, size, dtype, devices)
+
+    # Any refusal comes before the long read.
+    matrices = quantized_matrices(model, parameters, tensors, element, quantization)
+    slices = (each for parameter in jax.tree.leaves(parameters) for each in parameter.slices)
+    unused = tensors.unused_by([each for each in slices if each.name not in matrices]).difference(
+        kv_scale_names(model, stored_location(model, tensors)[0]),
+        *(each.tensors for each in matrices.values()),
+    )
+    refuse_unused(tensors.name, unused)
+    head = parameters.head and parameters.head.slices[0]
+    if model.config.tied and head and head.name not in matrices and tensors.are_equal(embedding, head):
+        parameters = parameters._replace(head=None)
+    if matrices:
+        parameters = QuantizedLayout(model.config, matrices, devices.size).applied_to(parameters)
+
+    size = sum(_bytes_on_each(each, element, devices.size) for each in jax.tree.leaves(parameters))
+    formats = sorted({matrix.format for matrix in matrices.values()})
+    _check_room(model.config, size, " and ".join([*formats, dtype]), devices)
 
     bar = tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, disable=None, leave=False)
 
-    def load(parameter: Parameter) -> jax.Array:
-        if parameter.axis is None:
-            sharding = devices.sharding()
-            arrays = tensors.load(parameter, element, list(devices.local.values()))
+    def load(parameter: Parameter | QuantizedParameter | InputOrder) -> Any:
+        if isinstance(parameter, QuantizedParameter):
+            loaded = _load_quantized(parameter, devices, size)
+        elif isinstance(parameter, InputOrder):
+            sharding = _sharding(parameter.axis, devices)
+            loaded = jax.make_array_from_callback(
+                parameter.values.shape, sharding, parameter.values.__getitem__
+            )
         else:
-            sharding = devices.sharding(*[None] * parameter.axis, AXIS)
-            arrays = [
-                tensors.load(parameter.shard(rank, devices.size), element, [device])[0]
-                for rank, device in devices.local.items()
-            ]
-        bar.update(arrays[0].nbytes)
-        return jax.make_array_from_single_device_arrays(parameter.shape, sharding, arrays)
+            loaded = _load_plain(parameter, tensors, element, devices)
+        bar.update(_bytes_on_each(parameter, element, devices.size))
+        return loaded
 
     with bar:
         return jax.tree.map(load, parameters)
 
 
-def _stored_parameters(model: Decoder, tensors: Safetensors | RandomTensors, size: int) -> Any:
-    """Under the names that this checkpoint uses. There is a head if it may differ from the embedding."""
+def stored_location(model: Decoder, tensors: Safetensors | RandomTensors) -> tuple[str, str]:
+    """The prefix of the body's tensors in this checkpoint, and the head's name."""
     found = (location for location in model.locations if f"{location[0]}norm.weight" in tensors)
-    body, head = next(found, model.locations[0])
-    parameters = model.parameters(size, body, head)
+    return next(found, model.locations[0])
+
+
+def _load_plain(
+    parameter: Parameter, tensors: Safetensors | RandomTensors, dtype: np.dtype, devices: Devices
+) -> jax.Array:
+    if parameter.axis is None:
+        arrays = tensors.load(parameter, dtype, list(devices.local.values()))
+    else:
+        arrays = [
+            tensors.load(parameter.shard(rank, devices.size), dtype, [device])[0]
+            for rank, device in devices.local.items()
+        ]
+    return jax.make_array_from_single_device_arrays(
+        parameter.shape, _sharding(parameter.axis, devices), arrays
+    )
+
+
+def _load_quantized(parameter: QuantizedParameter, devices: Devices, model_bytes: int) -> QuantizedWeight:
+    def join(whole: jax.ShapeDtypeStruct, *shards: jax.Array) -> jax.Array:
+        # Where a row has one scale, every device that shares the row has it.
+        axis = None if whole.shape == shards[0].shape else parameter.layout.axis
+        return jax.make_array_from_single_device_arrays(whole.shape, _sharding(axis, devices), list(shards))
+
+    # A block's temporaries take up to 16 bytes a weight, so they stay within 6% of the model.
+    block_weights = min(max(model_bytes // 256, _LEAST_BLOCK_WEIGHTS), _MOST_BLOCK_WEIGHTS)
+    return jax.tree.map(join, parameter.whole, *parameter.build(devices.local, block_weights))
+
+
+def _sharding(axis: int | None, devices: Devices) -> Sharding:
+    return devices.sharding() if axis is None else devices.sharding(*[None] * axis, AXIS)
+
+
+def _bytes_on_each(parameter: Parameter | QuantizedParameter | InputOrder, dtype: np.dtype, size: int) -> int:
+    if isinstance(parameter, QuantizedParameter):
+        return parameter.shard.nbytes
+    if isinstance(parameter, InputOrder):
+        return parameter.values.nbytes // (1 if parameter.axis is None else size)
+    return math.prod(parameter.shard(0, size).shape) * dtype.itemsize
+
+
+def _stored_parameters(
+    model: Decoder, tensors: Safetensors | RandomTensors, size: int, quantized: bool
+) -> Any:
+    """Under the names that this checkpoint uses. There is a head if it may differ from the embedding."""
+    body, head = stored_location(model, tensors)
+    parameters = model.parameters(size, body, head, quantized)
     if not model.config.tied:
         return parameters
     # Tied weights may be stored under either name, or under both. If the two differ, both are used.
-    if head not in tensors:
+    if not any(
+        head.removesuffix("weight") + kind in tensors for kind in ("weight", "qweight", "weight_packed")
+    ):
         return parameters._replace(head=None)
     if parameters.embedding.slices[0].name not in tensors:
         return parameters._replace(embedding=parameters.head, head=None)

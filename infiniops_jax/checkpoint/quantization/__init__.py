@@ -1,0 +1,1 @@
+"""Quantised checkpoints: what their configs say, how their tensors are laid out, and packing them."""

@@ -1,0 +1,176 @@
+"""Packs modules' rows into a `QuantizedWeight` on each device, a block at a time."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from infiniops_jax import QuantizedWeight
+from infiniops_jax.checkpoint import transfer
+from infiniops_jax.checkpoint.quantization.matrix import Decode, Matrix, ceil_div
+from infiniops_jax.checkpoint.quantization.scheme import GROUP_SIZES
+from infiniops_jax.checkpoint.shards import Parameter, TensorSlice
+
+# A `QuantizedWeight` can be joined and cut at multiples of these.
+ROW_MULTIPLE, COLUMN_MULTIPLE = 8, 32
+
+
+class _Format(NamedTuple):
+    """What a `QuantizedWeight` is, apart from its shape."""
+
+    is_fp8: bool
+    group_size: int | None
+    scale_dtype: np.dtype
+    has_zeros: bool
+    activations: str | None
+
+
+class _Selection(NamedTuple):
+    """Which of a module's columns and groups a weight has. A column of -1 is padding."""
+
+    columns: np.ndarray | None  # `None` is all of them, in order.
+    groups: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedParameter:
+    """A `QuantizedWeight` of a model, for `size` devices. Its columns are in the order of their groups."""
+
+    layout: Parameter
+    matrices: tuple[Matrix, ...]  # For each of the layout's slices.
+    size: int
+    row_order: np.ndarray | None = None  # Of the rows within each slice.
+
+    @property
+    def format(self) -> _Format:
+        """The finest groups and the widest scales of its modules, so that it holds each exactly."""
+        sizes = [matrix.group_size for matrix in self.matrices if matrix.group_size]
+        if sizes and self.size > 1 and self.layout.shards_columns:
+            sizes.append(self.layout.shape[-1] // self.size)  # A group that crosses a shard's edge is cut.
+        dtypes = {matrix.scale_dtype for matrix in self.matrices}
+        return _Format(
+            is_fp8=self.matrices[0].format == "fp8",
+            group_size=math.gcd(GROUP_SIZES[0], *sizes) if sizes else None,
+            scale_dtype=dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32),
+            has_zeros=any(matrix.has_zeros for matrix in self.matrices),
+            activations=self.matrices[0].activations,
+        )
+
+    @property
+    def whole(self) -> QuantizedWeight:
+        """With shapes and dtypes in the place of arrays."""
+        return _abstract(self.layout.shape, self.format)
+
+    @property
+    def shard(self) -> QuantizedWeight:
+        """As `whole`, for one device."""
+        return _abstract(self.layout.shard(0, self.size).shape, self.format)
+
+    def build(self, devices: Mapping[int, Any], block_weights: int) -> list[QuantizedWeight]:
+        """The shard of each rank, on its device. A block has about `block_weights` weights."""
+        (leaves, structure), form = jax.tree.flatten(self.shard), self.format
+        arrays = {
+            rank: [transfer.zeros(leaf.shape, leaf.dtype, device) for leaf in leaves]
+            for rank, device in devices.items()
+        }
+        opened = None
+        for index, (whole, matrix) in enumerate(zip(self.layout.slices, self.matrices, strict=True)):
+            if matrix is not opened:  # The slices of a fused module are read once.
+                read = None  # Before the next is read.
+                read, opened = matrix.open(), matrix
+            assert read
+            step = max(block_weights // whole.width // ROW_MULTIPLE, 1) * ROW_MULTIPLE
+            for rank, device in devices.items():
+                shard = self.layout.shard(rank, self.size)
+                top, part = shard.first_rows()[index]
+                if not (part.rows and part.columns):
+                    continue  # All padding, and zero scales make zero weights.
+                rows = np.arange(part.rows.start, part.rows.stop)
+                if self.row_order is not None:
+                    rows = whole.rows.start + self.row_order[rows - whole.rows.start]
+                count, rows = len(rows), np.pad(rows, (0, -len(rows) % ROW_MULTIPLE), "edge")
+                selection = jax.device_put(_select(matrix, part, shard.shape[-1], form), device)
+                for first in transfer.block_starts(len(rows), length := min(step, len(rows))):
+                    octet = (first if shard.is_stacked else top + first) // ROW_MULTIPLE
+                    block = read(rows[first : first + length])
+                    arrays[rank] = _write(
+                        jax.block_until_ready(arrays[rank]),
+                        (index, octet) if shard.is_stacked else (octet,),
+                        block,
+                        count - first,
+                        selection,
+                        _Packer(matrix.decode, whole.width, form),
+                    )
+        return [jax.tree.unflatten(structure, each) for each in jax.block_until_ready(list(arrays.values()))]
+
+    def rounded(self, floats: jax.Array) -> QuantizedWeight:
+        """From the plain weight, with the layout's rows. Its modules must come from `rounded_matrix`."""
+        matrix, whole = self.matrices[0], self.layout.slices[0]
+        selection = _select(matrix, whole, self.layout.shape[-1], self.format)
+        return _round(floats, selection, _Packer(matrix.decode, whole.width, self.format))
+
+
+def _select(matrix: Matrix, part: TensorSlice, width: int, form: _Format) -> _Selection:
+    """`part.columns` count in the order of the groups, and padding follows them up to `width`."""
+    starts = part.columns.start + np.arange(0, width, form.group_size or width)
+    groups = (np.minimum(starts, part.width - 1) // (matrix.group_size or part.width)).astype(np.int32)
+    if matrix.order is None and len(part.columns) == part.width == width:
+        return _Selection(None, groups)
+    order = np.arange(part.width, dtype=np.int32) if matrix.order is None else matrix.order
+    columns = order[part.columns.start : part.columns.stop]
+    return _Selection(np.pad(columns, (0, width - len(columns)), constant_values=-1), groups)
+
+
+@dataclass(frozen=True)
+class _Packer:
+    """Makes a `QuantizedWeight` of a block of a module's rows, of which the first `count` are no padding."""
+
+    decode: Decode
+    columns: int
+    form: _Format
+
+    def __call__(self, block: Any, count: Any, selection: _Selection) -> QuantizedWeight:
+        values, scales, zeros = self.decode(block, self.columns)
+        scales = scales[:, selection.groups].astype(self.form.scale_dtype)
+        scales = jnp.where(jnp.arange(len(scales))[:, None] < count, scales, 0)
+        neutral = 0 if self.form.is_fp8 else 8
+        zeros = jnp.full(scales.shape, neutral, jnp.uint8) if zeros is None else zeros[:, selection.groups]
+        if (columns := selection.columns) is not None:
+            # Padding has the zero point's value. As bytes, so that XLA leaves fp8 as it is.
+            padding = zeros[:, np.arange(len(columns)) // (self.form.group_size or len(columns))]
+            chosen = jnp.where(columns[None] < 0, padding, values.view(jnp.uint8)[:, columns])
+            values = chosen.view(values.dtype)
+        zeros = zeros if self.form.has_zeros else None
+        return QuantizedWeight.from_parts(values, scales, zeros, self.form.activations)
+
+
+@partial(jax.jit, static_argnums=5, donate_argnums=0)
+def _write(
+    arrays: list[jax.Array], start: tuple[int, ...], block: Any, count: int, selection: Any, packer: _Packer
+) -> list[jax.Array]:
+    return [
+        jax.lax.dynamic_update_slice(array, jax.lax.broadcast_to_rank(leaf, array.ndim), (*start, 0, 0))
+        for array, leaf in zip(arrays, jax.tree.leaves(packer(block, count, selection)), strict=True)
+    ]
+
+
+@partial(jax.jit, static_argnums=2)
+def _round(floats: jax.Array, selection: _Selection, packer: _Packer) -> QuantizedWeight:
+    one = partial(packer, count=floats.shape[-2], selection=selection)
+    return one(floats) if floats.ndim == 2 else jax.vmap(one)(floats)
+
+
+@cache
+def _abstract(shape: tuple[int, ...], form: _Format) -> QuantizedWeight:
+    grid = (*shape[:-1], ceil_div(shape[-1], form.group_size))
+    return jax.eval_shape(
+        partial(QuantizedWeight.from_parts, activations=form.activations),
+        jax.ShapeDtypeStruct(shape, jnp.float8_e4m3fn if form.is_fp8 else jnp.uint8),
+        jax.ShapeDtypeStruct(grid, form.scale_dtype),
+        jax.ShapeDtypeStruct(grid, jnp.uint8) if form.has_zeros else None,
+    )

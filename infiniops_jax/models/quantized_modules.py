@@ -1,0 +1,106 @@
+"""Which of a model's modules are quantised, and where their values come from."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from infiniops_jax.checkpoint.files import GPTQ_CONFIG, ModelFiles
+from infiniops_jax.checkpoint.quantization.configs import read_quantization
+from infiniops_jax.checkpoint.quantization.made import random_matrix, rounded_matrix
+from infiniops_jax.checkpoint.quantization.matrix import Matrix
+from infiniops_jax.checkpoint.quantization.scheme import GROUP_SIZES, Readings, Role
+from infiniops_jax.checkpoint.quantization.stored import stored_matrix
+from infiniops_jax.checkpoint.settings import Settings
+from infiniops_jax.checkpoint.shards import TensorSlice
+from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
+from infiniops_jax.models.decoder import Decoder
+from infiniops_jax.models.metadata import Quantization
+
+QUANTIZATIONS = ("fp8", "int4")  # What `quantization=` takes.
+
+
+def with_quantization(model: Decoder, raw: Settings) -> Decoder:
+    """The model with what a `quantization_config` says about each of its modules."""
+    config = read_quantization(raw)
+    # A config may name a module as transformers does in memory, which is another of the family's locations.
+    aliases = [dict(_modules(model.parameters(1, body, head))) for body, head in model.locations]
+    found = config.readings({name: role for modules in aliases for name, role in modules.items()})
+    readings: dict[str, Readings] = {}
+    for names in zip(*aliases, strict=True):
+        every = [reading for name in names for reading in found[name]]
+        if aliases[0][names[0]] == "embedding" and any(every):
+            raise ValueError(f"a quantised embedding is not supported, and this quantises {names[0]}")
+        # Exclusions are explicit, so one under any of the names is the likeliest reading.
+        likeliest = [None] if any(found[name][0] is None for name in names) else []
+        readings |= {name: tuple(dict.fromkeys([*likeliest, *found[name], *every])) for name in names}
+    quantization = Quantization(readings, config.has_kv_scales)
+    return replace(model, metadata=replace(model.metadata, quantization=quantization))
+
+
+def with_gptq_config(model: Decoder, files: ModelFiles, tensors: Safetensors) -> Decoder:
+    """The file is looked for only when the tensors need it, so other models ask the hub for nothing more."""
+    if model.metadata.quantization or not any(name.endswith(".qweight") for name in tensors):
+        return model
+    with files.settings(GPTQ_CONFIG) as raw:
+        if raw:
+            return with_quantization(model, Settings({"quant_method": "gptq"} | raw))
+    raise ValueError(
+        f"The checkpoint {files.name!r} has the quantised tensor "
+        f"{min(name for name in tensors if name.endswith('.qweight'))!s:.200}, but neither a "
+        f"`quantization_config` in config.json nor a {GPTQ_CONFIG}."
+    )
+
+
+def format_to_round_to(model: Decoder, asked: str | None) -> str | None:
+    """`None` if the option has nothing to do, because it is not given or the checkpoint is in that format."""
+    stored = model.metadata.quantization.formats if model.metadata.quantization else set()
+    if asked and stored - {asked}:
+        raise ValueError(
+            f"`quantization={asked!r}` is for a checkpoint that is not quantised, and this one already has "
+            f"{' and '.join(sorted(stored))} weights. Leave the option out."
+        )
+    return None if stored else asked
+
+
+def quantized_matrices(
+    model: Decoder, parameters: Any, tensors: Safetensors | RandomTensors, dtype: np.dtype, format: str | None
+) -> dict[str, Matrix]:
+    """By the name that each module's plain weight would have. With `format`, the layers are rounded to it."""
+    if format:
+        config = model.config
+        widths = config.hidden, config.heads * config.head_size, config.mlp
+        size = next((n for n in GROUP_SIZES if all(width % n == 0 for width in widths)), GROUP_SIZES[-1])
+        weights = _weights_in(parameters.layers)
+        return {name: rounded_matrix(tensors, each, format, size, dtype) for name, each in weights.items()}
+    if not (quantization := model.metadata.quantization):
+        return {}
+    used = {each.name for parameter in jax.tree.leaves(parameters) for each in parameter.slices}
+    matrices = {}
+    for name, weight in _weights_in([parameters.layers, parameters.head]).items():
+        module = name.removesuffix(".weight")
+        readings = quantization.readings[module]
+        if isinstance(tensors, Safetensors):
+            matrix = stored_matrix(tensors, module, weight.shape, readings, f"{module}.bias" in used)
+        else:
+            matrix = readings[0] and random_matrix(weight, readings[0], dtype)
+        if matrix:
+            matrices[name] = matrix
+    return matrices
+
+
+def _weights_in(parameters: Any) -> dict[str, TensorSlice]:
+    slices = (each for parameter in jax.tree.leaves(parameters) for each in parameter.slices)
+    return {each.name: TensorSlice.whole(each.name, *each.shape) for each in slices if len(each.shape) == 2}
+
+
+def _modules(parameters: Any) -> Iterator[tuple[str, Role]]:
+    parts: dict[Role, Any] = {
+        "embedding": parameters.embedding,
+        "linear": parameters.layers,
+        "head": parameters.head,
+    }
+    for role, part in parts.items():
+        yield from ((name.removesuffix(".weight"), role) for name in _weights_in(part))
