@@ -7,12 +7,7 @@ namespace infiniops::cpu {
 
 Status Run(const Gemm& op, const Context& context) {
   const int layer = LayerOf(op.layer, op.b).Read();
-  if (layer == LayerIndex::kBad) {
-    const auto outs = op.out.rows<char>();
-    return ForEach(context, op.rows(), op.width(), [&](int64_t row) {
-      std::memset(outs[row], kNanByte, op.width() * SizeOf(op.out.dtype));
-    });
-  }
+  if (layer == LayerIndex::kBad) return FillWithNan(op, context);
   return DispatchFloat(op.a.dtype, [&](auto element) {
     using T = decltype(element);
     const GemmProblem<T> problem(op, layer);

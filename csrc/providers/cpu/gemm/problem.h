@@ -1,4 +1,4 @@
-// What gemm's kernels share: where the operands' rows are, and how sums become results.
+// What gemm's kernels share: where the operands' rows are, and how the threads divide them.
 //
 // The CPU provider has its own gemm because XLA:CPU's bfloat16 dot reads weights far below the
 // memory's bandwidth.
@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ops/gemm.h"
+#include "providers/cpu/gemm/results.h"
 #include "providers/cpu/parallel.h"
 #include "providers/cpu/scratch.h"
 #include "providers/cpu/simd/products.h"
@@ -26,14 +27,11 @@ class GemmProblem {
         width(op.width()),
         size_k(op.size_k()),
         weight_stride(op.b.stride(-2)),
-        op_(op),
-        bias_(op.beta == 0 ? Tensor{} : op.bias()),
         activation_step_(op.trans_a ? op.activations().stride(-1) : 1),
         first_matrix_(layer * matrices),
         activations_(op.activations().rows<const T>()),
         weights_(op.b.rows<const T>(2)),
-        biases_(bias_.rows<const T>()),
-        outs_(op.out.rows<char>()) {}
+        results_(op) {}
 
   const T* Weights(int64_t matrix) const { return weights_[first_matrix_ + matrix]; }
 
@@ -51,34 +49,13 @@ class GemmProblem {
 
   void StoreResults(int64_t matrix, int64_t row, int64_t first_column, int64_t columns,
                     const float* sums) const {
-    char* const out = outs_[matrix * rows + row];
-    const int64_t bias_step = bias_.present ? bias_.stride(-1) : 0;
-    const T* const bias = bias_.present ? biases_[matrix * rows + row] : nullptr;
-    const float alpha = op_.alpha, beta = op_.beta;
-    const auto store = [&](auto* results) {
-      ForEachVector(columns, [&](int64_t i, int count) {
-        Floats values = alpha * Load(sums + i, count);
-        if (bias) values += beta * Gather(bias + (first_column + i) * bias_step, bias_step, count);
-        Store(results + first_column + i, values, count);
-      });
-    };
-    if (op_.out.dtype == DType::kFloat32) return store(reinterpret_cast<float*>(out));
-    store(reinterpret_cast<T*>(out));
+    results_.Write<T>(matrix * rows + row, first_column, columns, sums);
   }
 
  private:
-  static Floats Gather(const T* source, int64_t step, int count) {
-    if (step == 1) return Load(source, count);
-    T gathered[kLanes] = {};
-    for (int i = 0; i < count; ++i) gathered[i] = source[i * step];
-    return Load(gathered);
-  }
-
-  const Gemm& op_;
-  const Tensor bias_;
   const int64_t activation_step_, first_matrix_;
-  const Rows<const T> activations_, weights_, biases_;
-  const Rows<char> outs_;
+  const Rows<const T> activations_, weights_;
+  const ResultWriter results_;
 };
 
 // Divides the columns of several groups among the threads, in multiples of `unit`. Each column has

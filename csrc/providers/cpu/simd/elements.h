@@ -50,6 +50,7 @@ inline Floats LoadRepeated(const float* source) {
 #ifdef __AVX512F__
   if constexpr (kCount == 4) return _mm512_maskz_broadcast_f32x4(kAllLanes, _mm_loadu_ps(source));
 #elif defined(__AVX2__)
+  if constexpr (kCount == 4) return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(source));
   return _mm256_castpd_ps(_mm256_broadcast_sd(reinterpret_cast<const double*>(source)));
 #endif
   using Pairs = uint64_t __attribute__((vector_size(sizeof(Floats))));

@@ -1,0 +1,72 @@
+// quantized_gemm for few rows. The weights are decoded in registers as they come from memory, and
+// a group's scale is applied to its sums.
+#pragma once
+
+#include "providers/cpu/quantized_gemm/strip.h"
+
+namespace infiniops::cpu {
+
+// The quantized_gemm kernel for decoding.
+template <class Format>
+class StreamedQuantizedGemm {
+ public:
+  static constexpr int kMaxRows = std::min(4, TiledActivations::kMaxTileRows);
+
+  explicit StreamedQuantizedGemm(const QuantizedProblem& problem) : p_(problem) {}
+
+  Status Run(const Context& context) const {
+    return ForEachColumnRange(context, 1, p_.width, kUnit, kMaxColumns, p_.chunks * 8,
+                              [&](int64_t, int64_t first_column, int columns) {
+                                DispatchCount<kMaxRows>(p_.rows, [&](auto rows) {
+                                  Multiply<rows>(first_column, columns);
+                                });
+                              });
+  }
+
+ private:
+  static constexpr int kUnit = 16, kMaxColumns = 1024;
+
+  template <int kRows>
+  void Multiply(int64_t first_column, int columns) const {
+    StripReader<Format> strip(p_, p_.chunks);
+    Floats results[kRows][kMaxColumns / kLanes];
+    for (int i = 0; i * kLanes < columns; ++i) {
+      const int64_t column = first_column + i * kLanes;
+      strip.Seek({column, 0}, p_.chunks, {column + kUnit, 0});
+      Floats totals[kRows][kStripVectors] = {};
+      for (int64_t group = 0; group << p_.group_shift < p_.chunks; ++group)
+        AddGroup(strip, group, totals);
+      INFINIOPS_UNROLL
+      for (int row = 0; row < kRows; ++row) results[row][i] = ColumnSums(totals[row]);
+    }
+    for (int row = 0; row < kRows; ++row) p_.StoreResults(row, first_column, columns, results[row]);
+  }
+
+  template <int kRows>
+  INFINIOPS_INLINE void AddGroup(const StripReader<Format>& strip, int64_t group,
+                                 Floats (&totals)[kRows][kStripVectors]) const {
+    Floats sums[kRows][kStripVectors] = {}, zeros[kStripVectors];
+    INFINIOPS_UNROLL
+    for (int v = 0; v < kStripVectors; ++v) zeros[v] = strip.Zeros(group, v);
+    const int64_t end = std::min(p_.chunks, (group + 1) << p_.group_shift);
+    for (int64_t chunk = group << p_.group_shift; chunk < end; ++chunk) {
+      const StepChunk* const x = p_.activations.From(0) + chunk * kRows;
+      strip.Prefetch(chunk);
+      INFINIOPS_UNROLL
+      for (int step = 0; step < kChunkSteps; ++step) {
+        INFINIOPS_UNROLL
+        for (int v = 0; v < kStripVectors; ++v) {
+          const Floats weights = strip.Decode(chunk, step, v, zeros[v]);
+          INFINIOPS_UNROLL
+          for (int row = 0; row < kRows; ++row) sums[row][v] += weights * x[row].Broadcast(step);
+        }
+      }
+    }
+    ForEachSum(totals, [&](Floats& total, int row, int v)
+                           INFINIOPS_INLINE { total += sums[row][v] * strip.Scales(group, v); });
+  }
+
+  const QuantizedProblem& p_;
+};
+
+}  // namespace infiniops::cpu
