@@ -27,6 +27,7 @@ def blocks(page, language):
         "in-place.md",
         "fuse.md",
         "folds.md",
+        "quantized-weights.md",
         "models.md",
         "sampling.md",
         "batching.md",
@@ -52,7 +53,7 @@ def test_a_pages_code_runs(implementation, page, checkpoint, monkeypatch):
 
 def bare_signature(function):
     parameters = list(inspect.signature(function).parameters.values())
-    assert function is ops.fuse or parameters.pop().name == "implementation"
+    assert function in (ops.fuse, ops.quantize) or parameters.pop().name == "implementation"
     bare = [parameter.replace(annotation=inspect.Parameter.empty) for parameter in parameters]
     return f"{function.__name__}{inspect.Signature(bare)}"
 
@@ -85,6 +86,14 @@ def gemm(rows, depth=8, width=8, dtype="bfloat16", trans_b=True, layer=None):
     shape = (*([] if layer is None else [1]), *((width, depth) if trans_b else (depth, width)))
     a, b = ones(rows, depth, dtype=dtype), ones(*shape, dtype=dtype)
     return partial(ops.gemm, a, b, trans_b=trans_b, layer=layer)
+
+
+def quantized_gemm(rows, format, dtype="bfloat16", width=8, depth=32):
+    def call(**options):
+        weight = ops.quantize(ones(width, depth), format)
+        return ops.gemm(ones(rows, depth, dtype=dtype), weight, trans_b=True, **options)
+
+    return call
 
 
 X, TOKEN, FIRST = ones(1, 8), ones(1, 1, 8), np.array([0])
@@ -134,6 +143,8 @@ CALLS = {
         partial(ops.gemm, ones(8, 8), ones(8, 8), trans_a=True, trans_b=True),
         partial(ops.gemm, TOKEN, TOKEN, trans_b=True),
     ],
+    "16-bit `gemm` on a `Q": [quantized_gemm(1, "int4", width=5, depth=12), quantized_gemm(300, "fp8")],
+    "float32 `gemm` on a `Q": [quantized_gemm(1, "int4", "float32")],
     "An operand with more": [partial(ops.silu_and_mul, ones(*[2] * 9))],
 }
 

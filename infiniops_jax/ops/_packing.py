@@ -57,8 +57,10 @@ def in_groups(array: jax.Array, groups: int, size: int) -> jax.Array:
 
 def spread(array: jax.Array, times: int, length: int, axis: int) -> jax.Array:
     """Repeat each entry along a negative axis, and cut the result to `length`."""
-    repeated = jnp.repeat(array, times, axis)
-    return jax.lax.slice_in_dim(repeated, 0, length, axis=array.ndim + axis)
+    axis += array.ndim
+    # `jnp.repeat` refuses an axis that is sharded explicitly.
+    copies = jnp.repeat(jnp.expand_dims(array, axis + 1), times, axis + 1)
+    return jax.lax.slice_in_dim(jax.lax.collapse(copies, axis, axis + 2), 0, length, axis=axis)
 
 
 def pack(values: jax.Array, scales: jax.Array, zeros: jax.Array | None) -> tuple[jax.Array, jax.Array]:
@@ -79,31 +81,41 @@ def pack(values: jax.Array, scales: jax.Array, zeros: jax.Array | None) -> tuple
     return words, table
 
 
-def unpack_values(words: jax.Array) -> jax.Array:
-    """`[..., rows, columns]` with the padding, as uint8 or fp8."""
+def unpack_values(words: jax.Array, row: jax.Array | None = None) -> jax.Array:
+    """`[..., rows, columns]` with the padding, as uint8 or fp8. With `row`, only that row of each octet."""
     *outer, octets, chunks, size = words.shape
     shifts, mask = (_FP8_SHIFTS, 0xFF) if is_fp8(words) else (_INT4_SHIFTS, 0xF)
     cells = words.reshape(*outer, octets, chunks * size // CELL_WORDS, OCTET_ROWS, _ROW_WORDS)
-    rows = cells.swapaxes(-2, -3)[..., None, :, None]
-    codes = (rows >> jax.lax.broadcast_to_rank(shifts[:, None], rows.ndim)) & mask
-    codes = codes.astype(jnp.uint8).reshape(*outer, octets * OCTET_ROWS, chunks * CHUNK_COLUMNS)
+    cells = _of_row(cells, row, -2)
+    by_row = cells.swapaxes(-2, -3)[..., None, :, None]
+    codes = (by_row >> jax.lax.broadcast_to_rank(shifts[:, None], by_row.ndim)) & mask
+    codes = codes.astype(jnp.uint8).reshape(*outer, octets * cells.shape[-2], chunks * CHUNK_COLUMNS)
     return jax.lax.bitcast_convert_type(codes, FP8) if is_fp8(words) else codes
 
 
-def unpack_table(table: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+def unpack_table(table: jax.Array, row: jax.Array | None = None) -> tuple[jax.Array, jax.Array | None]:
     """The scales and any zeros, each `[..., rows, groups]` with the padding, in the table's dtype."""
-    return _by_row(table[..., :OCTET_ROWS]), _by_row(table[..., OCTET_ROWS:]) if has_zeros(table) else None
+    halves = _of_row(table.reshape(*table.shape[:-1], 1 + has_zeros(table), OCTET_ROWS), row, -1)
+    return _by_row(halves[..., 0, :]), _by_row(halves[..., 1, :]) if has_zeros(table) else None
 
 
-def dequantize(words: jax.Array, table: jax.Array) -> jax.Array:
-    """The weights in float32, with the padding."""
-    values = unpack_values(words).astype(jnp.float32)
-    scales, zeros = unpack_table(table.astype(jnp.float32))
+def dequantize(words: jax.Array, table: jax.Array, row: jax.Array | None = None) -> jax.Array:
+    """The weights in float32, with the padding. With `row`, only that row of each octet."""
+    values = unpack_values(words, row).astype(jnp.float32)
     columns = values.shape[-1]
     size = group_size_of(columns, table.shape[-2]) or 0
+    scales, zeros = jax.tree.map(
+        lambda by_group: spread(by_group.astype(jnp.float32), size, columns, -1), unpack_table(table, row)
+    )
     if not is_fp8(words):
-        values -= DEFAULT_ZERO if zeros is None else spread(zeros, size, columns, -1)
-    return values * spread(scales, size, columns, -1)
+        values -= DEFAULT_ZERO if zeros is None else zeros
+    return values * scales
+
+
+def _of_row(array: jax.Array, row: jax.Array | None, axis: int) -> jax.Array:
+    if row is None:
+        return array
+    return jax.lax.dynamic_slice_in_dim(array, row, 1, array.ndim + axis, allow_negative_indices=False)
 
 
 def _pack_words(values: jax.Array) -> jax.Array:
@@ -134,5 +146,5 @@ def _by_octet(array: jax.Array) -> jax.Array:
 
 
 def _by_row(array: jax.Array) -> jax.Array:
-    *outer, octets, groups, _ = array.shape
-    return array.mT.reshape(*outer, octets * OCTET_ROWS, groups)
+    *outer, octets, groups, rows = array.shape
+    return array.mT.reshape(*outer, octets * rows, groups)

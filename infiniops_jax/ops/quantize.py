@@ -7,7 +7,8 @@ from jax.typing import ArrayLike
 from infiniops_jax._primitive import read
 from infiniops_jax.ops import _packing
 from infiniops_jax.ops._checks import Checks
-from infiniops_jax.ops._packing import DEFAULT_ZERO, FP8, GROUP_SIZES, LARGEST_INT4
+from infiniops_jax.ops._packing import CHUNK_COLUMNS, DEFAULT_ZERO, FP8, GROUP_SIZES, LARGEST_INT4, ceil_div
+from infiniops_jax.ops._weight_sharding import keeps_sharding
 from infiniops_jax.ops.quantized_weight import QuantizedWeight, check_activations, packed
 
 _LARGEST_FP8 = float(jnp.finfo(FP8).max)
@@ -44,28 +45,43 @@ def quantize(
     if format == "fp8":
         is_default = size in (GROUP_SIZES[-1], -1, columns)
         check.require(is_default, f"fp8 has a scale for each row and takes no `group_size`, got {size}")
-        return _to_fp8(array, activations)
-    return _to_int4(array, size if 0 < size < columns else max(columns, 1))
+        return _to_fp8(array, activations=activations)
+    return _to_int4(array, group_size=size if 0 < size < columns else None)
 
 
 @functools.partial(jax.jit, static_argnames="group_size")
-def _to_int4(weight: jax.Array, group_size: int) -> QuantizedWeight:
+@keeps_sharding
+def _to_int4(weight: jax.Array, *, group_size: int | None) -> QuantizedWeight:
     columns = weight.shape[-1]
-    groups = _packing.in_groups(weight, max(_packing.ceil_div(columns, group_size), 1), group_size)
-    above, below = groups.max(-1).astype(jnp.float32), -groups.min(-1).astype(jnp.float32)
+    above, below = _extremes(weight, group_size)
     # There are 8 steps below zero and 7 above, so the scale's sign gives the 8 to the longer side.
     step = jnp.maximum(jnp.maximum(above, below) / DEFAULT_ZERO, jnp.minimum(above, below) / _MOST_STEPS_UP)
     # Without the barrier, XLA may divide by the scales before they are rounded.
     scales = jax.lax.optimization_barrier(jnp.where(above > below, -step, step).astype(weight.dtype))
-    steps = jnp.round(_in_units(weight, _packing.spread(scales, group_size, columns, -1)))
-    return packed((steps + DEFAULT_ZERO).clip(0, LARGEST_INT4).astype(jnp.uint8), scales, None, None)
+    steps = jnp.round(_in_units(weight, _packing.spread(scales, group_size or columns, columns, -1)))
+    return packed((steps + DEFAULT_ZERO).clip(0, LARGEST_INT4).astype(jnp.uint8), scales, None)
 
 
 @functools.partial(jax.jit, static_argnames="activations")
-def _to_fp8(weight: jax.Array, activations: str | None) -> QuantizedWeight:
-    scales = abs(weight).max(-1, keepdims=True, initial=0).astype(jnp.float32) / _LARGEST_FP8
+@keeps_sharding
+def _to_fp8(weight: jax.Array, *, activations: str | None) -> QuantizedWeight:
+    scales = jnp.maximum(*_extremes(weight, None)) / _LARGEST_FP8
     values = _in_units(weight, scales).clip(-_LARGEST_FP8, _LARGEST_FP8).astype(FP8)
-    return packed(values, scales, None, activations)
+    return packed(values, scales, None, activations=activations)
+
+
+def _extremes(weight: jax.Array, group_size: int | None) -> tuple[jax.Array, jax.Array]:
+    """How far each group reaches above zero and below it, in float32."""
+    # Chunks come first, since padding the weight itself to whole groups would copy it.
+    chunks = ceil_div(weight.shape[-1], CHUNK_COLUMNS)
+    by_chunk = _packing.in_groups(weight, chunks, CHUNK_COLUMNS)
+    size = group_size // CHUNK_COLUMNS if group_size else chunks
+    groups = ceil_div(chunks, size) if group_size else 1
+    above, below = (
+        _packing.in_groups(reach.astype(jnp.float32), groups, size).max(-1, initial=0)
+        for reach in (by_chunk.max(-1), -by_chunk.min(-1))
+    )
+    return above, below
 
 
 def _in_units(weight: jax.Array, scales: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ import numpy as np
 
 from infiniops_jax._primitive import Axes, Batch, Example, ExampleData, Operator, read, row_axes, sharded
 from infiniops_jax.ops import _packing
+from infiniops_jax.ops._checks import Checks
 from infiniops_jax.ops._indexing import in_range
 from infiniops_jax.ops._packing import CELL_WORDS, CHUNK_COLUMNS, OCTET_ROWS
 from infiniops_jax.ops._product import product_on_shard, scale_and_add
@@ -36,23 +37,13 @@ def _on_one_matrix(
     a: jax.Array,
     values: jax.Array,
     scales: jax.Array,
-    c: jax.Array | None = None,
-    layer: jax.Array | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    rounds_activations: bool = False,
-    dtype: str | None = None,
-    implementation: str | None = None,
+    c: jax.Array | None,
+    layer: jax.Array | None,
+    implementation: str | None,
+    **options: Any,
 ) -> jax.Array:
-    return _OPERATOR(
-        implementation,
-        {"a": a, "values": values, "scales": scales, "c": c, "layer": layer},
-        alpha=alpha,
-        beta=beta,
-        rounds_activations=rounds_activations,
-        dtype=dtype or a.dtype.name,
-    )[0]
+    operands = {"a": a, "values": values, "scales": scales, "c": c, "layer": layer}
+    return _OPERATOR(implementation, operands, **options)[0]
 
 
 def _on_each_matrix(
@@ -70,7 +61,7 @@ def _on_each_matrix(
     if layer is not None:
         layers = jnp.where(in_range(layer, len(values)), layer * count + layers, -1)
     values, scales = (jax.lax.collapse(leaf, 0, leaf.ndim - 3) for leaf in (values, scales))
-    members = {"a": a.reshape(count, *a.shape[-2:]), "layer": layers}
+    members: dict[str, Any] = {"a": a.reshape(count, *a.shape[-2:]), "c": None, "layer": layers}
     if c is not None:
         matrix = (1, 1, *c.shape)[-2:]
         members["c"] = jnp.broadcast_to(c, (*a.shape[:-2], *matrix)).reshape(count, *matrix)
@@ -93,17 +84,25 @@ def _definition(
     rounds_activations: bool,
     dtype: str,
 ) -> list[jax.Array]:
-    # As a checkpoint, it keeps the packed weight for the backward pass, and not the float32 one.
-    y = scale_and_add(jax.checkpoint(_product)(a, values, scales, layer), c, alpha, beta, dtype)
+    a = a.astype(jnp.float32)  # Outside the loop, so that its gradient is summed in float32 too.
+
+    # A loop over the rows of an octet holds an eighth of the weights at a time, and keeps any sharding.
+    # It also waits for `a`. Without it, XLA:CPU dequantises all of a model's layers before its first dot.
+    # The checkpoint makes the backward pass dequantise again, and not keep the weights.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def product(row: jax.Array) -> jax.Array:
+        weights = _packing.dequantize(_of_layer(values, layer), _of_layer(scales, layer), row)
+        return jnp.einsum("...k,nk->...n", a, weights, precision="highest")
+
+    y = jnp.moveaxis(jax.lax.map(product, jnp.arange(OCTET_ROWS, dtype=jnp.int32)), 0, -1)
+    y = scale_and_add(jax.lax.collapse(y, y.ndim - 2), c, alpha, beta, dtype)
     return [y if layer is None else jnp.where(in_range(layer, len(values)), y, jnp.nan)]
 
 
-def _product(a: jax.Array, values: jax.Array, scales: jax.Array, layer: jax.Array | None) -> jax.Array:
-    if layer is not None:
-        pick = functools.partial(jax.lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
-        values, scales = pick(values, layer), pick(scales, layer)
-    weight = _packing.dequantize(values, scales)
-    return jnp.einsum("...k,nk->...n", a.astype(jnp.float32), weight, precision="highest")
+def _of_layer(leaf: jax.Array, layer: jax.Array | None) -> jax.Array:
+    if layer is None:
+        return leaf
+    return jax.lax.dynamic_index_in_dim(leaf, layer, keepdims=False, allow_negative_indices=False)
 
 
 def _axes(a: Any, values: Any, scales: Any, **_: Any) -> Axes:
@@ -129,6 +128,19 @@ def _batched(batch: Batch) -> list[jax.Array] | None:
         return None
     a = batch.stacked("a")
     return batch.bind(a=a, c=batch.broadcastable("c", a.ndim))
+
+
+def _call_example(
+    a: Any, values: Any, scales: Any, c: Any = None, layer: Any = None, **options: Any
+) -> jax.Array:
+    """An example's operands are arrays, so it gives the leaves of the weight."""
+    check = Checks("quantized_gemm")
+    a, values, scales = check.floats("a", a), check.array("values", values), check.floats("scales", scales)
+    c = None if c is None else check.floats("c", c)
+    options = {"alpha": 1.0, "beta": 1.0, "dtype": a.dtype.name, "implementation": None} | options
+    return quantized_gemm(
+        a, QuantizedWeight(values, scales), c, check.layer(layer, "values", values), **options
+    )
 
 
 def _example_scales(data: ExampleData, *shape: int) -> np.ndarray:
@@ -167,13 +179,13 @@ _EXAMPLES = {
         _int4_example,
         {"a": sharded(data=0), "values": sharded(model=1), "scales": sharded(model=1), "c": sharded(model=0)},
         (sharded(data=0, model=2),),
-        function=_on_one_matrix,
+        function=_call_example,
     ),
     "fp8_linear": Example(
         _fp8_example,
         {"a": sharded(data=0), "values": sharded(model=0), "scales": sharded(model=0)},
         (sharded(data=0, model=1),),
-        function=_on_one_matrix,
+        function=_call_example,
     ),
 }
 

@@ -12,6 +12,7 @@ from infiniops_jax._primitive import is_tracing, read
 from infiniops_jax.ops import _packing
 from infiniops_jax.ops._checks import Checks
 from infiniops_jax.ops._packing import CHUNK_COLUMNS, FP8, OCTET_ROWS, ceil_div
+from infiniops_jax.ops._weight_sharding import keeps_sharding
 
 _BLOCK_ROWS = 128
 
@@ -69,7 +70,7 @@ class QuantizedWeight:
             _check_int4(check, "zeros", zeros)
         if codes.dtype != FP8:
             _check_int4(check, "values", values)
-        return packed(codes, factors, points, activations, block_rows)
+        return packed(codes, factors, points, activations=activations, block_rows=block_rows)
 
     def parts(self) -> Parts:
         """`(values, scales, zeros)` as `from_parts` took them. With `activations`, it is the stored form."""
@@ -86,7 +87,7 @@ class QuantizedWeight:
         Checks("QuantizedWeight.dequantize").require(
             is_float, f"`dtype` must be a float dtype, got {jnp.dtype(dtype)}", TypeError
         )
-        return _dequantize(self, jnp.dtype(dtype))
+        return _dequantize(self, dtype=jnp.dtype(dtype))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -170,11 +171,13 @@ def _check_int4(check: Checks, name: str, array: Any) -> None:
 
 
 @functools.partial(jax.jit, static_argnames=("activations", "block_rows"))
+@keeps_sharding
 def packed(
     values: jax.Array,
     scales: jax.Array,
     zeros: jax.Array | None,
-    activations: str | None,
+    *,
+    activations: str | None = None,
     block_rows: int | None = 1,
 ) -> QuantizedWeight:
     """`from_parts` without its checks."""
@@ -185,6 +188,7 @@ def packed(
 
 
 @jax.jit
+@keeps_sharding
 def _parts(weight: QuantizedWeight) -> Parts:
     rows, columns = weight.shape[-2:]
     scales, zeros = jax.tree.map(
@@ -202,6 +206,7 @@ def _of_blocks(by_row: jax.Array, block_rows: int | None) -> jax.Array:
 
 
 @jax.jit
+@keeps_sharding
 def _has_whole_blocks(weight: QuantizedWeight) -> jax.Array:
     rows = weight.shape[-2]
 
@@ -214,6 +219,7 @@ def _has_whole_blocks(weight: QuantizedWeight) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnames="dtype")
-def _dequantize(weight: QuantizedWeight, dtype: np.dtype) -> jax.Array:
+@keeps_sharding
+def _dequantize(weight: QuantizedWeight, *, dtype: np.dtype) -> jax.Array:
     rows, columns = weight.shape[-2:]
     return _packing.dequantize(weight.values, weight.scales)[..., :rows, :columns].astype(dtype)

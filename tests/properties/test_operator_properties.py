@@ -9,11 +9,15 @@ from support import assert_rounded, assert_same_bits
 from support import indexed_cases as cases
 from support.conversion import COPY_DTYPES, assert_converted, awkward_values
 from support.draws import DTYPES, LEADING_AXES, SEEDS, WIDTHS, near, normal, one_of
+from support.quantized import assert_product, dequantize, random_parts
 from support.references import first_largest, gated, normalized
 
 SPREADS = one_of(1, 1e-3, 30, 5000)
 ROWS = st.tuples(DTYPES, LEADING_AXES, WIDTHS, SPREADS, SEEDS)
 NORM_OPTIONS = st.tuples(st.booleans(), one_of(1e-6, 1e-5, 0.25))
+WEIGHT_FORMATS = st.tuples(
+    one_of("int4", "fp8"), one_of(128, 32, 64, None), one_of(1, 128, None), st.booleans(), DTYPES
+)
 
 
 def spread_out(rng, dtype, spread, *shape):
@@ -47,6 +51,27 @@ def test_gemm(for_all, run, run_fused):
         arguments = cases.gemm_arguments(**case)
         call = run_fused if case["seed"] % 2 else run
         cases.check_gemm(call(ops.gemm, **arguments), **arguments)
+
+
+def test_gemm_on_quantized_weights(for_all, run, run_fused, implementation):
+    @for_all(st.tuples(cases.GEMMS, WEIGHT_FORMATS), examples=10)
+    def _(drawn):
+        case, (format, group_size, block_rows, zeros, scale_dtype) = drawn
+        if (implementation, case["dtype"]) == ("cuda", "float32"):
+            case = case | {"dtype": "bfloat16"}
+        arguments = cases.gemm_arguments(**case | {"trans_b": True})
+        blocks = {"group_size": group_size, "block_rows": block_rows, "zeros": zeros, "dtype": scale_dtype}
+        parts = random_parts(np.random.default_rng(case["seed"]), format, arguments.pop("b").shape, **blocks)
+
+        def linear(values, scales, zeros, **arguments):
+            return ops.gemm(b=ops.QuantizedWeight.from_parts(values, scales, zeros), **arguments)
+
+        out = (run_fused if case["seed"] % 2 else run)(linear, *parts, **arguments)
+        a = arguments["a"].swapaxes(-1, -2) if case["trans_a"] else arguments["a"]
+        weight = dequantize(*parts)[... if case["layer"] is None else case["layer"]]
+        terms = (arguments[name] for name in ("c", "alpha", "beta"))
+        dtype = arguments["preferred_element_type"]
+        assert_product(out, a, weight, *terms, implementation=implementation, dtype=dtype)
 
 
 def test_rms_norm(for_all, run):

@@ -7,10 +7,8 @@ from infiniops_jax._primitive import all_operators
 
 
 def test_every_public_operator_has_an_example():
-    assert {call.operator.__name__ for call in CALLS.values()} == set(ops.__all__) - {
-        "FallbackWarning",
-        "fuse",
-    }
+    public = set(ops.__all__) - {"FallbackWarning", "QuantizedWeight", "fuse", "quantize"}
+    assert {operator.name for operator in all_operators() if operator.examples} == public | {"quantized_gemm"}
 
 
 def test_no_example_hides_another_of_its_name():
