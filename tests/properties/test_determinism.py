@@ -29,6 +29,7 @@ def calls(dtype):
     x, heads, ids = normal(64, 4096), normal(512, 4, 64), rng.integers(64, size=512)
     decode = KvcacheCase(dtype=dtype, lengths=(5000, 40, 900), new_tokens=1, page_size=16)
     prefill = VarlenCase(dtype=dtype, lengths=((200, 700), (65, 65)), causal=True)
+    quantized = partial(ops.fuse(ops.gemm), trans_b=True, preferred_element_type="float32")
     return {
         "embedding": partial(ops.embedding, ids, x, max_norm=64.0),
         "rms_norm": partial(ops.rms_norm, x, x[0]),
@@ -44,6 +45,8 @@ def calls(dtype):
             trans_b=True,
             preferred_element_type="float32",
         ),
+        "gemm on int4": partial(quantized, x[:3], ops.quantize(normal(1000, 4096), "int4")),
+        "gemm of many rows on fp8": partial(quantized, x, ops.quantize(normal(300, 4096), "fp8")),
         "rotary_embedding": partial(ops.rotary_embedding, ids, heads, heads, 64, x[:, :64], True),
         "reshape_and_cache_flash": partial(
             ops.reshape_and_cache_flash, heads, heads, *normal(2, 32, 16, 4, 64), rng.permutation(512)
