@@ -83,9 +83,10 @@ SETTINGS = {
 FAMILIES = list(SETTINGS)
 
 
-def make_family(name, folder):
+def make_family(name, folder, **changes):
     """In bfloat16, so that every dtype loads the same values."""
-    settings = json.loads(json.dumps(_SIZES | SETTINGS[name]))
+    text = json.dumps(_SIZES | SETTINGS[name] | changes)
+    settings = json.loads(text)
     is_minicpm = name == "minicpm"
     config = minicpm_as_granite(settings) if is_minicpm else transformers.AutoConfig.for_model(**settings)
     model = random_model(config)
@@ -94,7 +95,7 @@ def make_family(name, folder):
         model.model.embed_tokens.weight.data *= 16
     model.to(torch.bfloat16).save_pretrained(folder)
     if is_minicpm:
-        (folder / "config.json").write_text(json.dumps(_SIZES | SETTINGS[name]))
+        (folder / "config.json").write_text(text)
     return folder
 
 

@@ -80,9 +80,13 @@ def assert_16_bit_bound(model, dtype, implementation, prompts, results=None):
     """Of the given results, of any lengths, or else of a plain run's."""
     if results is None:
         results = generate(model, dtype, implementation, prompts)
-    exact, theirs = (
-        score(load(model, name, device_of(implementation)), prompts, results) for name in ("float32", dtype)
-    )
+    exact, theirs = (load(model, name, device_of(implementation)) for name in ("float32", dtype))
+    assert_as_close(exact, theirs, prompts, results)
+
+
+def assert_as_close(reference, rival, prompts, results):
+    """The results are about as close to the reference as the rival's scores of them are."""
+    exact, theirs = score(reference, prompts, results), score(rival, prompts, results)
     assert exact.size >= 500
     our_error = abs(np.concatenate([result.logprobs for result in results]) - exact).mean()
     their_error = abs(theirs - exact).mean()
