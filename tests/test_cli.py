@@ -36,15 +36,16 @@ def test_version(cli):
     assert cli("--version") == (0, f"infiniops-jax {project['version']}\n", "")
 
 
-def test_the_revision_and_vllms_names_for_dtypes_reach_the_model(cli, monkeypatch):
+def test_the_revision_the_quantization_and_vllms_names_for_dtypes_reach_the_model(cli, monkeypatch):
     def refuse(model, **settings):
-        raise ValueError(f"{model} {settings['revision']} {settings['dtype']}")
+        raise ValueError(f"{model} {settings['revision']} {settings['dtype']} {settings['quantization']}")
 
     monkeypatch.setattr("infiniops_jax.cli.flags.LLM", refuse)
     assert_one_error_line(
         *cli("bench", "--model", "a/b", "--revision", "v2", "--dtype", "half"), "a/b v2 half"
     )
-    assert_one_error_line(*cli("generate", "--prompt", "Hi", "--dtype", "float"), "None float")
+    assert_one_error_line(*cli("generate", "--prompt", "Hi", "--dtype", "float"), "None float None")
+    assert_one_error_line(*cli("bench", "--quantization", "int4"), "None auto int4")
 
 
 def test_bench(cli, checkpoint):

@@ -133,6 +133,7 @@ def test_a_rerun_replaces_failed_results(job, lines, tmp_path):
         (["--no-chat-template"], ENTRIES, "another prompt, or other options"),
         (["--model", "c/d"], ENTRIES, "it comes from the model 'a/b', and this job has 'c/d'"),
         (["--revision", "v2"], ENTRIES, "it comes from the revision None, and this job has 'v2'"),
+        (["--quantization", "fp8"], ENTRIES, "it comes from the quantization None, and this job has 'fp8'"),
     ],
 )
 def test_another_jobs_file_is_refused_and_left_as_it_is(job, lines, flags, entries, text):

@@ -28,6 +28,7 @@ def blocks(page, language):
         "fuse.md",
         "folds.md",
         "quantized-weights.md",
+        "quantization.md",
         "models.md",
         "sampling.md",
         "batching.md",

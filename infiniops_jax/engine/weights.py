@@ -1,7 +1,6 @@
 """Holds a caller's pytree of weights on the devices, and takes new values for it."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from operator import methodcaller
 from typing import Any, NamedTuple, Self
 
@@ -12,6 +11,7 @@ from jax.sharding import PartitionSpec, Sharding
 
 from infiniops_jax import QuantizedWeight
 from infiniops_jax.engine.devices import Devices
+from infiniops_jax.engine.packed_weights import fit_specs, is_packed, packed_leaves
 
 
 class WeightTree(NamedTuple):
@@ -48,14 +48,9 @@ class PlacedWeights:
         """`specs` has a `PartitionSpec` for each leaf, or for each subtree."""
         self.tree, arrays = WeightTree.split(weights)
         self._names = self.tree.of_arrays(self.tree.names)
-        specs = jax.tree.map(
-            _packed_specs, weights, jax.tree.broadcast(specs, weights, _is_spec), is_leaf=is_packed
-        )
+        specs = fit_specs(weights, jax.tree.broadcast(specs, weights, _is_spec), devices.size)
         self.specs = self.tree.of_arrays(jax.tree.leaves(specs))
-        packed = jax.tree.map(
-            lambda node: jax.tree.map(lambda _: is_packed(node), node), weights, is_leaf=is_packed
-        )
-        self._are_packed = self.tree.of_arrays(jax.tree.leaves(packed))
+        self._are_packed = self.tree.of_arrays(packed_leaves(weights))
         self._shardings = [devices.sharding(*spec) for spec in self.specs]
         for name, array in zip(self._names, arrays, strict=True):
             require_usable(name, array)
@@ -128,21 +123,6 @@ def device_of(weights: Any) -> Any:
         device for leaf in arrays if isinstance(leaf, jax.Array) for device in leaf.sharding.device_set
     }
     return devices.pop() if len(devices) == 1 else None
-
-
-def is_packed(node: Any) -> bool:
-    return isinstance(node, QuantizedWeight)
-
-
-def is_quantized(weights: Any) -> bool:
-    return any(map(is_packed, jax.tree.leaves(weights, is_packed)))
-
-
-def _packed_specs(weight: Any, specs: Any) -> Any:
-    """Where a row of a quantised weight has one scale, every device that shares the row needs it."""
-    if not is_packed(weight) or weight.scales.shape[-2] > 1:
-        return specs
-    return replace(specs, scales=PartitionSpec(*specs.scales[: weight.ndim - 1]))
 
 
 def _is_array(leaf: Any) -> bool:

@@ -13,8 +13,8 @@ from jax.sharding import PartitionSpec
 from infiniops_jax.checkpoint.quantization.packing import COLUMN_MULTIPLE
 from infiniops_jax.checkpoint.settings import Settings
 from infiniops_jax.checkpoint.shards import Parameter, TensorSlice
+from infiniops_jax.engine.packed_weights import is_packed, is_quantized
 from infiniops_jax.engine.protocol import KV, KVLayer
-from infiniops_jax.engine.weights import is_packed, is_quantized
 from infiniops_jax.models.config import Config
 from infiniops_jax.models.layers import SharedLayers
 from infiniops_jax.models.metadata import CheckpointMetadata

@@ -99,7 +99,8 @@ class SharedLayers:
         """The inputs in the order of the matrix's columns, and that matrix."""
         if not isinstance(weight, Reordered):
             return x, weight
-        if len(x) == 1:  # As a lookup in a table of one column, the gather does not end a run of `fuse`.
+        # As a lookup in a table of one column, the gather does not end a run of `fuse`.
+        if x.shape[:-1] == (1,):
             return self.ops.embedding(weight.order, x.reshape(-1, 1)).reshape(1, -1), weight.weight
         return jnp.take(x, weight.order, axis=-1, mode="clip"), weight.weight
 

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from infiniops_jax.checkpoint.quantization.matrix import Matrix
 from infiniops_jax.checkpoint.quantization.packing import COLUMN_MULTIPLE, ROW_MULTIPLE, QuantizedParameter
 from infiniops_jax.checkpoint.shards import Parameter
 from infiniops_jax.models.config import Config
-from infiniops_jax.models.parameters import Linear, Reordered, SplitQKV, split
+from infiniops_jax.models.parameters import Linear, Reordered, split
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +36,7 @@ class QuantizedLayout:
         return parameters._replace(layers=layers, head=parameters.head and self._weight(parameters.head))
 
     def _layer(self, layer: Any) -> Any:
-        projections = layer.qkv if isinstance(layer.qkv, SplitQKV) else [layer.qkv]
-        names = [each.name for linear in projections for each in linear.weight.slices]
+        names = (each.name for parameter in jax.tree.leaves(layer.qkv) for each in parameter.slices)
         if self.config.head_size % ROW_MULTIPLE and (name := next(filter(self.matrices.get, names), None)):
             raise ValueError(
                 f"For {name} to be quantised, `head_dim` must be a multiple of {ROW_MULTIPLE}, "
@@ -56,9 +56,10 @@ class QuantizedLayout:
     def _fused(self, linear: Any, row_order: np.ndarray | None = None) -> Any:
         """One matrix if its modules can share it, and else one for each."""
         if isinstance(linear, Linear):
-            first, *others = self._matrices(linear.weight)
+            layout: Any = linear.weight
+            first, *others = self._matrices(layout)
             if all(first.fuses_with(other) if first and other else first is other for other in others):
-                return linear._replace(weight=self._weight(linear.weight, row_order))
+                return linear._replace(weight=self._weight(layout, row_order))
             linear = split(linear)
         return type(linear)(*(self._fused(each, row_order) for each in linear))
 

@@ -34,7 +34,7 @@ def with_quantization(model: Decoder, raw: Settings) -> Decoder:
         if aliases[0][names[0]] == "embedding" and any(every):
             raise ValueError(f"a quantised embedding is not supported, and this quantises {names[0]}")
         # Exclusions are explicit, so one under any of the names is the likeliest reading.
-        likeliest = [None] if any(found[name][0] is None for name in names) else []
+        likeliest = [None] if any(found[name][:1] == (None,) for name in names) or not every else []
         readings |= {name: tuple(dict.fromkeys([*likeliest, *found[name], *every])) for name in names}
     quantization = Quantization(readings, config.has_kv_scales)
     return replace(model, metadata=replace(model.metadata, quantization=quantization))
@@ -85,7 +85,7 @@ def quantized_matrices(
         if isinstance(tensors, Safetensors):
             matrix = stored_matrix(tensors, module, weight.shape, readings, f"{module}.bias" in used)
         else:
-            matrix = readings[0] and random_matrix(weight, readings[0], dtype)
+            matrix = random_matrix(weight, readings[0], dtype) if readings[0] else None
         if matrix:
             matrices[name] = matrix
     return matrices

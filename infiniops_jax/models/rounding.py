@@ -10,7 +10,8 @@ import numpy as np
 from infiniops_jax.checkpoint.quantization.packing import QuantizedParameter
 from infiniops_jax.checkpoint.shards import Parameter
 from infiniops_jax.checkpoint.tensors import RandomTensors
-from infiniops_jax.engine.weights import is_packed, require_usable
+from infiniops_jax.engine.packed_weights import is_packed
+from infiniops_jax.engine.weights import require_usable
 from infiniops_jax.models.decoder import HEAD, Decoder
 from infiniops_jax.models.parameters import Reordered
 from infiniops_jax.models.quantized_layout import QuantizedLayout

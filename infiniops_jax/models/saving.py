@@ -12,7 +12,7 @@ import numpy as np
 from infiniops_jax.checkpoint import transfer
 from infiniops_jax.checkpoint.shards import Parameter
 from infiniops_jax.checkpoint.writing import json_bytes, stored_names, write_checkpoint
-from infiniops_jax.engine.weights import is_quantized
+from infiniops_jax.engine.packed_weights import is_quantized
 from infiniops_jax.models.decoder import Decoder
 from infiniops_jax.models.metadata import QUANTIZATION_KEYS
 from infiniops_jax.models.parameters import Weights

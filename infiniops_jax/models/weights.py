@@ -66,6 +66,7 @@ def load_weights(
     bar = tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, disable=None, leave=False)
 
     def load(parameter: Parameter | QuantizedParameter | InputOrder) -> Any:
+        loaded: jax.Array | QuantizedWeight
         if isinstance(parameter, QuantizedParameter):
             loaded = _load_quantized(parameter, devices, size)
         elif isinstance(parameter, InputOrder):

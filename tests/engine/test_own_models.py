@@ -63,6 +63,27 @@ def test_a_model_that_scans_over_stacked_layers_copies_no_cache(implementation, 
 
 
 @pytest.mark.providers("cpu", "cuda")
+def test_a_scanned_model_may_give_the_scales_of_an_fp8_cache(implementation):
+    class Scaled(ScannedToy):
+        def kv_scales(self, weights):
+            return weights["scales"]
+
+    def caches_of(weights):
+        llm = LLM.from_model(Scaled(ALIKE), weights, kv_cache_dtype="fp8", implementation=implementation)
+        llm.generate([[5, 6, 7]], max_new_tokens=2)
+        return llm._runner.state.caches[0]
+
+    weights, scales = stacked(toy_weights(ALIKE)), np.ones((3, 2, 1), np.float32)
+    scales[1, 0] = 2**-20  # So that layer 1's keys saturate.
+    keys, values = (
+        abs(np.float32(each)).max((1, 2, 3, 4)) for each in caches_of(weights | {"scales": scales})
+    )
+    assert ((keys == 448).tolist(), values.max() < 448) == ([False, True, False], True)
+    with pytest.raises(ValueError, match=r"`kv_scales` must give \[3, 2, 1\] or \[3, 2, 2\] .* got \[3, 2\]"):
+        caches_of(weights | {"scales": scales[..., 0]})
+
+
+@pytest.mark.providers("cpu", "cuda")
 def test_a_stacked_cache_grows_in_the_middle_of_a_call_and_changes_no_bit(implementation, rng):
     weights = toy_weights(ALIKE)
     llm = LLM.from_model(

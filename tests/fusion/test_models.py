@@ -1,5 +1,7 @@
 """A decode step's forward pass is one custom call."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,13 +10,16 @@ import pytest
 import infiniops_jax as ops
 from infiniops_jax import providers
 from infiniops_jax.checkpoint.files import ModelFiles
+from infiniops_jax.checkpoint.quantization.packing import QuantizedParameter
 from infiniops_jax.engine.kv_cache import CacheLayout
 from infiniops_jax.engine.operators import Operators
 from infiniops_jax.engine.paged_kv import DecodeBatch, PagedKV
+from infiniops_jax.engine.protocol import kv_scales_of
 from infiniops_jax.llama import KVLayer
 from infiniops_jax.models.families import FAMILIES, read_model
-from support.checkpoints import CONFIG, edit_config
+from support.checkpoints import CONFIG, edit_config, load_on
 from support.hlo import runs_of
+from support.quantized_checkpoints import compressed_fp8, gptq, w4a16
 
 PAGES, PAGE_SIZE = 6, 16
 NEEDS_CUDA = pytest.mark.skipif(providers.CUDA.module is None, reason="needs the CUDA module")
@@ -32,7 +37,7 @@ def decode_step(model):
     layout = CacheLayout(layers, (np.dtype("bfloat16"),) * len(layers), is_stacked=False)
 
     def step(weights, batch, caches):
-        kv = PagedKV(caches, batch, layout, Operators(None))
+        kv = PagedKV(caches, batch, layout, Operators(None), kv_scales_of(model, weights))
         hidden, kv = model.forward(weights, batch.tokens, batch.positions, kv)
         logits = model.logits(weights, hidden).astype(jnp.float32)
         return logits, ops.argmax(logits, -1), kv.caches
@@ -66,6 +71,22 @@ def test_every_family(tmp_path, normal, model_type, rows, platform):
     weights = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, "bfloat16"), model.parameters(1))
     run = only_run(platform, model, weights, *step_inputs(model, rows, normal))
     assert (run[0], run.count("flash_attn_with_kvcache"), run[-1]) == ("embedding", 2, "argmax")
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize(
+    ("form", "rows"), [(w4a16(), 3), (compressed_fp8("channel", "dynamic"), 3), (gptq(desc_act=True), 1)]
+)
+def test_a_quantised_model_with_a_scaled_fp8_cache(tmp_path, monkeypatch, normal, form, rows, platform):
+    edit_config(tmp_path, **CONFIG | {"head_dim": 64, "intermediate_size": 160}, quantization_config=form[0])
+    monkeypatch.setattr(
+        QuantizedParameter, "build", lambda self, *_: [jax.tree.map(jnp.zeros_like, self.shard)]
+    )
+    model = replace(read_model(ModelFiles(tmp_path)), cache_scales=(((0.5,), (2.0,)),) * 2)
+    batch, caches = step_inputs(model, rows, normal)
+    caches = jax.tree.map(lambda cache: cache.astype(jnp.float8_e4m3fn), caches)
+    weights = load_on(tmp_path, dummy=True)
+    assert only_run(platform, model, weights, batch, caches).count("quantized_gemm") == 8
 
 
 class NaturalGemma:

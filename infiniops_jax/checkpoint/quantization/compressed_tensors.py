@@ -46,8 +46,10 @@ class CompressedTensors(QuantizationConfig):
         )
 
         def of(name: str, role: Role) -> Readings:
-            if name in ignored or name not in targeted:
+            if name in ignored:
                 return (None,)
+            if name not in targeted:
+                return ()
             scheme = self._targets[targeted[name]]
             return (scheme, None) if role == "head" else (scheme,)  # vLLM's head is no `Linear`.
 

@@ -18,7 +18,7 @@ from infiniops_jax.checkpoint.quantization.scheme import (
 from infiniops_jax.checkpoint.settings import Settings
 
 # Up to this version, GPTQModel subtracted 0x11111111 from each word of zero points.
-_LAST_BORROWING_GPTQMODEL = (7, 3, 4)
+_LAST_BORROWING_GPTQMODEL = (7, 7, 0)
 
 
 class _WithExclusions(QuantizationConfig):
@@ -66,7 +66,8 @@ def _read_fp8(raw: Settings) -> QuantizationConfig:
     read_choice(raw, "activation_scheme", ("dynamic", "static"), "dynamic")
     read_choice(raw, "fmt", ("e4m3",), "e4m3")
     read_choice(raw, "scale_fmt", ("float",), "float")
-    require_absent(raw, "modules_to_convert")
+    # GPTQModel's FP8 has the last two keys, and divides by its scales.
+    require_absent(raw, "modules_to_convert", "weight_scale_semantics", "weight_scale_method")
     rows, size = read_block(raw, "weight_block_size") if raw.get("weight_block_size") else (None, None)
     scheme = Scheme(layout="fp8", group_size=size, block_rows=rows, activations="fp8")
     return _WithExclusions(scheme, raw, "ignored_layers", "modules_to_not_convert")
@@ -146,4 +147,6 @@ _METHODS: dict[str, Callable[[Settings], QuantizationConfig]] = {
 
 def read_quantization(raw: Settings) -> QuantizationConfig:
     """A `ValueError` names the setting that is not supported."""
-    return _METHODS[read_choice(raw, "quant_method", tuple(_METHODS))](raw)
+    read = _METHODS[read_choice(raw, "quant_method", tuple(_METHODS))]
+    require_absent(raw, "rotation_config", "hadamard_config", "spinquant_config")  # auto-round's rotations.
+    return read(raw)

@@ -12,7 +12,7 @@ import numpy as np
 
 from infiniops_jax import QuantizedWeight
 from infiniops_jax.checkpoint import transfer
-from infiniops_jax.checkpoint.quantization.matrix import Decode, Matrix, ceil_div
+from infiniops_jax.checkpoint.quantization.matrix import Decode, Matrix, ReadRows, ceil_div
 from infiniops_jax.checkpoint.quantization.scheme import GROUP_SIZES
 from infiniops_jax.checkpoint.shards import Parameter, TensorSlice
 
@@ -78,12 +78,11 @@ class QuantizedParameter:
             rank: [transfer.zeros(leaf.shape, leaf.dtype, device) for leaf in leaves]
             for rank, device in devices.items()
         }
-        opened = None
+        opened: dict[Matrix, ReadRows] = {}
         for index, (whole, matrix) in enumerate(zip(self.layout.slices, self.matrices, strict=True)):
-            if matrix is not opened:  # The slices of a fused module are read once.
-                read = None  # Before the next is read.
-                read, opened = matrix.open(), matrix
-            assert read
+            if matrix not in opened:  # The slices of a fused module are read once.
+                opened.clear()
+                opened[matrix] = matrix.open()
             step = max(block_weights // whole.width // ROW_MULTIPLE, 1) * ROW_MULTIPLE
             for rank, device in devices.items():
                 shard = self.layout.shard(rank, self.size)
@@ -97,11 +96,10 @@ class QuantizedParameter:
                 selection = jax.device_put(_select(matrix, part, shard.shape[-1], form), device)
                 for first in transfer.block_starts(len(rows), length := min(step, len(rows))):
                     octet = (first if shard.is_stacked else top + first) // ROW_MULTIPLE
-                    block = read(rows[first : first + length])
                     arrays[rank] = _write(
                         jax.block_until_ready(arrays[rank]),
                         (index, octet) if shard.is_stacked else (octet,),
-                        block,
+                        opened[matrix](rows[first : first + length]),
                         count - first,
                         selection,
                         _Packer(matrix.decode, whole.width, form),

@@ -31,7 +31,8 @@ class Scheme:
 
 
 # What a config allows for a module, the likeliest first. `None` is a plain weight. There are two where the
-# libraries that read the format disagree, and then the checkpoint's tensors decide.
+# libraries that read the format disagree, and then the checkpoint's tensors decide. There are none if
+# the config does not mention the module, which is then plain.
 Readings = tuple[Scheme | None, ...]
 
 
