@@ -27,6 +27,8 @@ class QuantizedProblem {
         scales_(op.scales.rows<const char>(2)[layer * op.octets()]),
         value_stride_(op.values.stride(-3)),
         scale_stride_(op.scales.stride(-3) * SizeOf(op.scales.dtype)),
+        widen_(
+            DispatchFloat(op.scales.dtype, [](auto element) { return &Widen<decltype(element)>; })),
         results_(op) {}
 
   // The octet of a column. Past the edge, the last one again.
@@ -34,12 +36,9 @@ class QuantizedProblem {
 
   const uint32_t* Values(int64_t octet) const { return values_ + octet * value_stride_; }
 
+  // Converts some groups' scales and zeros to float32. It writes whole vectors.
   void WidenScales(int64_t octet, int64_t first_group, int64_t groups, float* target) const {
-    DispatchFloat(op_.scales.dtype, [&](auto element) {
-      const auto source = reinterpret_cast<const decltype(element)*>(Scales(octet, first_group));
-      ForEachVector(groups * op_.scales.shape[-1],
-                    [&](int64_t i, int count) { Store(target + i, Load(source + i, count)); });
-    });
+    widen_(Scales(octet, first_group), groups * op_.scales.shape[-1], target);
   }
 
   void PrefetchScales(int64_t octet, int64_t first_group, int64_t groups) const {
@@ -56,6 +55,13 @@ class QuantizedProblem {
   }
 
  private:
+  template <class T>
+  static void Widen(const char* source, int64_t size, float* target) {
+    ForEachVector(size, [&](int64_t i, int count) INFINIOPS_INLINE {
+      Store(target + i, Load(reinterpret_cast<const T*>(source) + i, count));
+    });
+  }
+
   const char* Scales(int64_t octet, int64_t group) const {
     return scales_ + octet * scale_stride_ + group * group_bytes_;
   }
@@ -65,6 +71,7 @@ class QuantizedProblem {
   const uint32_t* const values_;
   const char* const scales_;
   const int64_t value_stride_, scale_stride_;
+  void (*const widen_)(const char*, int64_t, float*);
   const ResultWriter results_;
 };
 
