@@ -77,7 +77,7 @@ def _never_inline(decode: Any, weights: Any, state: DeviceState, inputs: DecodeI
 
     The host could then not prepare the next step meanwhile. So this adds a small sum that XLA does count.
     """
-    zero = jax.lax.optimization_barrier(jnp.zeros(2048, jnp.int32)).sum()
+    zero = jax.lax.optimization_barrier(jnp.zeros(2048, jnp.int32)).sum(dtype=jnp.int32)
     return decode(weights, state, inputs._replace(lengths=inputs.lengths + zero), *rest)
 
 

@@ -166,7 +166,7 @@ def test_steps_are_compiled_under_the_configuration_in_force_when_the_llm_was_ma
 
     with jax.default_matmul_precision("highest"), jax.enable_x64(True):
         llm = LLM.from_model(Watching(), toy_weights(UNALIKE))
-    llm.generate([[1, 2]], max_new_tokens=2, temperature=1)
+    llm.generate([[1, 2]], max_new_tokens=3, temperature=1)  # A decode step takes another's outputs.
     assert seen == [("highest", True)] * 3
 
 
