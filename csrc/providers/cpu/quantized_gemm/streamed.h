@@ -15,16 +15,17 @@ class StreamedQuantizedGemm {
   explicit StreamedQuantizedGemm(const QuantizedProblem& problem) : p_(problem) {}
 
   Status Run(const Context& context) const {
-    return ForEachColumnRange(context, 1, p_.width, kUnit, kMaxColumns, p_.chunks * 8,
-                              [&](int64_t, int64_t first_column, int columns) {
-                                DispatchCount<kMaxRows>(p_.rows, [&](auto rows) {
-                                  Multiply<rows>(first_column, columns);
-                                });
-                              });
+    const auto multiply = [&](int64_t, int64_t first_column, int columns) {
+      DispatchCount<kMaxRows>(p_.rows, [&](auto rows) { Multiply<rows>(first_column, columns); });
+    };
+    return ForEachColumnRange(context, 1, p_.width, kUnit, kMaxColumns, p_.chunks * kChunkCost,
+                              multiply);
   }
 
  private:
+  // Threads take whole units, which are whole strips. The next unit is prefetched.
   static constexpr int kUnit = 16, kMaxColumns = 1024;
+  static constexpr int kChunkCost = 8;  // A chunk of int4 is as long as 8 elements of 16 bits.
 
   template <int kRows>
   void Multiply(int64_t first_column, int columns) const {
