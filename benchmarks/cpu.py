@@ -108,30 +108,37 @@ class RooflineProbe:
         self.limits = np.maximum(self.limits, rates)
 
 
+def rate(scenario: Scenario, seconds: list[float]) -> str:
+    """The median of the tokens a second, and its quartiles."""
+    low, middle, high = scenario.tokens / np.quantile(seconds, [0.75, 0.5, 0.25])
+    return f"{middle:,.0f} ({low:,.0f} to {high:,.0f})"
+
+
 def row(scenario: Scenario, seconds: Seconds, least_seconds: float) -> str:
     medians = {who: statistics.median(times) for who, times in seconds.items()}
     ours, best = medians.pop("ours"), min(medians, key=medians.__getitem__)
-
-    def rate(who: str) -> str:
-        low, middle, high = scenario.tokens / np.quantile(seconds[who], [0.75, 0.5, 0.25])
-        return f"{middle:,.0f} ({low:,.0f} to {high:,.0f})"
-
+    rates = rate(scenario, seconds["ours"]), rate(scenario, seconds[best])
     sizes = scenario.batch, f"{scenario.prompt:,}", scenario.output if scenario.output > 1 else ""
     ratios = f"{medians[best] / ours:.2f}", f"{least_seconds / ours:.0%}"
-    return f"| {' | '.join(map(str, (scenario.name, *sizes, rate('ours'), rate(best), *ratios, best)))} |"
+    return f"| {' | '.join(map(str, (scenario.name, *sizes, *rates, *ratios, best)))} |"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_flags(description: str, offered: list[Scenario]) -> tuple[argparse.Namespace, list[Scenario]]:
+    """The flags, and the scenarios that they choose."""
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("patterns", nargs="*", help="only the scenarios whose name holds one of these")
     parser.add_argument("--threads", type=positive, default=2, help="default: %(default)s")
     parser.add_argument("--rounds", type=positive, default=3, help="default: %(default)s")
     parser.add_argument("--folder", type=Path, default=Path("build/peers"), help="default: %(default)s")
     flags = parser.parse_args()
-    scenarios = [s for s in SCENARIOS if any(pattern in s.name for pattern in flags.patterns or [""])]
+    scenarios = [s for s in offered if any(pattern in s.name for pattern in flags.patterns or [""])]
     if not scenarios:
-        parser.error(f"the scenarios are {', '.join(scenario.name for scenario in SCENARIOS)}")
+        parser.error(f"the scenarios are {', '.join(scenario.name for scenario in offered)}")
+    return flags, scenarios
 
+
+def main() -> None:
+    flags, scenarios = parse_flags(__doc__, SCENARIOS)
     os.environ["PJRT_NPROC"] = str(flags.threads)  # The size of XLA's pool.
     llm = LLM(DEFAULT_MODEL, dtype="bfloat16", prefix_caching=False, implementation="cpu")
     files, instruction_set = ModelFiles(DEFAULT_MODEL), providers.CPU.instruction_set

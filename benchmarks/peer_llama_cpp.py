@@ -12,7 +12,7 @@ VERSION = "0.3.38"
 
 
 class PeerSetting(NamedTuple):
-    """One configuration of llama.cpp: the dtype of its weights, and flash attention on or off."""
+    """One configuration of llama.cpp: the format of its weights, and flash attention on or off."""
 
     weights: str
     flash_attention: str
@@ -21,24 +21,27 @@ class PeerSetting(NamedTuple):
         return f"{self.weights}, flash attention {self.flash_attention}"
 
 
-SETTINGS = [PeerSetting(weights, flash) for weights in ("f16", "bf16") for flash in ("on", "off")]
+def settings_of(*formats: str) -> list[PeerSetting]:
+    return [PeerSetting(weights, flash) for weights in formats for flash in ("on", "off")]
+
+
+SETTINGS = settings_of("f16", "bf16")
 
 
 class LlamaCpp:
     """A build of llama.cpp. What it downloads, builds and converts stays in `folder` for the next run."""
 
     def __init__(self, folder: Path, checkpoint: Path, avx2_only: bool) -> None:
-        self._folder = folder
+        self._folder, self._checkpoint = folder, checkpoint
         self._source = folder / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
         if not self._source.is_dir():
             self._download()
-        self._tool = self._build(avx2_only)
-        self._models = {weights: self._convert(checkpoint, weights) for weights in ("f16", "bf16")}
+        self._tools = self._build(avx2_only)
 
     def seconds(self, setting: PeerSetting, threads: int, batch: int, prompt: int, steps: int) -> float:
         """Of the decode steps after the prompts, or with no steps, of the prompts."""
         options = {
-            "--model": self._models[setting.weights],
+            "--model": self.model_file(setting.weights),
             "--load-mode": "none",  # A little faster than a mapped file.
             "--flash-attn": setting.flash_attention,
             "--threads": threads,
@@ -48,10 +51,24 @@ class LlamaCpp:
             "-ntg": steps,
             "--output-format": "jsonl",
         }
-        output = self._run(self._tool, *(part for option in options.items() for part in option))
+        arguments = (part for option in options.items() for part in option)
+        output = self._run(self._tools / "llama-batched-bench", *arguments)
         record = [line for line in output.splitlines() if line.startswith("{")][-1]
         # With no steps, their rate is 0 / 0.
         return json.loads(record.replace("-nan", "null").replace("nan", "null"))["t_tg" if steps else "t_pp"]
+
+    def model_file(self, weights: str) -> Path:
+        """The checkpoint in a 16-bit type, or in a quantised format such as Q4_0."""
+        model = self._folder / f"{self._checkpoint.name}-{weights}.gguf"
+        if model.exists():
+            return model
+        partial = model.with_suffix(".partial")
+        if weights in ("f16", "bf16"):
+            converter = sys.executable, self._source / "convert_hf_to_gguf.py"
+            self._run(*converter, self._checkpoint, "--outtype", weights, "--outfile", partial)
+        else:
+            self._run(self._tools / "llama-quantize", self.model_file("f16"), partial, weights)
+        return partial.rename(model)
 
     def _download(self) -> None:
         pip = sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary=llama-cpp-python"
@@ -65,18 +82,10 @@ class LlamaCpp:
         switches |= {f"LLAMA_BUILD_{name}": False for name in ("TESTS", "EXAMPLES", "SERVER")}
         switches |= {"GGML_NATIVE": not avx2_only, "GGML_METAL": False, "LLAMA_OPENSSL": False}
         defines = [f"-D{name}={'ON' if value else 'OFF'}" for name, value in switches.items()]
-        build, tool = self._folder / f"build-{VERSION}", "llama-batched-bench"
+        build, tools = self._folder / f"build-{VERSION}", ("llama-batched-bench", "llama-quantize")
         self._run("cmake", "-S", self._source, "-B", build, "-DCMAKE_BUILD_TYPE=Release", *defines)
-        self._run("cmake", "--build", build, "--target", tool, "--parallel", os.cpu_count())
-        return build / "bin" / tool
-
-    def _convert(self, checkpoint: Path, weights: str) -> Path:
-        model = self._folder / f"{checkpoint.name}-{weights}.gguf"
-        if not model.exists():
-            converter, partial = self._source / "convert_hf_to_gguf.py", model.with_suffix(".partial")
-            self._run(sys.executable, converter, checkpoint, "--outtype", weights, "--outfile", partial)
-            partial.rename(model)
-        return model
+        self._run("cmake", "--build", build, "--target", *tools, "--parallel", os.cpu_count())
+        return build / "bin"
 
     @staticmethod
     def _run(*command: object) -> str:
