@@ -34,14 +34,15 @@ def awq(folder, group_size, sym=False, skipped=None):
     return _rewrite(folder, torch.float16, config, pack, skipped)
 
 
-def gptq(folder, group_size, version=1, sym=False, desc_act=False, skipped=None, wraps=False):
+def gptq(folder, group_size, version=1, sym=False, desc_act=False, skipped=None, zero="clamps", head=False):
     """Version 1 stores a zero point less one, which leaves no room for 0.
 
-    auto-round stores 0 then, and reads it as 1. With `wraps` it is 15 and means 0, as in GPTQModel.
+    auto-round "clamps": it stores 0, and reads that as 1. GPTQModel 7.4 subtracts from the packed word,
+    which stores 15 and "borrows" from the next zero point. Its later source "wraps" each one alone.
     """
     from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 
-    packer = qlinear_torch_zp if version == 1 and not wraps else qlinear_torch
+    packer = qlinear_torch_zp if version == 1 and zero == "clamps" else qlinear_torch
 
     def packed(linear, scales, zeros):
         layer = packer.QuantLinear(4, group_size, linear.in_features, linear.out_features, False, g_idx=True)
@@ -55,8 +56,10 @@ def gptq(folder, group_size, version=1, sym=False, desc_act=False, skipped=None,
         if desc_act:  # `pack` knows no order, but `forward` follows one.
             layer.g_idx = layer.g_idx[_activation_order(name, linear.in_features)]
         tensors = layer.state_dict()
-        if wraps:
+        if zero == "wraps":
             tensors["qzeros"] = packed(linear, scales, (zeros - 1) % 16).qzeros
+        elif zero == "borrows":
+            tensors["qzeros"] = layer.qzeros - 0x11111111
         # `forward` wants a copy of the order for each square of the matrix.
         layer.g_idx = layer.g_idx.repeat(math.ceil(linear.out_features / linear.in_features))
         return tensors, layer.float()(torch.eye(linear.in_features)).T
@@ -67,10 +70,12 @@ def gptq(folder, group_size, version=1, sym=False, desc_act=False, skipped=None,
         "group_size": group_size,
         "sym": sym,
         "desc_act": desc_act,
+        "lm_head": head,
+        **({"meta": {"quantizer": ["gptqmodel:7.4.0"]}} if zero == "borrows" else {}),
         **({"checkpoint_format": "gptq_v2"} if version == 2 else {}),
         **({"dynamic": {f"-:.*{re.escape(skipped)}.*": {}}} if skipped else {}),
     }
-    return _rewrite(folder, torch.float16, config, pack, skipped)
+    return _rewrite(folder, torch.float16, config, pack, skipped, head)
 
 
 def block_fp8(folder, scale_dtype=torch.float32, skipped=None):
@@ -110,11 +115,12 @@ def _activation_order(name, size):
 
 
 @torch.no_grad()
-def _rewrite(folder, dtype, config, pack, skipped):
+def _rewrite(folder, dtype, config, pack, skipped, head=False):
     path, stored, dequantized = folder / "model.safetensors", {}, {}
     for key, tensor in load_file(path).items():
         name, tensor = key.removesuffix(".weight"), tensor.to(dtype)
-        if name.endswith("_proj") and not (skipped and skipped in name):
+        is_layer = name.endswith("_proj") or (head and name == "lm_head")
+        if is_layer and not (skipped and skipped in name):
             linear = torch.nn.Linear(*tensor.shape[::-1], bias=False)
             linear.weight.copy_(tensor)
             parts, dequantized[key] = pack(name, linear)

@@ -60,8 +60,9 @@ def _calibrate(model):
         if key.endswith("input_scale"):
             parameter.fill_(16 / 448)
         elif key.endswith(("k_scale", "v_scale")):
-            # These clip many keys and values, so a wrong scale shows even in 16 bits.
-            parameter.uniform_(1 / 448, 3 / 448)
+            # These clip many keys and values, and differ, so that a wrong scale shows even in 16 bits.
+            least = (2 if key.endswith("k_scale") else 0.8) / 448
+            parameter.uniform_(least, 1.8 * least)
 
 
 def _ranges(linear, arguments):

@@ -15,7 +15,10 @@ FORMATS = {
     "awq": partial(awq, group_size=64),
     "awq-symmetric-skips": partial(awq, group_size=128, sym=True, skipped="down_proj"),
     "gptq": partial(gptq, group_size=32),
-    "gptq-wrapped-zeros": partial(gptq, group_size=32, wraps=True),
+    "gptq-wrapped-zeros": partial(gptq, group_size=32, zero="wraps"),
+    "gptq-borrowed-zeros": partial(gptq, group_size=32, zero="borrows"),
+    "gptq-partial-group-desc-act": partial(gptq, group_size=128, sym=True, desc_act=True),
+    "gptq-head": partial(gptq, group_size=64, sym=True, head=True),
     "gptq-symmetric": partial(gptq, group_size=128, sym=True),
     "gptq-whole-rows": partial(gptq, group_size=-1, sym=True),
     "gptq-desc-act": partial(gptq, group_size=32, desc_act=True),
@@ -33,6 +36,7 @@ FORMATS = {
     "fp8-block": partial(compressed, preset="FP8_BLOCK"),
     "fp8-weights-only": partial(compressed, preset="FP8_DYNAMIC", weights_only=True),
     "fp8-ignores": partial(compressed, preset="FP8_DYNAMIC", ignore=["re:.*o_proj"]),
+    "fp8-ignores-part-of-a-fused-layer": partial(compressed, preset="FP8", ignore=["re:.*[.](k|up)_proj"]),
     "qwen3-fp8": block_fp8,
     "qwen3-fp8-bfloat16-scales-skips": partial(
         block_fp8, scale_dtype=torch.bfloat16, skipped="model.layers.0.mlp.down_proj"
@@ -52,7 +56,9 @@ class Twins(NamedTuple):
 def make_twins(name, family, folder):
     twins = Twins(folder / "quantized", folder / "dequantized")
     # 320 leaves a partial block of 128. 384 is an odd number of groups of 128.
-    make_family(family, twins.quantized, intermediate_size=320 if "fp8" in name else 384)
+    width = 320 if "fp8" in name or "partial" in name else 384
+    # auto-round packs a head's rows 32 at a time.
+    make_family(family, twins.quantized, intermediate_size=width, vocab_size=1024)
     _make_uneven(twins.quantized / "model.safetensors")
     shutil.copytree(twins.quantized, twins.dequantized)
     weights = {key: tensor.contiguous() for key, tensor in FORMATS[name](twins.quantized).items()}

@@ -34,7 +34,7 @@ QUICK = [
     ("w4a16", "minicpm", 1),
     ("w4a16-asymmetric", "phi4", 2),
     ("w4a16-ignores", "gemma3", 1),
-    ("fp8-tensor", "olmo2", 4),
+    ("fp8-tensor", "olmo2", 1),
     ("fp8-channel", "granite", 1),
     ("fp8-block", "llama", 1),
     ("qwen3-fp8", "qwen3", 2),
@@ -62,12 +62,15 @@ def test_a_format_gives_the_same_tokens(tmp_path, rng, name, family, size):
     assert_twins_agree(make_twins(name, family, tmp_path), rng, tensor_parallel_size=size)
 
 
-@pytest.mark.parametrize(("name", "stored_for_zero"), [("gptq", 0), ("gptq-wrapped-zeros", 15)])
+@pytest.mark.parametrize(
+    ("name", "stored_for_zero"), [("gptq", 0), ("gptq-wrapped-zeros", 15), ("gptq-borrowed-zeros", 15)]
+)
 def test_version_1_of_gptq_stores_zero_points_less_one(tmp_path, rng, name, stored_for_zero):
     first, second = (make_twins(each, "llama", tmp_path / each) for each in (name, "gptq-v2"))
     stored, zeros = (stored_zeros(twins.quantized) for twins in (first, second))
     assert {0, 8, 15} <= set(zeros)
-    np.testing.assert_array_equal(stored, np.where(zeros == 0, stored_for_zero, zeros - 1))
+    assert set(stored[zeros == 0]) == {stored_for_zero}
+    assert set((zeros - stored)[zeros > 0]) == ({1, 2} if "borrowed" in name else {1})
     assert_twins_agree(first, rng)
 
 
@@ -158,7 +161,7 @@ def test_fp8_activations_cost_no_more_than_rounding_them_in_torch(
         results = llm.generate(prompts, max_new_tokens=NEW_TOKENS, ignore_eos=True)
         assert_as_close(exact, theirs, prompts, results)
 
-    assert_bound(*[2, 3, 5, 6] * 2)  # No step has over 64 rows, so nothing may be rounded.
+    assert_bound(*[2, 3, 5, 6] * 2)  # No step has over 32 rows, so nothing may be rounded.
     round_activations(theirs, twins.quantized, last_rows_left=NEW_TOKENS - 1)
     assert_bound(65, 70, 80, 97, 128, 129, 200, 300)  # The prompts may be, and the decoded tokens may not.
 
