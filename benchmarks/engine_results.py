@@ -26,7 +26,7 @@ def _describe(record: Record) -> str:
     if "error" in record:
         return f"FAILED {name}, {record['who']}: {record['error']}"
     rate = f"{record['tokens_per_s']:10,.0f} tokens/s" if "tokens_per_s" in record else ""
-    return f"{name:22}{record['who']:6}{rate:19}{1e3 * record['seconds']:12,.2f} ms"
+    return f"{name:22}{record['who']:7}{rate:19}{1e3 * record['seconds']:12,.2f} ms"
 
 
 @dataclass
@@ -50,14 +50,19 @@ class Results:
         own = [r for r in self.records if (r["model"], r["work"], r["who"]) == (model, work, who)]
         return next((r[key] for r in reversed(own) if key in r), None)
 
+    def rates(self, model: str, work: str) -> list[float | None]:
+        """Ours, and vLLM's best."""
+        peers = (self.figure(model, work, peer) for peer in MODELS[model].peers)
+        return [self.figure(model, work, "ours"), max(filter(None, peers), default=None)]
+
     def ratio(self, model: str, work: str) -> float | None:
-        return _over(self.figure(model, work, "ours"), self.figure(model, work, "vllm"))
+        return _over(*self.rates(model, work))
 
     def table(self) -> list[str]:
-        versions = {r["who"]: r["versions"] for r in self.records if "versions" in r}
+        versions = dict.fromkeys(r["versions"] for r in self.records if "versions" in r)
         rows = [row for model in MODELS for row in self._rows(model) if any(row[1:])]
         return [
-            f"{self.card}: {'; '.join(versions.values())}.\n",
+            f"{self.card}: {'; '.join(versions)}.\n",
             f"| Workload | {' | '.join(ENGINES.values())} | Ratio |",
             "|---|---|---|---|",
             *(f"| {' | '.join(row)} |" for row in rows),
@@ -68,7 +73,7 @@ class Results:
             return [self.figure(model, work, who, "seconds") for who in ENGINES]
 
         for work in MODELS[model].works:
-            rates = _cells("{:,.0f} tokens/s", [self.figure(model, work.name, who) for who in ENGINES])
+            rates = _cells("{:,.0f} tokens/s", self.rates(model, work.name))
             yield [f"{model} {work.name}", *rates, *_cells("{:.2f}", [self.ratio(model, work.name)])]
         slowdowns = map(_over, seconds(FIRST_JOB), seconds(JOB.name))
         yield [f"{model} first job's time over the second's", *_cells("{:.2f}", slowdowns), ""]

@@ -68,6 +68,7 @@ class Model:
     works: Sequence[Work]
     weights_gib: float
     cache_gib: int  # vLLM's KV cache. It has room for all the requests of any work at once.
+    peers: Sequence[str] = ("vllm",)  # The ways to run vLLM. For each work, the fastest counts.
 
 
 def _sizes(
@@ -101,6 +102,24 @@ _GEMMA = {
     "sliding_window": 1024,
     "tie_word_embeddings": True,
 }
+
+
+def _compressed(form: str, weights: dict[str, Any], activations: dict[str, Any] | None) -> dict[str, Any]:
+    weights = weights | {"symmetric": True, "dynamic": False}
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
+    scheme = {"format": form, "ignore": ["lm_head"], "config_groups": {"group_0": group}}
+    method = {"quant_method": "compressed-tensors", "quantization_status": "compressed"}
+    return {"quantization_config": method | scheme}
+
+
+_FP8 = _compressed(
+    "float-quantized",
+    {"num_bits": 8, "type": "float", "strategy": "channel"},
+    {"num_bits": 8, "type": "float", "strategy": "token", "symmetric": True, "dynamic": True},
+)
+_INT4 = _compressed(
+    "pack-quantized", {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}, None
+)
 MODELS = {
     "8B": Model(
         _LLAMA | _sizes(32, 4096, 14336),
@@ -119,6 +138,26 @@ MODELS = {
         [*_batches(1, 16, 64), _ONE_PROMPT],
         weights_gib=7.3,
         cache_gib=4,
+    ),
+    "8B-fp8": Model(
+        _LLAMA | _sizes(32, 4096, 14336) | _FP8,
+        [JOB, *_batches(1, 16, 64, 256), _ONE_PROMPT],
+        weights_gib=8.5,
+        cache_gib=40,
+    ),
+    "8B-int4": Model(
+        _LLAMA | _sizes(32, 4096, 14336) | _INT4,
+        [*_batches(1, 16, 64, 256), _ONE_PROMPT],
+        weights_gib=5.4,
+        cache_gib=5,
+        peers=("vllm", "marlin"),
+    ),
+    "70B-int4": Model(
+        _LLAMA | _sizes(80, 8192, 28672, heads=64) | _INT4,
+        [*_batches(1, 16, 64), _ONE_PROMPT],
+        weights_gib=37,
+        cache_gib=4,
+        peers=("vllm", "marlin"),
     ),
 }
 WORK_NAMES = list(dict.fromkeys(work.name for model in MODELS.values() for work in model.works))

@@ -16,20 +16,21 @@ from engine_results import ENGINES, failures, first_card, merged
 from engine_work import MODELS, WORK_NAMES, Record, selected
 
 _VLLM_WORKING_GIB = 8  # For a model's activations, logits and CUDA graphs.
+Peer = tuple[str, str]  # An engine and a model.
 
 
-def fitting_together(models: Sequence[str], free_gib: float) -> list[list[str]]:
-    """Groups the models so that vLLM can hold each group at once. Its start-up takes minutes."""
+def fitting_together(models: Sequence[str], free_gib: float) -> list[list[Peer]]:
+    """Groups the models' peers so that the GPU holds each group at once. vLLM's start-up takes minutes."""
 
-    def gib(group: Sequence[str]) -> float:
-        return sum(MODELS[name].weights_gib + MODELS[name].cache_gib + _VLLM_WORKING_GIB for name in group)
+    def gib(group: Sequence[Peer]) -> float:
+        return sum(MODELS[name].weights_gib + MODELS[name].cache_gib + _VLLM_WORKING_GIB for _, name in group)
 
-    groups: list[list[str]] = []
-    for model in models:
-        if group := next((group for group in groups if gib([*group, model]) <= free_gib), None):
-            group.append(model)
+    groups: list[list[Peer]] = []
+    for peer in ((engine, model) for model in models for engine in MODELS[model].peers):
+        if group := next((group for group in groups if gib([*group, peer]) <= free_gib), None):
+            group.append(peer)
         else:
-            groups.append([model])
+            groups.append([peer])
     return groups
 
 
@@ -54,11 +55,11 @@ def _run(models: Sequence[str], free_gib: float, flags: argparse.Namespace) -> G
             return process
 
         groups = fitting_together(models, free_gib) if "vllm" in flags.engines else []
-        early = {model: launch("vllm", model) for group in groups for model in group if flags.overlap}
+        early = {peer: launch(*peer) for group in groups for peer in group if flags.overlap}
         for model in models if "ours" in flags.engines else ():
             yield from _time_group([launch("ours", model)], flags)
         for group in groups:
-            yield from _time_group([early.get(model) or launch("vllm", model) for model in group], flags)
+            yield from _time_group([early.get(peer) or launch(*peer) for peer in group], flags)
 
 
 def _parser() -> argparse.ArgumentParser:

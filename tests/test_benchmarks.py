@@ -53,7 +53,8 @@ def engines(folder, *arguments):
 
 
 def test_models_that_fit_start_together_and_one_that_dies_loses_no_other_figure(tmp_path):
-    run = engines(tmp_path, "--engines", "vllm", "--work", "job", "one prompt", "--save", "run.json")
+    work = "--models", "8B", "1B", "gemma-4B", "--work", "job", "one prompt"
+    run = engines(tmp_path, "--engines", "vllm", *work, "--save", "run.json")
 
     def timing(layers):
         return [*[[layers, 400, 256, 0.7]] * 2, *[[layers, 1, 1, 0.0]] * 3, [layers, "shutdown"]]
@@ -88,6 +89,17 @@ def test_saved_runs_of_one_card_merge_into_one_table(tmp_path):
         "one card, got Card and Other"
         in engines(tmp_path, "--merge", "a", save("d", "Other", "vllm", 1, 1)).stderr
     )
+
+
+def test_int4_is_compared_with_the_faster_of_vllm_s_kernels(tmp_path, module):
+    engines(
+        tmp_path, "--engines", "vllm", "--models", "8B-int4", "--work", "one prompt", "--save", "run.json"
+    )
+    results = module("engine_results").merged([tmp_path / "run.json"])
+    assert [r["who"] for r in results.records if "tokens_per_s" in r] == ["vllm", "marlin"]
+    for who, rate in ("ours", 12), ("vllm", 4), ("marlin", 6):
+        results.records.append({"model": "8B-int4", "work": "one prompt", "who": who, "tokens_per_s": rate})
+    assert results.ratio("8B-int4", "one prompt") == 2
 
 
 def test_a_decode_step_is_the_time_that_more_tokens_add(module, monkeypatch):

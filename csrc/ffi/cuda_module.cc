@@ -83,6 +83,9 @@ NB_MODULE(_cuda, module) {
   });
   module.attr("gemm_few_rows") = cuda::kGemmFewRows;
   module.def("gemm_workspace_bytes", cuda::ManyRowsWorkspace::Bytes);
+  module.def("quantized_gemm_workspace_bytes", [](int64_t rows, int64_t size_k, bool may_round) {
+    return cuda::QuantizedWorkspace(rows, size_k, may_round).bytes;
+  });
   module.def("argmax_workspace_bytes", cuda::ArgmaxWorkspaceBytes);
   module.def("sample_workspace_bytes", cuda::SampleWorkspaceBytes);
   module.def("varlen_workspace_bytes",

@@ -6,6 +6,7 @@
 //               arguments, results   how many views it has of each kind.
 //               folds                whether it may share a kernel with the next step.
 //               role                 its part in that kernel, if it has one. See folds/all.h.
+//               is_private           set if only the next step reads its first result, and once.
 //   views     those of all steps, in order. See views.h.
 //   aliases   pairs of an argument and the result that starts as its copy.
 #pragma once
@@ -60,6 +61,7 @@ class RunWalker<Provider, OperatorList<Ops...>> {
     Operands operands;
     std::variant<BoundOp<Ops>...> step;
     std::string_view role;
+    bool is_private = false;
   };
 
   // Gives a fold the operators of some consecutive steps.
@@ -79,6 +81,11 @@ class RunWalker<Provider, OperatorList<Ops...>> {
       const Op* found = Take<Op>(role);
       if (found) op = *found;
       lacks_one |= !found;
+    }
+
+    bool IsPrivate(std::string_view role) const {
+      return std::any_of(first, end,
+                         [&](const Pending& each) { return each.role == role && each.is_private; });
     }
 
     bool AreAllFilled() const { return !lacks_one && taken == end - first; }
@@ -126,6 +133,7 @@ class RunWalker<Provider, OperatorList<Ops...>> {
     binder.Option("results", results);
     binder.Option("folds", folds);
     binder.OptionWithDefault("role", pending.role);
+    binder.Flag("is_private", pending.is_private);
     INFINIOPS_TRY(views.Read(arguments, /*written=*/false, pending.operands.arguments));
     INFINIOPS_TRY(views.Read(results, /*written=*/true, pending.operands.results));
     Status status;

@@ -20,6 +20,7 @@ struct ProductFold {
   Op gemm;
   std::optional<GatedActivation> gate;
   std::optional<RmsNorm> branch_norm;  // Only with `norm`, whose `input` it is yet to normalise.
+  bool norm_is_private = false;        // If so, a kernel need not store what the gemm reads of it.
 
   // For a kernel's parameters, where it has no meaning without a gate.
   Activation activation() const { return gate ? gate->activation : Activation::kSilu; }
@@ -32,6 +33,7 @@ struct ProductFold {
     roles.Optional("norm", plain);
     roles.Required("gemm", gemm);
     roles.Optional("gate", gate);
+    norm_is_private = roles.IsPrivate("add_norm") || roles.IsPrivate("norm");
     if (plain) norm = WithoutResidual(*plain);
   }
 

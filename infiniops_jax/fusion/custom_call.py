@@ -45,7 +45,9 @@ def call_run(provider: Any, jaxpr: Jaxpr, arrays: Sequence[jax.Array]) -> list[j
         for operand in (*step.arguments.values(), *(value.whole for value in step.results)):
             views += encode(operand)
         counts = {"arguments": np.int64(len(step.arguments)), "results": np.int64(len(step.results))}
-        role = {"role": step.role} if step.role else {}
+        role: dict[str, Any] = {"role": step.role} if step.role else {}
+        if step.folds and step.results[0].is_only_for(plan.steps[index + 1]):
+            role["is_private"] = np.True_
         steps[str(index)] = _Attributes(
             step.attributes, operator=step.operator, folds=np.bool_(step.folds), **counts, **role
         )

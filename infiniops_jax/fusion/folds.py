@@ -77,7 +77,7 @@ def _producer(link: Link, step: RunStep, makers: Mapping[Value, RunStep]) -> Run
         return None
     if any(producer.results[index : index + 1] != [value] for index, value in passed.items()):
         return None
-    is_private = all(value.readers == [step] and not value.leaves for value in passed.values())
+    is_private = all(value.is_only_for(step) for value in passed.values())
     return producer if link.is_stored or is_private else None
 
 

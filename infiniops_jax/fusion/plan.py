@@ -25,6 +25,9 @@ class Value:
     def bytes(self) -> int:
         return self.whole.view.size * self.dtype.itemsize
 
+    def is_only_for(self, step: "RunStep") -> bool:
+        return self.readers == [step] and not self.leaves
+
 
 class ValueView(NamedTuple):
     """An operand of a step: a strided view of a value."""

@@ -101,6 +101,8 @@ class CudaProvider(NativeProvider):
                 return "its attention kernels take float16 and bfloat16, got float32"
             if q.shape[-1] % PACKET:
                 return f"its head sizes are multiples of {PACKET}, got {q.shape[-1]}"
+        if call.operator == "quantized_gemm" and call.operands["a"].dtype == jnp.float32:
+            return "its kernels for quantised weights take float16 and bfloat16, got float32"
         return super().declines(call)
 
     def run(self, call: OperatorCall) -> Sequence[jax.Array]:
@@ -136,16 +138,23 @@ class CudaProvider(NativeProvider):
             # Only the kernels for few rows can read [in, out] weights from any address.
             needs_packets = call.options["trans_b"] or _rows(call) > self.module.gemm_few_rows
             return _PACKET_BYTES if operand == "a" or (operand == "b" and needs_packets) else 1
+        if call.operator == "quantized_gemm":
+            return _PACKET_BYTES if operand in ("a", "values", "scales") else 1
         is_heads = call.operator.startswith("flash_attn") and operand in ("q", "k", "v", "k_cache", "v_cache")
         return _PACKET_BYTES if is_heads else 1
 
     def needs_matrix(self, call: OperatorCall, operand: str) -> bool:
+        if call.operator == "quantized_gemm":
+            return operand == "a"
         # For TMA. With few rows, the kernel that takes any strides costs less than a copy.
         return call.operator == "gemm" and operand == "a" and _rows(call) > self.module.gemm_few_rows
 
     def workspace_bytes(self, call: OperatorCall) -> int:
         if call.operator == "gemm":
             return self.module.gemm_workspace_bytes(_rows(call), call.outputs[0].shape[-1])
+        if call.operator == "quantized_gemm":
+            size_k, may_round = call.operands["a"].shape[-1], call.options["rounds_activations"]
+            return self.module.quantized_gemm_workspace_bytes(_rows(call), size_k, may_round)
         if call.operator == "argmax":
             *rows, length = call.operands["input"].shape
             return self.module.argmax_workspace_bytes(math.prod(rows), length)

@@ -263,3 +263,50 @@ def test_weights_that_the_run_writes_are_not_read_early(launches, rows):
 
     kernels = launches(H100, products, ones(rows, 64), ones(32, 128))
     assert [kernel.reads_early for kernel in kernels[1:]] == [True, False, False]
+
+
+def quantized(format, width, k, **options):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return ops.quantize(ones(width, k, dtype="float32"), format, **options)
+
+
+@ops.fuse
+def quantized_mlp(x, scale, gate_up, down, implementation):
+    x, residual = ops.fused_add_rms_norm(x, x, scale)
+    x = ops.silu_and_mul(ops.gemm(x, gate_up, trans_b=True))
+    return ops.gemm(x, down, trans_b=True), residual
+
+
+@pytest.mark.parametrize("format", ["int4", "fp8"])
+@pytest.mark.parametrize("rows", [1, 2, 3, 16, 32, 33, 300])
+@pytest.mark.parametrize("device", [H100, RTX_4090])
+def test_a_quantized_mlp_s_launches(launches, device, rows, format):
+    """Above two rows the norm is a kernel. Rounding to fp8 is another, into which the norm folds."""
+    options = {"activations": "fp8"} if format == "fp8" else {"group_size": 32}
+    weights = quantized(format, 512, 512, **options), quantized(format, 512, 256, **options)
+    kernels = launches(device, quantized_mlp, ones(rows, 512), ones(512), *weights)
+    rounds = format == "fp8" and device is H100 and rows > 32
+    assert len(kernels) == 2 + (rows > 2) + rounds
+    assert all(kernel.reads_early for kernel in kernels)
+    assert most_shared(kernels) <= device[1] - KB
+
+
+def test_streaming_kernels_take_turns_at_just_over_half_of_the_shared_memory(launches):
+    @ops.fuse
+    def chain(x, weight, implementation):
+        for _ in range(3):
+            x = ops.gemm(x, weight, trans_b=True)
+        return x
+
+    kernels = launches(H100, chain, ones(1, 2176), quantized("int4", 2176, 2176))
+    first, second, third = (kernel.shared_bytes + KB for kernel in kernels)
+    assert first == third
+    assert first + second <= H100[1] < 2 * first
+
+
+@pytest.mark.parametrize("group_size", [32, 128])
+@pytest.mark.parametrize("rows", [33, 65, 129, 200])
+def test_the_workspace_has_room_for_a_tile_that_is_higher_than_the_rows(launches, rows, group_size):
+    weight = quantized("int4", 16_896, 128, group_size=group_size)
+    (kernel,) = launches(H100, ops.gemm, ones(rows, 128), weight, trans_b=True)
+    assert 150 * KB < kernel.shared_bytes <= 227 * KB

@@ -11,7 +11,7 @@ E4M3 = jnp.float8_e4m3fn
 
 # Hopper's fp8 tensor cores keep about 14 bits of a sum, and truncate the rest.
 _FP8_SUM_NOISE = 2.0**-12
-_MOST_UNROUNDED_ROWS = 64
+_MOST_UNROUNDED_ROWS = 32
 
 
 class Parts(NamedTuple):

@@ -20,6 +20,7 @@ Status Describe(Device& device) {
   INFINIOPS_TRY(read(device.sm_count, cudaDevAttrMultiProcessorCount));
   INFINIOPS_TRY(read(device.shared_bytes_per_sm, cudaDevAttrMaxSharedMemoryPerMultiprocessor));
   INFINIOPS_TRY(read(device.l2_bytes, cudaDevAttrL2CacheSize));
+  INFINIOPS_TRY(read(device.window_bytes, cudaDevAttrMaxAccessPolicyWindowSize));
   cudaFuncAttributes probe;
   INFINIOPS_TRY(Check(cudaFuncGetAttributes(&probe, ProbeKernel),
                       "loading this build's kernels (`infiniops-jax info` says how to rebuild)"));

@@ -69,7 +69,7 @@ Status LaunchInterpreter(const Elementwise& op, const Elementwise::Layout& layou
 
   LaunchShape shape{CeilDiv(params.packets, kThreads * kPackets), kThreads};
   shape.shared_bytes = temporary_unit(program.temporaries()) * kThreads * kPacketBytes;
-  shape.wants_l1 = shape.blocks <= context.device.sm_count;  // To match the GEMVs around it.
+  if (shape.blocks <= context.device.sm_count) shape.carveout = CarveoutOfNeighbours(context);
   return Launch<ElementwiseKernel<kWidth, kPackets>>(context, shape, params);
 }
 

@@ -7,13 +7,6 @@ namespace {
 
 constexpr int kMaxNormBytes = 33 * 1024;  // Two stages fit beside that.
 
-// The percentage of the GPU's block slots to fill when a cluster has more than two blocks. Such
-// clusters cannot use every SM of a GPC, and one block too many would take a wave of its own.
-constexpr int kUsablePercent = 84;
-// Shared memory that is left free on each SM, so that a small kernel between two gemms can start
-// beside the first.
-constexpr int kLeftBytes = 6144;
-
 int PaddedRows(int64_t rows) { return rows <= 8 ? 8 : rows <= 16 ? 16 : rows <= 32 ? 32 : 64; }
 
 // The launch configuration of one call.
@@ -40,17 +33,13 @@ GemmPlan MakePlan(const GemmFold& fold, const Device& device) {
   layout.panel_bytes = tiles * kTileBytes + (fold.norm ? 0 : rows * kPanelRowBytes);
 
   const auto splits_for = [&](int blocks_per_sm) {
-    const int room = blocks_per_sm * device.sm_count;
-    const int splits =
-        std::max(std::clamp(room / clusters, 1, 2), room * kUsablePercent / 100 / clusters);
-    return std::min({splits, kMaxSplits, layout.panels});
+    return SplitsToFill(blocks_per_sm, clusters, layout.panels, device);
   };
   // Two blocks on an SM, or three if they fill it better and have room for a ring.
   const int blocks_per_sm = rows <= 16 && 2 * splits_for(3) > 3 * splits_for(2) ? 3 : 2;
   layout.splits = Divisor::Of(splits_for(blocks_per_sm));
 
-  const int bytes =
-      (device.shared_bytes_per_sm - kLeftBytes) / blocks_per_sm - kReservedSharedBytes;
+  const int bytes = BlockBytes(blocks_per_sm, device);
   const int norm_bytes =
       fold.norm ? NormBytes(op.rows(), CeilDiv(layout.panels, layout.splits.value)) : 0;
   const int ring_panels =
@@ -70,7 +59,7 @@ Status Describe(const GemmFold& fold, const Context& context, GemmParams<T>& par
   const Gemm& op = fold.gemm;
   INFINIOPS_TRY(TmaTensorOfWeights(op).Encode(params.weights, context));
   if (fold.norm) return {};
-  return TmaTensorOfActivations(op, PaddedRows(op.rows())).Encode(params.activations, context);
+  return TmaTensorOfActivations(op.a, PaddedRows(op.rows())).Encode(params.activations, context);
 }
 
 template <class T, int kRows>
@@ -102,7 +91,6 @@ bool Takes(const GemmFold& fold) {
 Status Multiply(const GemmFold& fold, const Context& context) {
   const Gemm& op = fold.gemm;
   const GemmPlan plan = MakePlan(fold, context.device);
-  const Tensor& out = fold.gate ? fold.gate->out : op.out;
   return DispatchHalf(op.a.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     GemmParams<T> params{
@@ -110,9 +98,7 @@ Status Multiply(const GemmFold& fold, const Context& context) {
         {},
         plan.layout,
         FoldedNorm<T>::Of(fold.norm),
-        {Epilogue<T>::Of(op), Matrix<char>::Of(out), static_cast<int>(op.rows()),
-         static_cast<int>(out.shape[-1]), out.RowsAlignedTo(Output<T>::kQuad * SizeOf(out.dtype)),
-         fold.activation()},
+        Output<T>::Of(fold),
         LayerOf(op.layer, op.b),
         EarlyReads::Of(context, op.b, op.layer, fold.norm ? fold.norm->weight : Tensor{})};
     INFINIOPS_TRY(Describe(fold, context, params));

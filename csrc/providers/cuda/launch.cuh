@@ -13,6 +13,7 @@
 
 #include <atomic>
 #include <climits>
+#include <optional>
 #include <utility>
 
 #include "providers/cuda/provider.h"
@@ -112,13 +113,19 @@ struct LaunchShape {
   int shared_bytes = 0;  // Dynamic. A kernel that has some has no static ones.
   unsigned blocks_y = 1;
   unsigned cluster_blocks = 1;  // More need sm_90.
-  // Asks for a small shared memory carveout, and so for a large L1, which holds the loads in
-  // flight. Kernels with the same carveout can also run on one SM sooner. Leaving the GEMV's
-  // carveout to the driver measured slower.
-  bool wants_l1 = false;
+  // The share of an SM's memory that is shared memory and not L1, in percent. Left to the driver,
+  // it is what this kernel alone can use. Kernels with the same carveout can run on one SM sooner.
+  std::optional<int> carveout;
+  Extent read_once;  // The L2 gives these bytes up first, as far as the GPU's window reaches.
 };
 
-constexpr int kSharedPercentBesideL1 = 14;
+// A large L1 holds the loads in flight. Leaving the GEMV's carveout to the driver measured slower.
+constexpr int kCarveoutForL1 = 14, kLargestCarveout = 100;
+
+// For a small kernel at batch 1, to match the GEMVs or the streaming kernels around it.
+inline int CarveoutOfNeighbours(const Context& context) {
+  return context.streaming_launches ? kLargestCarveout : kCarveoutForL1;
+}
 
 // What the driver keeps of an SM's shared memory for each block.
 constexpr int kReservedSharedBytes = 1024;
@@ -149,7 +156,7 @@ Status Launch(const Context& context, const LaunchShape& shape, const Params& pa
   }
   if (shape.shared_bytes > 0) INFINIOPS_TRY(AllowSharedBytes<kKernel>(context.device));
 
-  cudaLaunchAttribute attributes[3] = {};
+  cudaLaunchAttribute attributes[4] = {};
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3(static_cast<unsigned>(shape.blocks), shape.blocks_y);
   config.blockDim = shape.threads;
@@ -167,9 +174,13 @@ Status Launch(const Context& context, const LaunchShape& shape, const Params& pa
   if (shape.cluster_blocks > 1) {
     add(cudaLaunchAttributeClusterDimension).clusterDim = {shape.cluster_blocks, 1, 1};
   }
-  if (shape.wants_l1) {
-    add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
-        kSharedPercentBesideL1;
+  if (shape.carveout) {
+    add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout = *shape.carveout;
+  }
+  if (const auto& [begin, end] = shape.read_once; begin < end) {
+    add(cudaLaunchAttributeAccessPolicyWindow).accessPolicyWindow = {
+        reinterpret_cast<void*>(begin), std::min<size_t>(end - begin, context.device.window_bytes),
+        1, cudaAccessPropertyStreaming, cudaAccessPropertyStreaming};
   }
   return Check(cudaLaunchKernelEx(&config, kKernel, params), "launching a kernel");
 }

@@ -29,9 +29,30 @@ struct ManyRowsWorkspace {
   static constexpr int kFlagBytes = 128;  // A cache line, so that polling one slows no other.
 
   static int64_t Bytes(int64_t rows, int64_t width) {
-    if (!HasManyRows(rows, width)) return 0;
-    const int64_t tile_rows = std::min<int64_t>(RoundUp(rows, kTileRowsStep), kMaxTileRows);
+    return HasManyRows(rows, width) ? BytesForTiles(RoundUp(rows, kTileRowsStep)) : 0;
+  }
+
+  static int64_t BytesForTiles(int64_t most_rows) {
+    const int64_t tile_rows = std::min<int64_t>(most_rows, kMaxTileRows);
     return kMaxBlocks * (kFlagBytes + tile_rows * kTileColumns * sizeof(float));
+  }
+};
+
+// The workspace of a quantised gemm on that kernel. If the activations are rounded to fp8, their
+// scales and then they follow the partial sums.
+struct QuantizedWorkspace {
+  static constexpr int kTileRowsStep = 64;  // No format has fewer heights of tile.
+  // Up to this many rows, the weights set the pace, and another kernel runs.
+  static constexpr int kFewRows = 32;
+
+  int64_t scales_at, rounded_at, bytes;
+
+  QuantizedWorkspace(int64_t rows, int64_t size_k, bool may_round) {
+    scales_at = ManyRowsWorkspace::BytesForTiles(RoundUp(rows, kTileRowsStep));
+    // The last tiles read scales past the last row.
+    const int64_t scales = RoundUp(rows, kTileRowsStep) + 2 * ManyRowsWorkspace::kMaxTileRows;
+    rounded_at = scales_at + scales * sizeof(float);
+    bytes = rows <= kFewRows ? 0 : may_round ? rounded_at + rows * size_k : scales_at;
   }
 };
 

@@ -20,6 +20,7 @@ struct Device {
   // These follow the code that was built, not the card: PTX for sm_80 on an H100 has neither.
   bool dependent_launch = false;
   bool wgmma = false;
+  int window_bytes = 0;  // The most that a launch can give an L2 policy of their own.
 };
 
 // Fails if this build has no code for the device.
@@ -38,6 +39,7 @@ struct Context {
   Device device;
   std::vector<Extent> written;  // By the operators before this one.
   mutable bool has_launched = false;
+  mutable int streaming_launches = 0;              // See gemm/quantized/streaming.cuh.
   std::vector<RecordedLaunch>* dry_run = nullptr;  // If set, launches are only listed there.
 };
 

@@ -1,4 +1,4 @@
-// Describes a tensor of 16-bit values to TMA.
+// Describes a tensor to TMA.
 #pragma once
 
 #include <cuda.h>
@@ -14,8 +14,11 @@ struct TmaTensor {
   void* data;
   int64_t sizes[4];
   int64_t byte_strides[4];  // The first is not used.
-  int box[4];               // The first is 64, which is one row of the 128-byte swizzle.
+  int box[4];
   CUtensorMapL2promotion promotion;
+  // Either its elements are 32-bit words, and a box lands as it is. Or they have 16 bits, and a
+  // box's first length is 64, which is one row of the 128-byte swizzle.
+  bool is_plain_words = false;
 
   Status Encode(CUtensorMap& map, const Context& context) const {
     if (context.dry_run) return {};
@@ -37,10 +40,11 @@ struct TmaTensor {
       strides[axis] = sizes[axis] > 1 ? byte_strides[axis] : kPacketBytes;
     }
     const cuuint32_t every_element[] = {1, 1, 1, 1};
-    const CUresult result =
-        encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, data, lengths, strides + 1, box_lengths,
-               every_element, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion,
-               CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    const CUresult result = encode(
+        &map, is_plain_words ? CU_TENSOR_MAP_DATA_TYPE_UINT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16, 4,
+        data, lengths, strides + 1, box_lengths, every_element, CU_TENSOR_MAP_INTERLEAVE_NONE,
+        is_plain_words ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B, promotion,
+        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     if (result == CUDA_SUCCESS) return {};
     return Internal("CUDA failed while describing an operand of shape ",
                     Shape{sizes[3], sizes[2], sizes[1], sizes[0]}, ": error ",

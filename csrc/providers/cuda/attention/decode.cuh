@@ -84,7 +84,7 @@ Status LaunchDecode(const FlashAttnWithKvcache& op, const AttentionFold* fold,
 
   LaunchShape merge{CeilDiv(plan.ShardRows() * head_size / 4, kMergeThreads), dim3(kMergeThreads)};
   merge.blocks_y = shards - 1;
-  merge.wants_l1 = sharding.splits_freely;  // To match the GEMV that is likely to follow.
+  if (sharding.splits_freely) merge.carveout = CarveoutOfNeighbours(context);
   return Launch<DecodeMergeKernel<T, Tile::kKeys>>(
       context, merge,
       DecodeMergeParams<T>{sharding, plan, outputs, workspace, Divisor::Of(head_size / 4)});

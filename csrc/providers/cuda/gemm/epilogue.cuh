@@ -14,7 +14,7 @@ struct Epilogue {
   int64_t bias_step;
   float alpha, beta;
 
-  static Epilogue Of(const Gemm& op) {
+  static Epilogue Of(const Product& op) {
     const Tensor bias = op.beta == 0 ? Tensor{} : op.bias();
     return {op.out.rows<char>(),
             op.out.dtype == DType::kFloat32,

@@ -29,6 +29,18 @@ inline bool CanFold(const FusedAddRmsNorm& op) {
          FitWholePackets(op.input, op.residual, op.weight, op.residual_out);
 }
 
+// The norm of a folded norm's `input`.
+struct BranchNorm {
+  bool present;
+  const uint4* weight;  // May be null.
+  float epsilon, weight_offset;
+
+  static BranchNorm Of(const std::optional<RmsNorm>& op) {
+    if (!op) return {};
+    return {true, op->weight.as<const uint4>(), op->epsilon, op->weight_offset};
+  }
+};
+
 // A folded norm's parameters and arithmetic. Packets stay packed in 32-bit words: as 16-bit
 // values, each element would take a register. The weight has the input's dtype.
 template <class T>

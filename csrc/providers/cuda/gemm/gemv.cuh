@@ -22,18 +22,6 @@ constexpr int kGemvMaxWarps = 16;
 // that the models without them do not pay for them.
 enum class GemvNorms { kNone, kPlain, kGeneral };
 
-// The norm of a folded norm's `input`.
-struct BranchNorm {
-  bool present;
-  const uint4* weight;  // May be null.
-  float epsilon, weight_offset;
-
-  static BranchNorm Of(const std::optional<RmsNorm>& op) {
-    if (!op) return {};
-    return {true, op->weight.as<const uint4>(), op->epsilon, op->weight_offset};
-  }
-};
-
 // The parameters of GemvKernel.
 template <class T>
 struct GemvParams {
@@ -263,7 +251,7 @@ Status LaunchGemv(const GemmFold& fold, const Context& context) {
       BranchNorm::Of(fold.branch_norm)};
   LaunchShape shape{CeilDiv(op.width(), Tile::kColumns),
                     dim3(RoundUp(CeilDiv(packets, Tile::kLoads), kWarpSize))};
-  shape.wants_l1 = true;
+  shape.carveout = kCarveoutForL1;
   return Launch<GemvKernel<T, Tile, kNorms>>(context, shape, params);
 }
 

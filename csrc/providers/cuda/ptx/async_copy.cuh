@@ -58,6 +58,11 @@ __device__ __forceinline__ void PrefetchToL1(const void* source, uint32_t sink) 
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(sink), "l"(source));
 }
 
+// The same for a kernel that has no shared memory to spare.
+__device__ __forceinline__ void PrefetchToL1(const void* source) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(source));
+}
+
 // It reads no value, so it may come before the wait for a kernel that writes there.
 __device__ __forceinline__ void PrefetchToL2(const void* source) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(source));
@@ -72,6 +77,15 @@ __device__ __forceinline__ void CommitCopies() {
 template <int kPending>
 __device__ __forceinline__ void WaitForCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// The same for a number from 1 to `kMost` that is known only at run time.
+template <int kMost>
+__device__ __forceinline__ void WaitForCopies(int pending) {
+  if constexpr (kMost > 1) {
+    if (pending < kMost) return WaitForCopies<kMost - 1>(pending);
+  }
+  WaitForCopies<kMost>();
 }
 
 }  // namespace infiniops::cuda::ptx

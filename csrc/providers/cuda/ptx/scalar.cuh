@@ -14,6 +14,36 @@ __device__ __forceinline__ float Exp2(float x) {
   return y;
 }
 
+// As __byte_perm, but a selector with its high bit set gives eight copies of that byte's sign.
+__device__ __forceinline__ uint32_t Permute(uint32_t word, uint32_t selectors) {
+  uint32_t permuted;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(permuted) : "r"(word), "r"(selectors));
+  return permuted;
+}
+
+// (word & mask) | bits in one instruction, where the compiler takes two for two constants.
+__device__ __forceinline__ uint32_t MaskAndSet(uint32_t word, uint32_t mask, uint32_t bits) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
+  return result;
+}
+
+// The float16 in the high half of `bits`, or else all of them as a float32, in one instruction.
+__device__ __forceinline__ float WidenHighHalfIf(bool is_half, uint32_t bits) {
+  float value = __uint_as_float(bits);
+  asm("{\n.reg .pred p;\n.reg .b16 low, high;\nsetp.ne.b32 p, %1, 0;\nmov.b32 {low, high}, %0;\n"
+      "@p cvt.f32.f16 %0, high;\n}"
+      : "+f"(value)
+      : "r"(int{is_half}));
+  return value;
+}
+
+__device__ __forceinline__ uint32_t LoadShared(uint32_t address) {
+  uint32_t word;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+  return word;
+}
+
 // A store to global memory with no branch, so that the loads before several of them overlap.
 __device__ __forceinline__ void StoreIf(bool wanted, void* target, uint4 v) {
   asm volatile(

@@ -21,9 +21,11 @@ struct WgmmaOperand {
     return {Low(address, panel_bytes), kSwizzle128 | kEightRows};
   }
 
-  // Core matrices of eight rows by 16 bytes, with `gap_bytes` from each to the next.
-  static __device__ __forceinline__ WgmmaOperand Unswizzled(uint32_t address, int gap_bytes) {
-    return {Low(address, gap_bytes), static_cast<uint32_t>(gap_bytes / 16)};
+  // Core matrices of eight rows by 16 bytes. The gaps lead from one to the next along K, and to the
+  // one with the next eight rows.
+  static __device__ __forceinline__ WgmmaOperand Unswizzled(uint32_t address, int k_gap_bytes,
+                                                            int row_gap_bytes) {
+    return {Low(address, k_gap_bytes), static_cast<uint32_t>(row_gap_bytes / 16)};
   }
 
   __device__ __forceinline__ WgmmaOperand Skip(int bytes) const { return {low + bytes / 16, high}; }
@@ -37,68 +39,63 @@ struct WgmmaOperand {
   }
 };
 
-#define INFINIOPS_WGMMA_OF(type, columns, adds, operands, ...)                                   \
-  asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, " adds                                    \
-               ", 0;\n"                                                                          \
-               "wgmma.mma_async.sync.aligned.m64n" columns "k16.f32." type "." type " " operands \
-               ";\n}"                                                                            \
-               : __VA_ARGS__)
-#define INFINIOPS_WGMMA(...)                 \
-  if constexpr (std::is_same_v<T, __half>) { \
-    INFINIOPS_WGMMA_OF("f16", __VA_ARGS__);  \
-  } else {                                   \
-    INFINIOPS_WGMMA_OF("bf16", __VA_ARGS__); \
+#define INFINIOPS_WGMMA_OF(form, columns, count, adds, operands, ...)    \
+  if constexpr (kColumns == columns) {                                   \
+    asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, " adds          \
+                 ", 0;\nwgmma.mma_async.sync.aligned.m64n" #columns form \
+                 " {" INFINIOPS_NAMES_##count "}, " operands ";\n}"      \
+                 : INFINIOPS_SUMS_##count                                \
+                 : __VA_ARGS__);                                         \
   }
+#define INFINIOPS_WGMMA(...)                             \
+  if constexpr (std::is_same_v<T, __half>) {             \
+    INFINIOPS_WGMMA_OF("k16.f32.f16.f16", __VA_ARGS__)   \
+  } else {                                               \
+    INFINIOPS_WGMMA_OF("k16.f32.bf16.bf16", __VA_ARGS__) \
+  }
+
+constexpr bool IsWgmmaWidth(int columns) {
+  return columns == 8 || (columns % 16 == 0 && columns <= 256);
+}
 
 // Starts sums[64 x kColumns] = a[64 x 16] * b, plus `sums` if it `adds`. The rows of `b` in shared
 // memory are its columns, or its 16 rows if it is `kTransposed`.
 template <class T, int kColumns, bool kTransposed>
 __device__ __forceinline__ void Wgmma(float (*sums)[4], const Fragment& a, WgmmaOperand b,
                                       bool adds) {
-#define INFINIOPS_INPUTS                                                               \
-  "r"(a.part[0]), "r"(a.part[1]), "r"(a.part[2]), "r"(a.part[3]), "l"(b.Descriptor()), \
-      "r"(int{adds}), "n"(int{kTransposed})
-  if constexpr (kColumns == 64) {
-    INFINIOPS_WGMMA("64", "%37",
-                    "{" INFINIOPS_NAMES_32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, %38",
-                    INFINIOPS_SUMS_32 : INFINIOPS_INPUTS)
-  } else {
-    static_assert(kColumns == 128);
-    INFINIOPS_WGMMA("128", "%69",
-                    "{" INFINIOPS_NAMES_64 "}, {%64, %65, %66, %67}, %68, adds, 1, 1, %70",
-                    INFINIOPS_SUMS_64 : INFINIOPS_INPUTS)
-  }
-#undef INFINIOPS_INPUTS
+  static_assert(IsWgmmaWidth(kColumns));
+#define INFINIOPS_CASE(columns, count, a0, a1, a2, a3, b_name, adds_name, transposed)      \
+  INFINIOPS_WGMMA(columns, count, adds_name,                                               \
+                  "{" a0 ", " a1 ", " a2 ", " a3 "}, " b_name ", adds, 1, 1, " transposed, \
+                  "r"(a.part[0]), "r"(a.part[1]), "r"(a.part[2]), "r"(a.part[3]),          \
+                  "l"(b.Descriptor()), "r"(int{adds}), "n"(int{kTransposed}))
+  INFINIOPS_FOR_WGMMA_WIDTHS(INFINIOPS_CASE)
+#undef INFINIOPS_CASE
 }
 
 // The rows of `a` in shared memory are its rows, or its 16 columns if `kTransposedA`.
 template <class T, int kColumns, bool kTransposed, bool kTransposedA = false>
 __device__ __forceinline__ void Wgmma(float (*sums)[4], WgmmaOperand a, WgmmaOperand b, bool adds) {
-  static_assert(kColumns == 8 || (kColumns % 16 == 0 && kColumns <= 256));
-#define INFINIOPS_CASE(columns, count, descriptors, adds_name, transposes)                     \
-  if constexpr (kColumns == columns) {                                                         \
-    INFINIOPS_WGMMA(#columns, adds_name,                                                       \
-                    "{" INFINIOPS_NAMES_##count "}, " descriptors ", adds, 1, 1, " transposes, \
-                    INFINIOPS_SUMS_##count : "l"(a.Descriptor()), "l"(b.Descriptor()),         \
-                    "r"(int{adds}), "n"(int{kTransposedA}), "n"(int{kTransposed}))             \
-  }
-  INFINIOPS_CASE(8, 4, "%4, %5", "%6", "%7, %8");
-  INFINIOPS_CASE(16, 8, "%8, %9", "%10", "%11, %12");
-  INFINIOPS_CASE(32, 16, "%16, %17", "%18", "%19, %20");
-  INFINIOPS_CASE(48, 24, "%24, %25", "%26", "%27, %28");
-  INFINIOPS_CASE(64, 32, "%32, %33", "%34", "%35, %36");
-  INFINIOPS_CASE(80, 40, "%40, %41", "%42", "%43, %44");
-  INFINIOPS_CASE(96, 48, "%48, %49", "%50", "%51, %52");
-  INFINIOPS_CASE(112, 56, "%56, %57", "%58", "%59, %60");
-  INFINIOPS_CASE(128, 64, "%64, %65", "%66", "%67, %68");
-  INFINIOPS_CASE(144, 72, "%72, %73", "%74", "%75, %76");
-  INFINIOPS_CASE(160, 80, "%80, %81", "%82", "%83, %84");
-  INFINIOPS_CASE(176, 88, "%88, %89", "%90", "%91, %92");
-  INFINIOPS_CASE(192, 96, "%96, %97", "%98", "%99, %100");
-  INFINIOPS_CASE(208, 104, "%104, %105", "%106", "%107, %108");
-  INFINIOPS_CASE(224, 112, "%112, %113", "%114", "%115, %116");
-  INFINIOPS_CASE(240, 120, "%120, %121", "%122", "%123, %124");
-  INFINIOPS_CASE(256, 128, "%128, %129", "%130", "%131, %132");
+  static_assert(IsWgmmaWidth(kColumns));
+#define INFINIOPS_CASE(columns, count, a_name, b_name, adds_name, transposed_a, transposed, ...) \
+  INFINIOPS_WGMMA(columns, count, adds_name,                                                     \
+                  a_name ", " b_name ", adds, 1, 1, " transposed_a ", " transposed,              \
+                  "l"(a.Descriptor()), "l"(b.Descriptor()), "r"(int{adds}),                      \
+                  "n"(int{kTransposedA}), "n"(int{kTransposed}))
+  INFINIOPS_FOR_WGMMA_WIDTHS(INFINIOPS_CASE)
+#undef INFINIOPS_CASE
+}
+
+// The same for a[64 x 32] and b in e4m3. Its sums keep only about 14 bits.
+template <int kColumns>
+__device__ __forceinline__ void WgmmaFloat8(float (*sums)[4], WgmmaOperand a, WgmmaOperand b,
+                                            bool adds) {
+  static_assert(IsWgmmaWidth(kColumns));
+#define INFINIOPS_CASE(columns, count, a_name, b_name, adds_name, ...)                            \
+  INFINIOPS_WGMMA_OF("k32.f32.e4m3.e4m3", columns, count, adds_name,                              \
+                     a_name ", " b_name ", adds, 1, 1", "l"(a.Descriptor()), "l"(b.Descriptor()), \
+                     "r"(int{adds}))
+  INFINIOPS_FOR_WGMMA_WIDTHS(INFINIOPS_CASE)
 #undef INFINIOPS_CASE
 }
 

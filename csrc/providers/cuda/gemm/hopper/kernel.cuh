@@ -81,8 +81,9 @@ __device__ __forceinline__ void Consume(const GemmParams<T>& params, const Block
   const Layout& layout = params.layout;
   const bool is_normed = Shape::kRows == 8 && params.norm.present();
   const int normed_step_bytes = params.norm.rows * kStepBytes;
-  WgmmaOperand normed = WgmmaOperand::Unswizzled(
-      ptx::SharedAddress(ptx::SwizzledShared()) + layout.norm_at, normed_step_bytes / 2);
+  WgmmaOperand normed =
+      WgmmaOperand::Unswizzled(ptx::SharedAddress(ptx::SwizzledShared()) + layout.norm_at,
+                               normed_step_bytes / 2, normed_step_bytes / 2);
   params.output.template PrefetchBias<Shape>(layout, work);
   is_normed ? SharedNorm<T>{params.norm}.Prepare(layout, work) : ptx::WaitForPreviousKernel();
 
@@ -142,21 +143,7 @@ __global__ void __launch_bounds__(kThreads, 3)
     __syncwarp();
     ptx::WaitForPreviousKernel();
   }
-
-  if (layout.splits.value > 1) {
-    ptx::ArriveInCluster();
-    ptx::WaitForCluster();
-  } else {
-    __syncthreads();
-  }
-  // If the last warp helped, racecheck would report its reads, in spite of the barrier above.
-  if (warp < kConsumerWarps) {
-    params.output.template ReduceSplits<Shape>(layout, work, layer == LayerIndex::kBad);
-  }
-  if (layout.splits.value > 1) {  // The others may still be reading this block's sums.
-    ptx::ArriveInClusterRelaxed();
-    ptx::WaitForCluster();
-  }
+  params.output.template Finish<Shape>(layout, work, layer == LayerIndex::kBad);
 #endif
 }
 

@@ -17,6 +17,25 @@ constexpr int kMaxSplits = 8;  // The largest cluster that every Hopper GPU take
 constexpr int kMaxStages = 16;
 constexpr int kMaxNormRows = 2;  // With more, a kernel of its own is faster.
 
+// The percentage of the GPU's block slots to fill when a cluster has more than two blocks. Such
+// clusters cannot use every SM of a GPC, and one block too many would take a wave of its own.
+constexpr int kUsablePercent = 84;
+// Shared memory that is left free on each SM, so that a small kernel between two gemms can start
+// beside the first.
+constexpr int kLeftBytes = 6144;
+
+// The most splits that keep the grid within one wave.
+inline int SplitsToFill(int blocks_per_sm, int clusters, int panels, const Device& device) {
+  const int room = blocks_per_sm * device.sm_count;
+  const int splits =
+      std::max(std::clamp(room / clusters, 1, 2), room * kUsablePercent / 100 / clusters);
+  return std::min({splits, kMaxSplits, panels});
+}
+
+inline int BlockBytes(int blocks_per_sm, const Device& device) {
+  return (device.shared_bytes_per_sm - kLeftBytes) / blocks_per_sm - kReservedSharedBytes;
+}
+
 // The compile-time shape of a block. With a folded activation, the second tile holds the `up`
 // columns that match the first tile's gates. Otherwise it holds the next 64 columns. `kKMajor` says
 // that the weights are [width, K].
@@ -78,10 +97,16 @@ struct Stage {
     return {ptx::SharedAddress(&StateOf(layout).empty[index])};
   }
 
+  __device__ __forceinline__ int Offset() const {
+    return index * layout.stage_panels * layout.panel_bytes;
+  }
+  __device__ __forceinline__ uint32_t Address() const {
+    return ptx::SharedAddress(ptx::SwizzledShared()) + Offset();
+  }
+
   // A panel has its tiles of weights, then its activations.
   __device__ __forceinline__ uint32_t Panel(int panel) const {
-    return ptx::SharedAddress(ptx::SwizzledShared()) +
-           (index * layout.stage_panels + panel) * layout.panel_bytes;
+    return Address() + panel * layout.panel_bytes;
   }
 
   __device__ __forceinline__ void Advance() {

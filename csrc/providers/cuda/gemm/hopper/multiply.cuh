@@ -9,4 +9,7 @@ namespace infiniops::cuda::gemm::hopper {
 bool Takes(const GemmFold& fold);
 Status Multiply(const GemmFold& fold, const Context& context);
 
+// For up to 32 rows, and with no norm.
+Status Multiply(const QuantizedGemmFold& fold, const Context& context);
+
 }  // namespace infiniops::cuda::gemm::hopper

@@ -20,6 +20,17 @@ struct Output {
   bool quads_are_aligned;
   Activation activation;
 
+  template <class Op>
+  static Output Of(const ProductFold<Op>& fold) {
+    const Tensor& out = fold.gate ? fold.gate->out : fold.gemm.out;
+    return {Epilogue<T>::Of(fold.gemm),
+            Matrix<char>::Of(out),
+            static_cast<int>(fold.gemm.rows()),
+            static_cast<int>(out.shape[-1]),
+            out.RowsAlignedTo(kQuad * SizeOf(out.dtype)),
+            fold.activation()};
+  }
+
   // The consumers call this first. Without it the kernel would end with a wait for memory.
   template <class Shape>
   __device__ __forceinline__ void PrefetchBias(const Layout& layout, const BlockWork& work) const {
@@ -30,12 +41,14 @@ struct Output {
     ptx::PrefetchToL2(epilogue.bias.data + (width + column) * epilogue.bias_step);
   }
 
-  // The consumers call this once all of them are done with the ring.
-  template <class Shape>
-  __device__ __forceinline__ void StorePartialSums(const typename Shape::Sums& sums) const {
+  // The consumers call this once all of them are done with the ring. One warpgroup has all the
+  // tiles, or each has one.
+  template <class Shape, int kOwnTiles>
+  __device__ __forceinline__ void StorePartialSums(
+      const float (&sums)[kOwnTiles][Shape::kRows / 8][4]) const {
     const int lane = threadIdx.x % kWarpSize, first_column = 16 * WarpIndex() + lane / 4;
 #pragma unroll
-    for (int tile = 0; tile < Shape::kTiles; ++tile) {
+    for (int tile = 0; tile < kOwnTiles; ++tile) {
 #pragma unroll
       for (int i = 0; i < Shape::kRows / 2; ++i) {
         const int row = i / 4 * 8 + lane % 4 * 2 + i % 2, column = first_column + i / 2 % 2 * 8;
@@ -44,7 +57,27 @@ struct Output {
     }
   }
 
-  // The consumers call this once every block of the cluster has stored its partial sums.
+  // All threads call this, the consumers once they have stored their partial sums.
+  template <class Shape>
+  __device__ __forceinline__ void Finish(const Layout& layout, const BlockWork& work,
+                                         bool poisoned) const {
+    if (layout.splits.value > 1) {
+      ptx::ArriveInCluster();
+      ptx::WaitForCluster();
+    } else {
+      __syncthreads();
+    }
+    // If the last warp helped, racecheck would report its reads, in spite of the barrier above.
+    if (WarpIndex() < kConsumerWarps) {
+      ReduceSplits<Shape>(layout, work, poisoned);
+    }
+    if (layout.splits.value > 1) {  // The others may still be reading this block's sums.
+      ptx::ArriveInClusterRelaxed();
+      ptx::WaitForCluster();
+    }
+  }
+
+ private:
   template <class Shape>
   __device__ __forceinline__ void ReduceSplits(const Layout& layout, const BlockWork& work,
                                                bool poisoned) const {
@@ -78,7 +111,6 @@ struct Output {
     }
   }
 
- private:
   template <class Shape>
   static __device__ __forceinline__ bool IsWide(const Layout& layout) {
     return Shape::kTiles == 2 && layout.block_columns > kTileColumns;

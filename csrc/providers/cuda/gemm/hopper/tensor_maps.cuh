@@ -15,10 +15,11 @@ inline TmaTensor TmaTensorOfWeights(const Gemm& op) {
           CU_TENSOR_MAP_L2_PROMOTION_L2_128B};
 }
 
-inline TmaTensor TmaTensorOfActivations(const Gemm& op, int box_rows) {
-  return {op.a.data,
-          {op.size_k(), op.rows(), 1, 1},
-          {0, op.a.rows<char>().strides[0]},
+// A box has 128 bytes of each row, whatever the dtype.
+inline TmaTensor TmaTensorOfActivations(const Tensor& a, int box_rows) {
+  return {a.data,
+          {a.shape[-1] * SizeOf(a.dtype) / 2, a.shape.DropLast().count(), 1, 1},
+          {0, a.rows<char>().strides[0]},
           {64, box_rows, 1, 1},
           CU_TENSOR_MAP_L2_PROMOTION_L2_128B};
 }

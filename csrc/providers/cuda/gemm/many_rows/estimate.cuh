@@ -10,8 +10,18 @@
 
 namespace infiniops::cuda::gemm::many_rows {
 
+// What a format of weights changes.
+struct WeightCosts {
+  double size;        // Of a slab's weights, over that of 16-bit ones.
+  int decoding_rows;  // Decoding them takes as long as the products of that many rows.
+
+  // A warp cannot decode while it issues products, so the two overlap only in part.
+  double Rows(int tile_rows) const { return std::hypot(tile_rows, decoding_rows); }
+};
+
 struct Estimate {
   const Schedule& schedule;
+  WeightCosts weights;
   int rows;
   const Device& device;
 
@@ -40,18 +50,22 @@ struct Estimate {
 
     const int tile_rows = schedule.tile_rows;
     const double busy = static_cast<double>(clusters * kPairBlocks) / device.sm_count;
-    const double memory = JobColumns() * clusters / std::min(schedule.band_rows, clusters) *
-                          kPanelRowBytes / kMemoryBytesPerCycle;
-    const double tensor_cores = (kCyclesPerRow + kThrottledCyclesPerRow * busy) * tile_rows +
-                                (tile_rows > kMostRowsOfLongRing) * kShortRingStalls * memory;
-    const double loaded_rows = kWeightsSlowdown * (kTileColumns >> schedule.shares_weights) +
-                               (tile_rows >> schedule.shares_activations());
+    const double memory = weights.size * JobColumns() * clusters /
+                          std::min(schedule.band_rows, clusters) * kSlabRowBytes /
+                          kMemoryBytesPerCycle;
+    const double tensor_cores =
+        (kCyclesPerRow + kThrottledCyclesPerRow * busy) * weights.Rows(tile_rows) +
+        (tile_rows > kMostRowsOfLongRing) * kShortRingStalls * memory;
+    const double loaded_rows =
+        kWeightsSlowdown * weights.size * (kTileColumns >> schedule.shares_weights) +
+        (tile_rows >> schedule.shares_activations());
     const double missing_rows = JobRows() - static_cast<double>(rows) / schedule.job_rows;
-    const double l2 =
-        std::max(kPanelRowBytes * loaded_rows * busy / kL2BytesPerCycle, kLeastLoadCycles) +
-        kCyclesPerMissingRow * missing_rows;
+    const double l2 = std::max(kSlabRowBytes * loaded_rows * busy / kL2BytesPerCycle,
+                               kLeastLoadCycles / schedule.slabs) +
+                      kCyclesPerMissingRow * missing_rows;
     // A soft maximum, since limits that are close hold each other up.
-    return std::sqrt(std::hypot(tensor_cores * tensor_cores, l2 * l2, memory * memory));
+    return schedule.slabs *
+           std::sqrt(std::hypot(tensor_cores * tensor_cores, l2 * l2, memory * memory));
   }
 
   double SharedJobs() const {
@@ -70,7 +84,7 @@ struct Estimate {
   // L2 can keep it, each job reads its part from memory again. Most of that is hidden.
   double Rereads() const {
     constexpr double kBytesPerCycle = 28000;
-    const double row_bytes = static_cast<double>(schedule.panels) * kPanelRowBytes;
+    const double row_bytes = static_cast<double>(schedule.panels) * schedule.slabs * kSlabRowBytes;
     const double jobs =
         static_cast<double>(schedule.FirstPanelOf(schedule.sharers)) / schedule.panels;
     const double height = std::min<double>(schedule.band_rows, jobs);
@@ -78,8 +92,8 @@ struct Estimate {
       const bool is_kept = rows_of_job * different * row_bytes <= device.l2_bytes / 3;
       return is_kept ? 0 : rows_of_job * (jobs - different);
     };
-    return (reread(JobColumns(), jobs / height) + reread(JobRows(), height)) * row_bytes /
-           kBytesPerCycle;
+    return (reread(weights.size * JobColumns(), jobs / height) + reread(JobRows(), height)) *
+           row_bytes / kBytesPerCycle;
   }
 };
 

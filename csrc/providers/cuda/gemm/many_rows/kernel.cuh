@@ -8,9 +8,11 @@
 // The operands are swapped, so a tile's rows are wgmma's columns. Those come in steps of 16, so 400
 // rows cost as 416, where tiles of 128 rows would make them 512.
 //
-// The main loop knows neither the format of the `Weights` nor what the `Output` does with the sums.
+// The kernel knows neither the format of the `Weights` nor what the `Output` does with the sums.
+// dense_weights.cuh explains the members of a `Weights`.
 #pragma once
 
+#include "providers/cuda/gemm/many_rows/main_loop.cuh"
 #include "providers/cuda/gemm/many_rows/partial_sums.cuh"
 #include "providers/cuda/gemm/many_rows/staged_output.cuh"
 #include "providers/cuda/ptx/cluster.cuh"
@@ -20,10 +22,8 @@
 namespace infiniops::cuda::gemm::many_rows {
 
 // The parameters of ManyRowsKernel.
-template <class WeightsType, class Output>
+template <class Weights, class Output>
 struct ManyRowsParams {
-  using Weights = WeightsType;
-
   Weights weights;
   CUtensorMap activations;  // Its box is a tile's rows, or half of them if two blocks share them.
   Schedule schedule;
@@ -38,7 +38,7 @@ struct ManyRowsParams {
 // constant, and the whole warp runs the loop, which keeps it in uniform registers.
 template <bool kSharesWeights, class Params>
 __device__ __forceinline__ void Produce(const Params& params, int layer) {
-  using Weights = typename Params::Weights;
+  const auto& weights = params.weights;
   const Schedule& schedule = params.schedule;
   // Of the operand that they share, each block loads one half for both.
   constexpr uint16_t kBothBlocks = 0b11;
@@ -48,27 +48,34 @@ __device__ __forceinline__ void Produce(const Params& params, int layer) {
   const auto again = ptx::CachePolicy::Of(/*is_read_once=*/false);
 
   const auto load_weights = [&](const Stage& stage, const Segment& segment, int panel) {
-    const auto target = [&](int half) { return stage.Address() + half * Weights::kHalfBytes; };
-    const auto corner = [&](int half) {
-      return Weights::Corner(segment.first_column + half * schedule.second_half, panel, layer);
+    const auto load_half = [&](int half) {
+      weights.ForEachBox(
+          segment.first_column + half * schedule.second_half, panel, layer,
+          [&](const CUtensorMap& map, int4 corner, int offset) {
+            const uint32_t target = stage.Address() + half * weights.half_bytes + offset;
+            if constexpr (kSharesWeights) {
+              ptx::TmaMulticast(target, map, corner, stage.Full(), once, kBothBlocks);
+            } else {
+              ptx::TmaLoad(target, map, corner, stage.Full(), once);
+            }
+          });
     };
-    const CUtensorMap& map = params.weights.map;
-    stage.Full().ArriveExpecting(params.layout.stage_bytes);
-    if constexpr (kSharesWeights) {
-      ptx::TmaMulticast(target(own_half), map, corner(own_half), stage.Full(), once, kBothBlocks);
-    } else {
-      ptx::TmaLoad(target(0), map, corner(0), stage.Full(), once);
-      ptx::TmaLoad(target(1), map, corner(1), stage.Full(), once);
-    }
+    stage.Full().ArriveExpecting(params.layout.loaded_bytes);
+    load_half(kSharesWeights ? own_half : 0);
+    if constexpr (!kSharesWeights) load_half(1);
   };
   const auto load_activations = [&](const Stage& stage, const Segment& segment, int panel) {
     const int row = kSharesWeights ? 0 : own_half * (schedule.tile_rows >> 1);
-    const uint32_t target = stage.Address() + 2 * Weights::kHalfBytes + row * kPanelRowBytes;
-    const int4 corner = make_int4(panel * kPanelK, segment.first_row + row, 0, 0);
-    if constexpr (kSharesWeights) {
-      ptx::TmaLoad(target, params.activations, corner, stage.Full());
-    } else {
-      ptx::TmaMulticast(target, params.activations, corner, stage.Full(), again, kBothBlocks);
+    uint32_t target = stage.Address() + 2 * weights.half_bytes + row * kSlabRowBytes;
+    int4 corner = make_int4(panel * weights.slabs * kSlabK, segment.first_row + row, 0, 0);
+#pragma unroll 1
+    for (int slab = 0; slab < weights.slabs; ++slab) {
+      if constexpr (kSharesWeights) {
+        ptx::TmaLoad(target, params.activations, corner, stage.Full());
+      } else {
+        ptx::TmaMulticast(target, params.activations, corner, stage.Full(), again, kBothBlocks);
+      }
+      target += schedule.tile_rows * kSlabRowBytes, corner.x += kSlabK;
     }
   };
 
@@ -101,59 +108,33 @@ __device__ __forceinline__ void Produce(const Params& params, int layer) {
   }
 }
 
-// The main loop. A stage is free once the consumers of both blocks are done with it.
-template <class Weights, int kRows>
-__device__ __forceinline__ void Accumulate(Sums& sums, Stage& stage, int panels) {
-  const int lane = threadIdx.x % kWarpSize, half = WarpIndex() / 4;
-  const auto ring = ptx::WgmmaOperand::At(SharedLayout::Address(0), 0);
-  // A panel's products overlap the next one's, unless the ring is too short to spare its stage.
-  constexpr bool kOverlaps = kRows <= kMostRowsOfLongRing;
-  const auto release = [&](ptx::Barrier empty) {
-    if (lane < kPairBlocks) empty.ArriveInBlock(lane);
-  };
-  ptx::Barrier last_empty = {};
-  ptx::FenceOperand(sums);
-  int panel = 0;
-#pragma unroll 1
-  do {
-    const auto operands = ring.Skip(stage.index * stage.layout.stage_bytes);
-    stage.Full().Wait(stage.phase);
-    Weights::template Multiply<kRows>(sums, operands.Skip(half * Weights::kHalfBytes),
-                                      operands.Skip(2 * Weights::kHalfBytes), panel > 0);
-    ptx::WgmmaCommit();
-    ptx::WgmmaWait<kOverlaps>();
-    if (kOverlaps && panel > 0) release(last_empty);
-    last_empty = stage.Empty();
-    if (!kOverlaps) release(last_empty);
-    stage.Advance();
-  } while (++panel < panels);
-  ptx::WgmmaWait<0>();
-  ptx::FenceOperand(sums);
-  if (kOverlaps) release(last_empty);
+// The next lower height that the weights have a loop for, if it has the same capacity. Else 0.
+template <class Weights>
+constexpr int LowerOfSameCapacity(int rows) {
+  const int lower = LowerTileRows<Weights>(rows);
+  return Weights::CapacityOf(lower) == Weights::CapacityOf(rows) ? lower : 0;
 }
 
-template <class Weights, int kRows = kMaxTileRows>
-__device__ __forceinline__ void AccumulateRows(const Schedule& schedule, Sums& sums, Stage& stage,
-                                               int panels) {
-  if constexpr (kRows > kMinTileRows) {
-    if (schedule.tile_rows < kRows) {
-      return AccumulateRows<Weights, kRows - kGroupRows>(schedule, sums, stage, panels);
-    }
+template <int kRows, class Weights, int kEights>
+__device__ __forceinline__ void AccumulateRows(const Weights& weights, const Work& work,
+                                               Sums<kEights>& sums, Stage& stage) {
+  if constexpr (constexpr int kLower = LowerOfSameCapacity<Weights>(kRows); kLower > 0) {
+    if (work.schedule.tile_rows < kRows) return AccumulateRows<kLower>(weights, work, sums, stage);
   }
-  Accumulate<Weights, kRows>(sums, stage, panels);
+  weights.template Accumulate<kRows>(work, sums, stage);
 }
 
-template <class Params>
+// For tiles of `kRows`, and the lower ones of the same capacity.
+template <int kRows, class Params>
 __device__ __forceinline__ void Consume(const Params& params, int layer) {
   const Staging staging{params.schedule, params.layout};
   Stage stage{params.layout};
-  Sums sums = {};
+  Sums<decltype(params.weights)::CapacityOf(kRows) / 8> sums = {};
   ptx::WaitForPreviousKernel();
   Segments segments(params.schedule);
   for (int phase = 0; !segments.empty(); ++phase) {
     const Segment segment = segments.Next();
-    AccumulateRows<typename Params::Weights>(params.schedule, sums, stage,
-                                             segment.end_panel - segment.first_panel);
+    AccumulateRows<kRows>(params.weights, {params.schedule, segment, layer}, sums, stage);
     params.layout.Ready().Wait(phase);
     if (segment.is_partial) {
       params.partial_sums.Write(sums);
@@ -169,13 +150,28 @@ __device__ __forceinline__ void Consume(const Params& params, int layer) {
   }
 }
 
+template <class Weights, int kRows = LowerTileRows<Weights>(kMaxTileRows + kGroupRows),
+          class Params>
+__device__ __forceinline__ void ConsumeRows(const Params& params, int layer) {
+  constexpr int kLower = [] {
+    int lowest = kRows;
+    while (LowerOfSameCapacity<Weights>(lowest)) lowest = LowerOfSameCapacity<Weights>(lowest);
+    return LowerTileRows<Weights>(lowest);
+  }();
+  if constexpr (kLower > 0) {
+    if (params.schedule.tile_rows <= kLower) return ConsumeRows<Weights, kLower>(params, layer);
+  }
+  Consume<kRows>(params, layer);
+}
+
 template <class Params>
 __device__ __forceinline__ void StoreTiles(const Params& params) {
   const Staging staging{params.schedule, params.layout};
-  const int storer = threadIdx.x - kConsumers;
   ptx::WaitForPreviousKernel();
   Segments segments(params.schedule);
   for (int phase = 0; !segments.empty(); ++phase) {
+    // Through a shuffle, so that the compiler does not hold all that follows from it in registers.
+    const int storer = (WarpIndex() - kConsumerWarps) * kWarpSize + threadIdx.x % kWarpSize;
     const Segment segment = segments.Next();
     if (!segment.is_partial) params.output.Prepare(staging, segment, storer);
     if (storer == 0) params.partial_sums.Await(segment);
@@ -195,12 +191,14 @@ template <class Params>
 __global__ void __launch_bounds__(kThreads, 1)
     ManyRowsKernel(const __grid_constant__ Params params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  constexpr int kConsumerRegisters = 208, kOtherRegisters = 88;
-  static_assert(2 * kConsumerRegisters + kOtherRegisters == 3 * 168, "a thread starts with 168");
+  using Weights = decltype(params.weights);
+  constexpr int kConsumerRegisters = Weights::kCosts.decoding_rows ? 216 : 208;
+  constexpr int kOtherRegisters = 3 * 168 - 2 * kConsumerRegisters;  // A thread starts with 168.
   const int warp = WarpIndex();
   const bool produces = warp == kConsumerWarps + kStorerWarps;
   if (produces && ptx::ElectOne()) {
-    ptx::PrefetchTensorMap(params.weights.map);
+    params.weights.ForEachBox(
+        0, 0, 0, [](const CUtensorMap& map, int4, int) { ptx::PrefetchTensorMap(map); });
     ptx::PrefetchTensorMap(params.activations);
   }
   const Stage stage{params.layout, static_cast<int>(threadIdx.x)};
@@ -222,7 +220,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   if (warp < kConsumerWarps) {
     ptx::GrowRegisters<kConsumerRegisters>();
-    Consume(params, layer);
+    ConsumeRows<Weights>(params, layer);
   } else {
     ptx::ShrinkRegisters<kOtherRegisters>();
     if (!produces) {

@@ -15,10 +15,11 @@ struct PartialSums {
   int groups;  // Of a tile.
 
   // For the consumers. Each thread's sums go to the same thread of the other block.
-  __device__ __forceinline__ void Write(const Sums& sums) const {
+  template <int kEights>
+  __device__ __forceinline__ void Write(const Sums<kEights>& sums) const {
     float4* const own = SumsOf(blockIdx.x);
 #pragma unroll
-    for (int j = 0; j < 2 * kMaxGroups; ++j) {
+    for (int j = 0; j < kEights; ++j) {
       if (j / 2 >= groups) break;
       __stcg(own + j * kConsumers, make_float4(sums[j][0], sums[j][1], sums[j][2], sums[j][3]));
     }
@@ -39,13 +40,14 @@ struct PartialSums {
   }
 
   // For the consumers. The order is fixed, so the same call gives the same bits.
-  __device__ __forceinline__ void AddTo(Sums& sums, const Segment& segment) const {
-    constexpr int kInFlight = 16;
+  template <int kEights>
+  __device__ __forceinline__ void AddTo(Sums<kEights>& sums, const Segment& segment) const {
+    constexpr int kInFlight = std::min(kEights, 16);
 #pragma unroll 1
     for (int before = 1; before <= segment.contributors; ++before) {
       const float4* const other = SumsOf(blockIdx.x - kPairBlocks * before);
 #pragma unroll
-      for (int first = 0; first < 2 * kMaxGroups; first += kInFlight) {
+      for (int first = 0; first < kEights; first += kInFlight) {
         if (first / 2 >= groups) break;
         float4 parts[kInFlight] = {};
 #pragma unroll

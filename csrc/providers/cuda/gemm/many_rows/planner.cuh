@@ -5,13 +5,14 @@
 
 namespace infiniops::cuda::gemm::many_rows {
 
+template <class Weights>
 class Planner {
  public:
   // `width` is the result's, so with a gate the weights have twice as many columns.
   Planner(int rows, int width, int size_k, bool gated, const Device& device)
       : rows_(rows),
         width_(width),
-        panels_(CeilDiv<int64_t>(size_k, kPanelK)),
+        slabs_(CeilDiv<int64_t>(size_k, Weights::kSlabValues)),
         gated_(gated),
         most_pairs_(std::clamp(device.sm_count, 2, ManyRowsWorkspace::kMaxBlocks) / 2),
         device_(device) {}
@@ -20,7 +21,7 @@ class Planner {
     Schedule best = {};
     double least = INFINITY;
     ForEachCandidate([&](const Schedule& schedule) {
-      const double time = Estimate{schedule, rows_, device_}.Cycles();
+      const double time = Estimate{schedule, Weights::kCosts, rows_, device_}.Cycles();
       if (time < least) best = schedule, least = time;
     });
     return best;
@@ -28,9 +29,11 @@ class Planner {
 
   template <class Visit>
   void ForEachCandidate(Visit visit) const {
-    for (int tile_rows = kMaxTileRows; tile_rows >= kMinTileRows; tile_rows -= kGroupRows) {
+    constexpr auto lower = LowerTileRows<Weights>;
+    for (int tile_rows = lower(kMaxTileRows + kGroupRows); tile_rows;
+         tile_rows = lower(tile_rows)) {
       const int64_t row_tiles = CeilDiv<int64_t>(rows_, tile_rows);
-      if (tile_rows > kMinTileRows && row_tiles * (tile_rows - kGroupRows) >= rows_) continue;
+      if (row_tiles * lower(tile_rows) >= rows_) continue;
       ForEachSharing(Unshared(tile_rows, row_tiles, /*shares_weights=*/false), visit);
       if (row_tiles % kPairBlocks) continue;
       ForEachSharing(Unshared(tile_rows, row_tiles, /*shares_weights=*/true), visit);
@@ -38,23 +41,24 @@ class Planner {
   }
 
  private:
-  static constexpr int kMinSharePanels = 4;
+  static constexpr int kMinShareSlabs = 4;
   // Of a job, so that an int can number the panels of all shared jobs.
   static constexpr int kMaxSharedPanels = 1 << 22;
   static constexpr int kBandRows = 2048;
-  static constexpr int kLeadRows = 768;  // Panels times rows that take as long as a handover.
+  static constexpr int kLeadRows = 768;  // Slabs times rows that take as long as a handover.
 
   template <class Visit>
   void ForEachSharing(const Schedule& whole, Visit& visit) const {
     visit(whole);
     const int left = whole.whole_jobs % most_pairs_;
-    if (left == 0 || panels_ > kMaxSharedPanels) return;
+    if (left == 0 || whole.panels > kMaxSharedPanels) return;
     for (const int ways : {2, 3, 4, 8}) {
-      if (panels_ < ways * kMinSharePanels) break;
+      if (whole.panels < ways * CeilDiv(kMinShareSlabs, whole.slabs)) break;
       Schedule shared = Sharing(whole, left, std::min(left * ways, most_pairs_));
-      if (left * ways <= most_pairs_ && panels_ % ways == 0) {
+      if (left * ways <= most_pairs_ && whole.panels % ways == 0) {
         shared.ways = Divisor::Of(ways);
-        shared.lead = std::min(kLeadRows / whole.tile_rows / ways, shared.share / 2);
+        const int rows = Weights::kCosts.Rows(whole.tile_rows) * whole.slabs;
+        shared.lead = std::min(kLeadRows / rows / ways, shared.share / 2);
       }
       visit(shared);
       if (left * ways >= most_pairs_) break;
@@ -69,7 +73,8 @@ class Planner {
     schedule.result_columns = gated_ ? kHalfColumns : kTileColumns;
     schedule.second_half = gated_ ? width_ : kHalfColumns;
     schedule.shares_weights = shares_weights;
-    schedule.panels = panels_;
+    schedule.slabs = Weights::SlabsOf(tile_rows);
+    schedule.panels = CeilDiv(slabs_, schedule.slabs);
     const int job_columns =
         CeilDiv<int64_t>(width_, schedule.result_columns << schedule.shares_activations());
     schedule.job_rows = row_tiles >> shares_weights;
@@ -85,12 +90,12 @@ class Planner {
     schedule.whole_jobs -= jobs;
     schedule.clusters = schedule.whole_jobs > 0 ? most_pairs_ : sharers;
     schedule.sharers = sharers;
-    schedule.share = jobs * panels_ / sharers;
-    schedule.longer_sharers = jobs * panels_ % sharers;
+    schedule.share = jobs * schedule.panels / sharers;
+    schedule.longer_sharers = jobs * schedule.panels % sharers;
     return schedule;
   }
 
-  int rows_, width_, panels_;
+  int rows_, width_, slabs_;
   bool gated_;
   int most_pairs_;
   const Device& device_;

@@ -4,7 +4,8 @@
 //   cluster   a pair of blocks whose tiles have the same columns or the same rows. One load (TMA
 //             multicast) brings both the operand that they share. Four blocks measured no faster.
 //   job       the tiles of a cluster.
-//   panel     64 values along K.
+//   slab      128 bytes of each row of activations: 64 values along K, or 128 in fp8.
+//   panel     the slabs that are loaded together, with their weights.
 //   segment   the panels of one job that one cluster computes.
 //
 // The clusters first take whole jobs in turn. The last jobs, which would leave SMs idle, are then
@@ -19,13 +20,21 @@
 
 namespace infiniops::cuda::gemm::many_rows {
 
-constexpr int kPanelK = 64, kPanelRowBytes = 128;
-constexpr int kMinTileRows = 32, kMaxTileRows = ManyRowsWorkspace::kMaxTileRows;
+constexpr int kSlabK = 64, kSlabRowBytes = 128;
+constexpr int kMaxTileRows = ManyRowsWorkspace::kMaxTileRows;
 constexpr int kGroupRows = ManyRowsWorkspace::kTileRowsStep;  // A tile has whole groups of rows.
 constexpr int kTileColumns = ManyRowsWorkspace::kTileColumns;
 constexpr int kHalfColumns = kTileColumns / 2;  // One warpgroup's.
 constexpr int kMostRowsOfLongRing = 208;        // Taller tiles leave room for only three stages.
 constexpr int kPairBlocks = 2;
+
+// The next lower height of tile that a format of weights has a loop for, or 0.
+template <class Weights>
+constexpr int LowerTileRows(int rows) {
+  do rows -= kGroupRows;
+  while (rows > 0 && !Weights::HasTileRows(rows));
+  return rows;
+}
 
 struct Schedule {
   int tile_rows;
@@ -33,6 +42,7 @@ struct Schedule {
   int second_half;     // How many of the weights' columns it lies after the first.
   bool shares_weights;  // Whether a job is two tiles high. Otherwise it is two wide.
   int panels;           // Of a job.
+  int slabs;            // Of a panel.
 
   // Jobs are numbered band by band, and down each column of a band. So the jobs that run together
   // read few different rows and columns, and the L2 holds them.

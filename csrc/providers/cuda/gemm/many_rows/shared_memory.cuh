@@ -15,8 +15,9 @@ constexpr int kMaxStages = 10;
 
 // A consumer thread's part of a tile. The weights are wgmma's first operand, so `sums[j]` has
 // rows 8j + 2 (lane % 4) and the next, first for column lane / 4 of its warp's 16, then 8 further.
-using Sums = float[kMaxTileRows / 8][4];
-constexpr int kMaxGroups = kMaxTileRows / kGroupRows;
+// It has room for `8 * kEights` rows, and a tile may have fewer.
+template <int kEights>
+using Sums = float[kEights][4];
 
 struct Barriers {
   uint64_t full[kMaxStages], empty[kMaxStages];
@@ -27,14 +28,18 @@ struct Barriers {
 // The offsets within shared memory. A stage has two halves of weights, then the activations.
 struct SharedLayout {
   int stages, stage_bytes;
+  int loaded_bytes;  // Of a stage, which may have gaps.
   int staging_at, barriers_at;
 
-  static SharedLayout Of(int tile_rows, int half_weight_bytes, const Device& device) {
-    const int stage_bytes = 2 * half_weight_bytes + tile_rows * kPanelRowBytes;
+  template <class Weights>
+  static SharedLayout Of(int tile_rows, const Weights& weights, const Device& device) {
+    const int activation_bytes = weights.slabs * tile_rows * kSlabRowBytes;
+    const int stage_bytes = 2 * weights.half_bytes + activation_bytes;
     const int staging_bytes = tile_rows * kTileColumns * 2;
     const int room = device.shared_bytes_per_sm - kReservedSharedBytes - sizeof(Barriers);
     const int stages = std::min((room - staging_bytes) / stage_bytes, kMaxStages);
-    return {stages, stage_bytes, stages * stage_bytes, stages * stage_bytes + staging_bytes};
+    return {stages, stage_bytes, 2 * weights.loaded_half_bytes + activation_bytes,
+            stages * stage_bytes, stages * stage_bytes + staging_bytes};
   }
 
   int bytes() const { return barriers_at + sizeof(Barriers); }
@@ -60,7 +65,8 @@ struct Stage {
   // Or the compiler would read the block's rank again for each address.
   uint32_t base = Uniform(SharedLayout::Address(0));
 
-  __device__ __forceinline__ uint32_t Address() const { return base + index * layout.stage_bytes; }
+  __device__ __forceinline__ int Offset() const { return index * layout.stage_bytes; }
+  __device__ __forceinline__ uint32_t Address() const { return base + Offset(); }
   __device__ __forceinline__ ptx::Barrier Full() const { return Own(offsetof(Barriers, full)); }
   __device__ __forceinline__ ptx::Barrier Empty() const { return Own(offsetof(Barriers, empty)); }
 

@@ -14,7 +14,7 @@ namespace infiniops::cuda::gemm::many_rows {
 
 // Where a tile is staged. Each half has rows of eight packets, swizzled against bank conflicts.
 struct Staging {
-  static constexpr int kHalfPackets = kHalfColumns / kPacketK, kRowBytes = kPanelRowBytes;
+  static constexpr int kHalfPackets = kHalfColumns / kPacketK, kRowBytes = kSlabRowBytes;
 
   const Schedule& schedule;
   const SharedLayout& layout;
@@ -43,8 +43,9 @@ struct StagedOutput {
   bool c_is_aligned;
   float alpha, beta;
 
-  static StagedOutput Of(const GemmFold& fold) {
-    const Gemm& op = fold.gemm;
+  template <class Op>
+  static StagedOutput Of(const ProductFold<Op>& fold) {
+    const Product& op = fold.gemm;
     const Tensor &out = fold.gate ? fold.gate->out : op.out,
                  c = op.beta == 0 ? Tensor{} : op.bias();
     const int64_t width = out.shape[-1], c_step = c.present ? c.stride(-1) : 0;
@@ -90,15 +91,17 @@ struct StagedOutput {
   }
 
   // For the consumers. A float32 result is too large to stage, so they store it themselves.
-  __device__ __forceinline__ void Finish(const Staging& staging, const Segment& segment, Sums& sums,
-                                         bool poisoned) const {
-    const int lane = threadIdx.x % kWarpSize, warp = threadIdx.x / kWarpSize;
+  template <int kEights>
+  __device__ __forceinline__ void Finish(const Staging& staging, const Segment& segment,
+                                         Sums<kEights>& sums, bool poisoned) const {
+    // The shuffle keeps the compiler from holding these addresses throughout the main loop.
+    const int lane = threadIdx.x % kWarpSize, warp = WarpIndex();
     const uint32_t first_address = SharedLayout::Address(
         staging.Offset(warp / 4, lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2));
     const int groups = CeilDiv(RowsOf(staging, segment), kGroupRows);
     const auto for_groups = [&](auto visit) {
 #pragma unroll
-      for (int group = 0; group < kMaxGroups; ++group) {
+      for (int group = 0; group < kEights / 2; ++group) {
         if (group >= groups) break;
         visit(first_address + group * kGroupRows * Staging::kRowBytes, group,
               [&](int i) -> float& { return sums[2 * group + i / 4][i % 4]; });
@@ -107,7 +110,7 @@ struct StagedOutput {
 
     if (const float factor = poisoned ? NAN : alpha; factor != 1) {
 #pragma unroll
-      for (int i = 0; i < 8 * kMaxGroups; ++i) sums[i / 4][i % 4] *= factor;
+      for (int i = 0; i < 4 * kEights; ++i) sums[i / 4][i % 4] *= factor;
     }
     if (c.data) {
       for_groups([&](uint32_t address, int, auto sum) {
