@@ -74,3 +74,25 @@ def test_what_is_not_finite_stays_in_its_row_and_column(run, rng, normal, rows):
     with np.errstate(invalid="ignore"):
         exact, _ = product(a, dequantize(*parts))
     np.testing.assert_array_equal(*(np.where(np.isfinite(x), 0, x) for x in (out, exact)))
+
+
+@smoke
+@pytest.mark.parametrize("weights", ["int4", "zeros"])
+def test_one_row_is_exact_whether_or_not_its_groups_fit_fixed_point(
+    run, implementation, rng, normal, weights
+):
+    """Each 128 values are another case. A huge one meets only zero weights, so that the rest must count."""
+    a, parts = normal("bfloat16", 7, 128), random_parts(rng, shape=(24, 896), **WEIGHTS[weights])
+    a[1], a[2], a[3, 5] = 0, -255, 2.0**30
+    a[4], a[5] = a[4] * 2.0**-90, a[5] * 2.0**80
+    parts.values[:, 256:384] = 15 * (np.arange(24)[:, None] % 2)  # The largest sums.
+    parts.values[:, 389] = 8 if parts.zeros is None else parts.zeros[:, 389 // 32]
+    a[6, 0] = np.inf
+    weight = QuantizedWeight.from_parts(*parts)
+    for case in range(7):
+        row = np.where(np.arange(7)[:, None] == case, a, 0).astype(a.dtype).reshape(1, -1)
+        out = run(linear, row, weight)
+        if case == 6:
+            assert not np.isfinite(out).any()
+        else:
+            assert_product(out, row, dequantize(*parts), implementation=implementation, dtype="float32")

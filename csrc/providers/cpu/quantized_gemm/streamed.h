@@ -2,7 +2,7 @@
 // a group's scale is applied to its sums.
 #pragma once
 
-#include "providers/cpu/quantized_gemm/strip.h"
+#include "providers/cpu/quantized_gemm/fixed_point.h"
 
 namespace infiniops::cpu {
 
@@ -12,7 +12,8 @@ class StreamedQuantizedGemm {
  public:
   static constexpr int kMaxRows = std::min(4, TiledActivations::kMaxTileRows);
 
-  explicit StreamedQuantizedGemm(const QuantizedProblem& problem) : p_(problem) {}
+  explicit StreamedQuantizedGemm(const QuantizedProblem& problem)
+      : p_(problem), fixed_point_(problem) {}
 
   Status Run(const Context& context) const {
     const auto multiply = [&](int64_t, int64_t first_column, int columns) {
@@ -46,6 +47,9 @@ class StreamedQuantizedGemm {
   template <int kRows>
   INFINIOPS_INLINE void AddGroup(const StripReader<Format>& strip, int64_t group,
                                  Floats (&totals)[kRows][kStripVectors]) const {
+    if constexpr (kRows == 1 && FixedPointRow<Format>::kExists) {
+      if (fixed_point_.Has(group)) return fixed_point_.AddGroup(strip, group, totals[0]);
+    }
     Floats sums[kRows][kStripVectors] = {}, zeros[kStripVectors];
     INFINIOPS_UNROLL
     for (int v = 0; v < kStripVectors; ++v) zeros[v] = strip.Zeros(group, v);
@@ -68,6 +72,7 @@ class StreamedQuantizedGemm {
   }
 
   const QuantizedProblem& p_;
+  const FixedPointRow<Format> fixed_point_;
 };
 
 }  // namespace infiniops::cpu

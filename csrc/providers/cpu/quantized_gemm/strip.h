@@ -39,9 +39,12 @@ class StripReader {
   }
 
   // In these, `chunk` and `group` count from the start, and `v` is one of the strip's vectors.
+  INFINIOPS_INLINE const uint32_t* Values(int64_t chunk, int v) const {
+    return values_[v / kOctetVectors] + chunk * Format::kChunkWords + RowOf(v) * kQuadLanes;
+  }
+
   INFINIOPS_INLINE Floats Decode(int64_t chunk, int step, int v, Floats zeros) const {
-    const uint32_t* const words = values_[v / kOctetVectors] + chunk * Format::kChunkWords;
-    return Format::Decode(words + RowOf(v) * kQuadLanes, step, zeros);
+    return Format::Decode(Values(chunk, v), step, zeros);
   }
 
   INFINIOPS_INLINE Floats Scales(int64_t group, int v) const {
