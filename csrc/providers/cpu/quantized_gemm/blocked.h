@@ -74,7 +74,7 @@ class BlockedQuantizedGemm {
   void DecodePanel(const StripReader<Format>& strip, int chunks, PanelChunk* panel) const {
     for (int chunk = 0; chunk < chunks; ++chunk) {
       const int group = chunk >> p_.group_shift;
-      strip.Prefetch(chunk);
+      strip.template Prefetch</*kSparesL1=*/true>(chunk);
       INFINIOPS_UNROLL
       for (int v = 0; v < kStripVectors; ++v) {
         const Floats scales = strip.Scales(group, v), zeros = strip.Zeros(group, v);

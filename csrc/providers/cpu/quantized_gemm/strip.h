@@ -55,13 +55,17 @@ class StripReader {
     return Format::kHasZeros ? Spread(group * kGroupFloats + kOctetRows, v) : Floats{};
   }
 
+  // Into the L1 cache, unless a panel needs that.
+  template <bool kSparesL1 = false>
   INFINIOPS_INLINE void Prefetch(int64_t chunk) const {
     constexpr int kChunkBytes = Format::kChunkWords * sizeof(uint32_t);
     INFINIOPS_UNROLL
     for (int i = 0; i < kOctets; ++i) {
       INFINIOPS_UNROLL
-      for (int line = 0; line < kChunkBytes; line += kLineBytes)
-        PrefetchChunk<char>(later_[i] + chunk * kChunkBytes + line);
+      for (int line = 0; line < kChunkBytes; line += kLineBytes) {
+        const uintptr_t address = later_[i] + chunk * kChunkBytes + line;
+        __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kSparesL1 ? 2 : 3);
+      }
     }
   }
 
