@@ -181,12 +181,23 @@ __global__ void __maxnreg__(kStreamingRegisters)
   StoreTiles(params, layer == LayerIndex::kBad ? NAN : Decoder<T, kFp8>::kUnscaledFactor);
 }
 
+template <auto kKernel, class T>
+Status LaunchStreaming(const StreamingParams<T>& params, Extent values, const Context& context) {
+  int warps = kRingWarps;
+  if (params.plan.is_partner && !context.dry_run) {
+    cudaFuncAttributes kernel;
+    INFINIOPS_TRY(Check(cudaFuncGetAttributes(&kernel, kKernel), "reading a kernel's registers"));
+    warps = PartnerWarps(kernel.numRegs);
+  }
+  LaunchShape shape{params.plan.blocks, dim3(warps * kWarpSize), params.plan.bytes};
+  shape.carveout = kLargestCarveout;  // Or there would be room for no other block.
+  shape.read_once = values;
+  return Launch<kKernel>(context, shape, params);
+}
+
 inline Status RunStreaming(const QuantizedGemmFold& fold, const StreamingPlan& plan,
                            const Context& context) {
   const QuantizedGemm& op = fold.gemm;
-  LaunchShape shape{plan.blocks, dim3(plan.threads), plan.bytes};
-  shape.carveout = kLargestCarveout;  // Or there would be room for no other block.
-  shape.read_once = op.values.extent();
   ++context.streaming_launches;
   return DispatchFormats(op, [&](auto type, auto is_fp8) {
     using T = typename decltype(type)::type;
@@ -201,9 +212,10 @@ inline Status RunStreaming(const QuantizedGemmFold& fold, const StreamingPlan& p
                                     EarlyReadsOf(fold, context)};
     const auto launch = [&](auto is_fine) {
       constexpr bool kFine = decltype(is_fine)::value;
+      const Extent values = op.values.extent();
       return op.has_zeros()
-                 ? Launch<StreamingKernel<T, kFp8, kFine, !kFp8>>(context, shape, params)
-                 : Launch<StreamingKernel<T, kFp8, kFine, false>>(context, shape, params);
+                 ? LaunchStreaming<StreamingKernel<T, kFp8, kFine, !kFp8>>(params, values, context)
+                 : LaunchStreaming<StreamingKernel<T, kFp8, kFine, false>>(params, values, context);
     };
     return params.weights.format.is_fine() ? launch(std::true_type{}) : launch(std::false_type{});
   });

@@ -11,14 +11,13 @@
 namespace infiniops::cuda::gemm::quantized {
 
 constexpr int kStreamingMaxRows = 4;
-// A partner's further warps have no ring, so both roles add in the same order. The roles need a
-// kernel that uses more than 64 registers.
-constexpr int kRingWarps = 12, kPartnerWarps = 16, kStreamingRegisters = 72;
+constexpr int kRingWarps = 12, kStreamingRegisters = 72;
 constexpr int kSharedStepBytes = 128;  // Shared memory is allotted in such steps.
 
 // The division of the work, and the offsets within shared memory, where the rings come first.
 struct StreamingPlan {
-  int blocks, threads;
+  int blocks;
+  bool is_partner;
   int block_tiles, larger_blocks;  // The first blocks have one tile more.
   Divisor warp_units;
   RingShape ring;
@@ -31,6 +30,9 @@ struct StreamingPlan {
     return block_tiles + (blockIdx.x < larger_blocks);
   }
 };
+
+// A partner's further warps only hold registers, so both roles add in the same order.
+inline int PartnerWarps(int thread_registers) { return thread_registers > 64 ? 16 : 20; }
 
 inline int UnitK(const QuantizedGemm& op) {
   return kUnitOctetBytes / kCellBytes * kChunkK >> op.is_fp8();
@@ -48,7 +50,7 @@ inline std::optional<StreamingPlan> PlanStreaming(const QuantizedGemm& op, const
   const int bytes = overlaps ? under_half : kPortableSharedBytes;
 
   StreamingPlan plan;
-  plan.threads = (overlaps && !leads ? kPartnerWarps : kRingWarps) * kWarpSize;
+  plan.is_partner = overlaps && !leads;
   plan.bytes = overlaps && leads ? bytes + 2 * kSharedStepBytes : bytes;
   plan.blocks = std::min(tiles, CeilDiv(tiles, kMaxBlockTiles * device.sm_count) * device.sm_count);
   plan.block_tiles = tiles / plan.blocks, plan.larger_blocks = tiles % plan.blocks;
