@@ -79,9 +79,11 @@ def test_every_family(tmp_path, normal, model_type, rows, platform):
 )
 def test_a_quantised_model_with_a_scaled_fp8_cache(tmp_path, monkeypatch, normal, form, rows, platform):
     edit_config(tmp_path, **CONFIG | {"head_dim": 64, "intermediate_size": 160}, quantization_config=form[0])
-    monkeypatch.setattr(
-        QuantizedParameter, "build", lambda self, *_: [jax.tree.map(jnp.zeros_like, self.shard)]
-    )
+
+    def zeros(parameter, devices, _):
+        return [jax.device_put(jax.tree.map(jnp.zeros_like, parameter.shard), devices[0])]
+
+    monkeypatch.setattr(QuantizedParameter, "build", zeros)
     model = replace(read_model(ModelFiles(tmp_path)), cache_scales=(((0.5,), (2.0,)),) * 2)
     batch, caches = step_inputs(model, rows, normal)
     caches = jax.tree.map(lambda cache: cache.astype(jnp.float8_e4m3fn), caches)

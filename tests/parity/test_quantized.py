@@ -153,15 +153,16 @@ def test_fp8_activations_cost_no_more_than_rounding_them_in_torch(
     implementation, tmp_path, rng, name, family, dtype
 ):
     twins = make_twins(name, family, tmp_path)
-    llm = LLM(twins.quantized, dtype=dtype, implementation=implementation, prefix_caching=False)
     exact, theirs = (load(twins.dequantized, each, device_of(implementation)) for each in ("float32", dtype))
 
-    def assert_bound(*lengths):
+    def assert_bound(*lengths, **limits):
+        llm = LLM(twins.quantized, dtype=dtype, implementation=implementation, prefix_caching=False, **limits)
         prompts = random_prompts(rng, *lengths)
         results = llm.generate(prompts, max_new_tokens=NEW_TOKENS, ignore_eos=True)
         assert_as_close(exact, theirs, prompts, results)
 
-    assert_bound(*[2, 3, 5, 6] * 2)  # No step has over 32 rows, so nothing may be rounded.
+    # No step has over 32 rows, even with its padding, so nothing may be rounded.
+    assert_bound(*[2, 3, 5, 40] * 2, max_num_seqs=8, max_num_batched_tokens=32)
     round_activations(theirs, twins.quantized, last_rows_left=NEW_TOKENS - 1)
     assert_bound(65, 70, 80, 97, 128, 129, 200, 300)  # The prompts may be, and the decoded tokens may not.
 

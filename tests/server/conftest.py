@@ -10,11 +10,11 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(folder):
-    """A small Llama, whose template knows no tools."""
+    """A small Llama, whose template knows no tools. It is in float32, which a GPU's kernels decline."""
     from infiniops_jax.llama import LLM
     from support.servers import SMALL, serving
 
-    with serving(LLM(folder, **SMALL)) as endpoint:
+    with serving(LLM(folder, implementation="cpu", **SMALL)) as endpoint:
         yield endpoint
 
 
