@@ -13,6 +13,10 @@ WORKLOADS = {
     "8B decode, batch 16 to 256, short context": r"8B batch \d\d+",
     "1B decode, batch 1": "1B batch 1",
     "8B prefill of 2,048 tokens": "8B one prompt",
+    "8B int4 decode, batch 1": "8B-int4 batch 1",
+    "8B fp8 decode, batch 1": "8B-fp8 batch 1",
+    "8B fp8 job of 400 requests": "8B-fp8 job",
+    "70B int4 decode, batch 1": "70B-int4 batch 1",
     "Gemma 4B decode, batch 1": "gemma-4B batch 1",
     "Causal prefill attention": "prefill .*",
     "Paged decode attention, equal lengths": r"decode \d.*",
@@ -39,7 +43,7 @@ def numbers(cell):
 def test_each_range_of_speeds_spans_its_workloads():
     measured = {
         row.get("Workload") or row["Scenario"]: row
-        for heading in ("Models", "Attention", "Against llama.cpp")
+        for heading in ("Models", "Quantised models", "Attention", "Against llama.cpp")
         for row in first_table("docs/performance.md", heading)
     }
     for claim in first_table("README.md", "Speed"):
