@@ -67,7 +67,10 @@ class Compiler(Generic[Key]):
         if key in self.ready:
             return self.ready[key]
         with self._changed:
-            if (ahead := self._begun.get(key)) and ahead.done() and ahead.exception():
+            ahead = self._begun.get(key)
+        has_failed = ahead and ahead.exception()  # It waits for the end.
+        with self._changed:
+            if has_failed:
                 del self._begun[key]  # Its cause, such as a lack of memory, may have passed.
             if key not in self._begun:
                 self._expected = deque([key, *(other for other in self._expected if other != key)])

@@ -97,6 +97,24 @@ def test_an_error_is_raised_only_for_its_own_step_and_is_not_kept():
     assert (compiler.get("a"), compiler.get("b")) == (["a"], ["b"])
 
 
+def test_a_compile_ahead_that_fails_while_its_step_waits_is_tried_again():
+    """While the pool grows, XLA's autotuner may find no memory."""
+    has_begun, may_fail = threading.Event(), threading.Event()
+
+    def lower(key):
+        if has_begun.is_set():
+            return [Program(key)]
+        has_begun.set()
+        may_fail.wait(WAIT_SECONDS)
+        raise MemoryError
+
+    compiler = Compiler(lower, uses_threads=True)
+    compiler.expect("a")
+    assert has_begun.wait(WAIT_SECONDS)
+    threading.Timer(0.1, may_fail.set).start()
+    assert compiler.get("a") == ["a"]
+
+
 def test_a_job_compiles_ahead_only_what_it_uses_and_repeats_bit_for_bit(
     compiles_ahead, checkpoint, rng, caplog, monkeypatch
 ):
