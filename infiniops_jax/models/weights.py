@@ -112,7 +112,10 @@ def _load_quantized(parameter: QuantizedParameter, devices: Devices, model_bytes
 
     # A block's temporaries take up to 16 bytes a weight, so they stay within 6% of the model.
     block_weights = min(max(model_bytes // 256, _LEAST_BLOCK_WEIGHTS), _MOST_BLOCK_WEIGHTS)
-    return jax.tree.map(join, parameter.whole, *parameter.build(devices.local, block_weights))
+    # By their leaves, since a shard of one group has the structure of a weight with no groups.
+    whole, structure = jax.tree.flatten(parameter.whole)
+    shards = map(jax.tree.leaves, parameter.build(devices.local, block_weights))
+    return structure.unflatten(map(join, whole, *shards))
 
 
 def _sharding(axis: int | None, devices: Devices) -> Sharding:

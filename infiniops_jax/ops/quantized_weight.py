@@ -38,6 +38,8 @@ class QuantizedWeight:
     activations: str | None = _static(None)
     padding: tuple[int, int] = _static((0, 0))  # The rows and columns that packing added.
     block_rows: int | None = _static(1)  # The rows that shared a scale in the parts. `None` is all.
+    # The size of a group and that of a partial last one, or 0. They show a cut that splits a group.
+    grouping: tuple[int, int] | None = _static(None)
 
     @classmethod
     def from_parts(
@@ -74,6 +76,7 @@ class QuantizedWeight:
 
     def parts(self) -> Parts:
         """`(values, scales, zeros)` as `from_parts` took them. With `activations`, it is the stored form."""
+        check_leaves(Checks("QuantizedWeight.parts"), "self", self)
         weight = self
         # A tree map can join or cut blocks, and then only a scale for each row describes the weight.
         is_known = not (is_tracing() or isinstance(self.scales, jax.core.Tracer))
@@ -84,9 +87,9 @@ class QuantizedWeight:
     def dequantize(self, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """The weight as an `[..., out, in]` array, computed in float32 and rounded to `dtype`."""
         is_float = jnp.issubdtype(dtype, jnp.floating)
-        Checks("QuantizedWeight.dequantize").require(
-            is_float, f"`dtype` must be a float dtype, got {jnp.dtype(dtype)}", TypeError
-        )
+        check = Checks("QuantizedWeight.dequantize")
+        check.require(is_float, f"`dtype` must be a float dtype, got {jnp.dtype(dtype)}", TypeError)
+        check_leaves(check, "self", self)
         return _dequantize(self, dtype=jnp.dtype(dtype))
 
     @property
@@ -141,13 +144,20 @@ def _fault(weight: QuantizedWeight) -> str | None:
         and (is_int4 or _packing.is_fp8(words))
         and table.shape[:-2] == words.shape[:-2]
         and (table.shape[-1] == OCTET_ROWS or (is_int4 and _packing.has_zeros(table)))
-        and _packing.group_size_of(words.shape[-2] * CHUNK_COLUMNS, table.shape[-2]) is not None
+        and _has_its_groups(weight.grouping, words.shape[-2] * CHUNK_COLUMNS, table.shape[-2])
     ):
         return None
     return (
         "its packed values and scales must cover the same rows and whole groups, "
         f"got {list(words.shape)} and {list(table.shape)}"
     )
+
+
+def _has_its_groups(grouping: tuple[int, int] | None, columns: int, groups: int) -> bool:
+    if grouping is None:
+        return _packing.group_size_of(columns, groups) is not None
+    size, partial = grouping
+    return ceil_div(columns, size) == groups and columns % size == partial
 
 
 def _check_blocks(check: Checks, scales: jax.Array, shape: tuple[int, ...]) -> int | None:
@@ -184,7 +194,9 @@ def packed(
     rows, columns = values.shape[-2:]
     scales, zeros = jax.tree.map(lambda x: _packing.spread(x, block_rows or rows, rows, -2), (scales, zeros))
     padding = (-rows % OCTET_ROWS, -columns % CHUNK_COLUMNS)
-    return QuantizedWeight(*_packing.pack(values, scales, zeros), activations, padding, block_rows)
+    size = _packing.group_size_of(columns, scales.shape[-1]) if scales.shape[-1] > 1 else None
+    grouping = (size, (columns + padding[1]) % size) if size else None
+    return QuantizedWeight(*_packing.pack(values, scales, zeros), activations, padding, block_rows, grouping)
 
 
 @jax.jit

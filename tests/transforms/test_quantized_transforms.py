@@ -115,6 +115,20 @@ def test_a_sharded_weight_is_made_and_differentiated_in_place(implementation, no
 
 
 @pytest.mark.providers("cpu", "xla")
+@pytest.mark.parametrize(("columns", "scales_spec"), [(960, P(None, "model")), (512, P())])
+def test_shard_map_may_not_cut_a_group(implementation, weights, normal, columns, scales_spec):
+    """Each shard alone would pass for a weight with other groups."""
+    (weight, _), a = weights("int4", 16, columns, group_size=128), normal("float32", 3, columns)
+    specs = P(None, "model"), jax.tree.structure(weight).unflatten([P(None, "model"), scales_spec])
+
+    @partial(jax.shard_map, mesh=make_mesh(AxisType.Auto), in_specs=specs, out_specs=P())
+    def row_parallel(a, weight):
+        return jax.lax.psum(linear(a, weight, implementation=implementation), "model")
+
+    with pytest.raises(ValueError, match="whole groups"):
+        jax.jit(row_parallel)(a, weight)
+
+
 def test_in_shard_map_a_weight_is_its_shard(implementation, weights, normal):
     (weight, exact), a = weights("fp8", 16, 256, group_size=128, block_rows=128), normal("float32", 3, 256)
 
