@@ -115,7 +115,7 @@ def _load_quantized(parameter: QuantizedParameter, devices: Devices, model_bytes
     # By their leaves, since a shard of one group has the structure of a weight with no groups.
     whole, structure = jax.tree.flatten(parameter.whole)
     shards = map(jax.tree.leaves, parameter.build(devices.local, block_weights))
-    return structure.unflatten(map(join, whole, *shards))
+    return jax.tree.unflatten(structure, map(join, whole, *shards))
 
 
 def _sharding(axis: int | None, devices: Devices) -> Sharding:
