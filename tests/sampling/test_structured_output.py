@@ -18,6 +18,8 @@ SCHEMA = {
     "required": ["name", "age", "pets"],
     "additionalProperties": False,
 }
+ENDLESS = {"type": "object", "properties": {"next": {"$ref": "#"}}, "required": ["next"]}
+MANY_OPTIONAL = {"type": "object", "properties": {f"p{i}": {"type": "null"} for i in range(600)}}
 REGEX = r"(é|[a-c]{2})-[0-9]+"
 
 
@@ -44,6 +46,17 @@ def test_answers_match_their_grammars_beside_a_free_one(llm_with, pool):
             "`json_schema` cannot be used: .*uniqueItems",
         ),
         ({"json_schema": {"$ref": "other.json"}}, "`json_schema` cannot be used"),
+        ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "'x-guidance' is not supported"),
+        ({"json_schema": {"items": {"enum": [10**18 + 1]}}}, "'enum' has an integer past 2"),
+        ({"json_schema": {"minimum": 2**53 + 1}}, "'minimum' has an integer past 2"),
+        ({"json_schema": {"const": "\ud800"}}, "`json_schema` cannot be used"),
+        ({"json_schema": {"$ref": "#"}}, "nothing matches it"),
+        # These two fail only after their first token.
+        ({"json_schema": ENDLESS}, "`json_schema` cannot be used: .*Too many items"),
+        ({"json_schema": MANY_OPTIONAL}, "`json_schema` cannot be used: .*max is 2000"),
+        # Larger ones of these kinds take minutes.
+        ({"json_schema": {"patternProperties": {f"^{i}x": {} for i in range(65)}}}, "the limit is 64"),
+        ({"json_schema": {"prefixItems": [{"multipleOf": 60_001}, {"multipleOf": 600.02}]}}, "'multipleOf'"),
         ({"json_schema": "{"}, "`json_schema` is not JSON"),
         ({"regex": "("}, "`regex` cannot be used: .*unclosed group"),
         ({"regex": "a", "ignore_eos": True}, "`ignore_eos` cannot go with"),
