@@ -113,16 +113,28 @@ struct SampledToken {
   float logprob;
 };
 
-// Draws from the tokens that top-k and top-p keep. Each provider has a `LogitsRow`, with:
+// For a `LogitsRow` whose logits are used as they are stored.
+struct NoAdjustments {
+  template <int kCount>
+  INFINIOPS_HOST_DEVICE void Apply(float (&)[kCount], uint32_t) const {}
+};
+
+template <class LogitsRow>
+INFINIOPS_HOST_DEVICE SortKey CutoffOfTopK(LogitsRow& row, const SampleOptions& options) {
+  const bool has_top_k = options.top_k > 0 && options.top_k < row.vocabulary;
+  return has_top_k ? row.TopKCutoff(options.top_k) : LowestCutoff();
+}
+
+// Draws from the tokens that `cutoff` and then top-p keep. Each provider has a `LogitsRow`, with:
 //   vocabulary, best               its length, and its highest sort key.
 //   RawMass()                      its mass at temperature 1.
 //   TopKCutoff(k)                  the cutoff that keeps exactly k tokens.
 //   DrawChunk(cutoff, key)         draws a chunk by the mass of its kept tokens.
 //   DrawToken(chunk, cutoff, key)  draws a kept token of that chunk, and returns its sort key.
 template <class LogitsRow>
-INFINIOPS_HOST_DEVICE SortKey DrawKept(LogitsRow& row, const SampleOptions& options) {
-  const bool has_top_k = options.top_k > 0 && options.top_k < row.vocabulary;
-  SortKey cutoff = has_top_k ? row.TopKCutoff(options.top_k) : LowestCutoff(), token = row.best;
+INFINIOPS_HOST_DEVICE SortKey DrawKept(LogitsRow& row, const SampleOptions& options,
+                                       SortKey cutoff) {
+  SortKey token = row.best;
   float limit = 0;
   // Top-p by rejection sampling. A drawn token is accepted if the mass of the tokens above it is
   // below the limit. Otherwise every token that top-p keeps is above it, so the next round draws
@@ -142,7 +154,8 @@ INFINIOPS_HOST_DEVICE SampledToken Draw(LogitsRow& row, const SampleOptions& opt
   const float largest = ValueOf(row.best);
   if (!(fabsf(largest) <= FLT_MAX) || !options.valid()) return {IndexOf(row.best), NAN};
   const float log_mass = logf(row.RawMass());
-  const SortKey token = options.greedy() ? row.best : DrawKept(row, options);
+  const SortKey token =
+      options.greedy() ? row.best : DrawKept(row, options, CutoffOfTopK(row, options));
   return {IndexOf(token), ValueOf(token) - largest - log_mass};
 }
 

@@ -62,10 +62,15 @@ class Binder {
   }
 
   // An operand that the entry changes where it lies. If the alias was dropped, it is copied first.
-  void InPlace(const char* name, Tensor& tensor) {
+  void OptionalInPlace(const char* name, Tensor& tensor) {
     Tensor before;
-    Rewritten(name, before, tensor);
+    OptionalRewritten(name, before, tensor);
     if (before.data != tensor.data && !tensor.empty()) copies_.push_back({before, tensor});
+  }
+
+  void InPlace(const char* name, Tensor& tensor) {
+    OptionalInPlace(name, tensor);
+    Require(name, tensor);
   }
 
   const std::vector<Copy>& copies() const { return copies_; }

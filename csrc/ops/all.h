@@ -15,6 +15,7 @@
 #include "ops/gelu_and_mul.h"
 #include "ops/gelu_tanh_and_mul.h"
 #include "ops/gemm.h"
+#include "ops/pick_tokens.h"
 #include "ops/quantized_gemm.h"
 #include "ops/reshape_and_cache_flash.h"
 #include "ops/rms_norm.h"
@@ -33,7 +34,7 @@ struct OperatorList {
 // Each of these has a custom call of its own.
 using PublicOperators =
     OperatorList<Argmax, Copy, Embedding, FlashAttnVarlenFunc, FlashAttnWithKvcache,
-                 FusedAddRmsNorm, GeluAndMul, GeluTanhAndMul, Gemm, QuantizedGemm,
+                 FusedAddRmsNorm, GeluAndMul, GeluTanhAndMul, Gemm, PickTokens, QuantizedGemm,
                  ReshapeAndCacheFlash, RmsNorm, RotaryEmbedding, Sample, SiluAndMul>;
 
 // What a run may hold.

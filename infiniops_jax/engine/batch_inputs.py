@@ -62,7 +62,7 @@ def lay_out(step: Step) -> BatchInputs:
             tokens += known[start:end]
         else:
             tokens.append(~before)
-    sampling = sampling_inputs(step) if step.kind.samples else None
+    sampling = _sampling_inputs(step) if step.kind.samples else None
     if not padded_tokens:
         lengths = _padded(step.starts, padded_rows, -1)
         return DecodeInputs(_padded(tokens, padded_rows), lengths, table, sampling)
@@ -108,7 +108,7 @@ def _padded(values: Sequence[int], size: int, filler: int = 0) -> np.ndarray:
     return np.frombuffer(array("i", values) + array("i", [filler]) * (size - len(values)), np.int32)
 
 
-def sampling_inputs(step: Step) -> SamplingInputs:
+def _sampling_inputs(step: Step) -> SamplingInputs:
     rows = [row.request.sampling for row in step.rows]
     seeds, temperature, top_k, top_p = zip(*rows, *[GREEDY] * (step.shape.rows - len(rows)), strict=True)
     return SamplingInputs(

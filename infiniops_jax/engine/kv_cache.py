@@ -123,9 +123,9 @@ def _array_types(layout: CacheLayout, pages: int, page_size: int, devices: Devic
     ]
 
 
-def replicated_zeros(shape: tuple[int, ...], dtype: Any, devices: Devices) -> jax.Array:
-    """Made on the devices, with no transfer."""
-    return _zeros(shape, np.dtype(dtype), devices.sharding())()
+def zeros_program(shape: tuple[int, ...], dtype: Any, devices: Devices) -> jax.stages.Compiled:
+    """It makes a copy on each device, with no transfer."""
+    return _zeros(shape, np.dtype(dtype), devices.sharding())
 
 
 @cache

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec
 from infiniops_jax.engine import kv_cache
 from infiniops_jax.engine.batch_inputs import DecodeInputs, PrefillInputs, input_types, unpack
 from infiniops_jax.engine.devices import Devices
+from infiniops_jax.engine.sampler import Sampler
 from infiniops_jax.engine.shapes import Limits, StepKind
 from infiniops_jax.engine.steps import DeviceState, StepFunctions
 from infiniops_jax.engine.weights import PlacedWeights
@@ -37,19 +38,21 @@ class StepPrograms:
     """The programs of one model's steps."""
 
     def __init__(
-        self, steps: StepFunctions, weights: PlacedWeights, devices: Devices, limits: Limits
+        self, steps: StepFunctions, weights: PlacedWeights, devices: Devices, limits: Limits, sampler: Sampler
     ) -> None:
-        self._steps, self._devices, self._page_size = steps, devices, limits.page_size
-        self._weight_specs = weights.specs
-        self._weight_types = list(map(_type_of, weights.arrays))
-        self.results_shape = limits.steps_per_report, 2, limits.max_rows
+        self._steps, self._devices, self._limits, self._sampler = steps, devices, limits, sampler
+        self._weight_specs, self._weight_types = weights.specs, weights.types
 
     def lower(self, key: StepKey) -> list[jax.stages.Lowered]:
-        """The step. A decode step is followed by the program that unpacks new inputs into its buffers."""
-        steps, devices, whole = self._steps, self._devices, PartitionSpec()
+        """The step, and then the small programs that go with it.
+
+        A decode step has one that unpacks new inputs into its buffers. If it gives logits, the next makes
+        a buffer for those. The sampler's comes last.
+        """
+        steps, devices, whole, rows = self._steps, self._devices, PartitionSpec(), key.kind.shape.rows
         int32s = partial(jax.ShapeDtypeStruct, dtype=np.int32, sharding=devices.sharding())
-        caches = kv_cache.cache_types(steps.layout, key.pool_pages, self._page_size, devices)
-        arguments = self._weight_types, DeviceState(caches, int32s(self.results_shape))
+        caches = kv_cache.cache_types(steps.layout, key.pool_pages, self._limits.page_size, devices)
+        arguments = self._weight_types, DeviceState(caches, int32s(self._limits.results_shape))
         inputs = input_types(key.kind, devices.sharding())
         packed = int32s((sum(part.size for part in jax.tree.leaves(inputs)),))
         state = DeviceState(kv_cache.partition_spec(steps.layout), whole)
@@ -60,16 +63,20 @@ class StepPrograms:
 
         if isinstance(inputs, PrefillInputs):
             if key.kind.gives_logits:
-                return [lower(partial(steps.prefill_logits, inputs), (state, whole, whole), (1,), packed)]
+                prefill = partial(steps.prefill_logits, inputs, self._limits.scored_tokens)
+                return [lower(prefill, (state, whole, whole), (1,), packed), self._sampler.lower(rows)]
             return [lower(partial(steps.prefill, inputs), state, (1,), packed)]
         step: Any = steps.decode_logits if key.kind.gives_logits else steps.decode
         step = partial(_never_inline, step) if devices.on_cpu else step
-        if key.kind.gives_logits:
-            logits = int32s((key.kind.shape.rows, steps.model.vocab_size), dtype=np.float32)
-            decode = lower(step, (state, whole, whole), (1, 2, 3), inputs, logits)
-        else:
-            decode = lower(step, (state, whole), (1, 2), inputs)
-        return [decode, _refill.lower(inputs, packed)]
+        if not key.kind.gives_logits:
+            return [lower(step, (state, whole), (1, 2), inputs), _refill.lower(inputs, packed)]
+        logits = int32s((rows, steps.model.vocab_size), dtype=np.float32)
+        return [
+            lower(step, (state, whole, whole), (1, 2, 3), inputs, logits),
+            _refill.lower(inputs, packed),
+            jax.jit(partial(jnp.zeros, logits.shape, logits.dtype), out_shardings=logits.sharding).lower(),
+            self._sampler.lower(rows),
+        ]
 
 
 def _never_inline(decode: Any, weights: Any, state: DeviceState, inputs: DecodeInputs, *rest: Any) -> Any:
@@ -79,10 +86,3 @@ def _never_inline(decode: Any, weights: Any, state: DeviceState, inputs: DecodeI
     """
     zero = jax.lax.optimization_barrier(jnp.zeros(2048, jnp.int32)).sum(dtype=jnp.int32)
     return decode(weights, state, inputs._replace(lengths=inputs.lengths + zero), *rest)
-
-
-def _type_of(array: jax.Array) -> jax.ShapeDtypeStruct:
-    place = getattr(array, "format", array.sharding)  # With its layout, which an array of keys lacks.
-    return jax.ShapeDtypeStruct(
-        array.shape, array.dtype, sharding=place, weak_type=jax.typeof(array).weak_type
-    )

@@ -7,7 +7,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-MAX_TOP_LOGPROBS = 20
+from infiniops_jax.ops.pick_tokens import MAX_TOP
+
+MAX_TOP_LOGPROBS = MAX_TOP
 TopLogprobs = dict[int, float]  # By token, best first.
 
 

@@ -19,6 +19,7 @@ from infiniops_jax.engine.scheduler import Step
 from infiniops_jax.engine.scorer import ScoredChunk, Scorer
 from infiniops_jax.engine.shapes import Limits, StepKind
 from infiniops_jax.engine.steps import DeviceState, StepFunctions
+from infiniops_jax.engine.top_logprobs import report_shape
 from infiniops_jax.engine.weights import PlacedWeights
 
 
@@ -40,15 +41,15 @@ class Runner:
         self.steps, self.weights, self._devices, self._limits = steps, weights, devices, limits
         self.pool_pages = 0
         self.state: DeviceState
-        self._programs = StepPrograms(steps, weights, devices, limits)
+        self._sampler = Sampler(
+            steps.ops, steps.model.vocab_size, limits.results_shape, devices, processed_logprobs
+        )
+        self._scorer = Scorer(steps, weights, devices, limits.scored_tokens)
+        programs = StepPrograms(steps, weights, devices, limits, self._sampler)
         # XLA's autotuner may wait for the other processes, so they compile the same steps in the same order.
-        self._compiler = Compiler(self._programs.lower, uses_threads=not devices.is_multi_process)
+        self._compiler = Compiler(programs.lower, uses_threads=not devices.is_multi_process)
         # This copy is queued behind the step. A fetch would begin only once the host saw the step end.
         self._to_host = jax.jit(jnp.copy, out_shardings=devices.sharding().with_memory_kind("pinned_host"))
-        self._sampler = Sampler(
-            steps.ops, steps.model.vocab_size, limits.max_rows, devices, processed_logprobs
-        )
-        self._scorer = Scorer(steps, weights, devices, limits)
         self._begin()
 
     @property
@@ -66,7 +67,16 @@ class Runner:
     def compile(self, kinds: Sequence[StepKind]) -> None:
         """Wait for the first of these, and go on with the others on other threads."""
         self.expect(kinds, self.pool_pages)
-        self._compiler.get(StepKey(kinds[0], self.pool_pages))
+        step, *_ = self._compiler.get(StepKey(kinds[0], self.pool_pages))
+        if kinds[0].gives_logits and kinds[0].shape.tokens:
+            self._warm_up_sampler(hidden=step.out_info[-1])
+
+    def _warm_up_sampler(self, hidden: Any) -> None:
+        self._sampler.warm_up()
+        if hidden:
+            self._scorer.program_for(hidden[0])
+        for rows in (self._limits.max_rows, self._limits.scored_tokens):
+            self._to_host(self._devices.replicate(np.zeros(report_shape(rows), np.int32)))
 
     def resize_cache(self, pages: int) -> None:
         """Allocate it, or grow it with its contents, unless it has that size."""
@@ -76,7 +86,7 @@ class Runner:
         if self.state.caches:
             kv_cache.grow(self.state.caches, self.steps.layout, pages, self._devices)
         else:
-            results = self._devices.replicate(np.zeros(self._programs.results_shape, np.int32))
+            results = self._devices.replicate(np.zeros(self._limits.results_shape, np.int32))
             caches = kv_cache.allocate(self.steps.layout, pages, self._limits.page_size, self._devices)
             self.state = DeviceState(caches, results)
             self._to_host(results)  # It compiles, which the first step need not wait for.
@@ -98,21 +108,21 @@ class Runner:
         self._reports: deque[tuple[jax.Array, int]] = deque()  # Each with its number of new steps.
         self._unread: list[tuple[list[int], list[float]]] = []  # Newest first.
         self._logits: Any = None  # Of the last decode step that gave them.
-        self._details: deque[tuple[jax.Array | None, list[jax.Array]]] = deque()
+        self._details: deque[tuple[jax.Array | None, dict[int, jax.Array]]] = deque()
         self._sampler.free()
 
     def launch(self, step: Step, pool_pages: int) -> None:
         self.resize_cache(pool_pages)
-        run, *refill = self._compiler.get(StepKey(step.kind, pool_pages))
+        run, *helpers = self._compiler.get(StepKey(step.kind, pool_pages))
         self.weights.require_alive()  # On several devices, a deleted buffer crashes jaxlib.
         if step.kind.gives_logits:
-            self._launch_with_sampler(step, run, *refill)
+            self._launch_with_sampler(step, run, helpers)
         elif step.shape.tokens:
             # The step unpacks its own inputs. A call for that would delay a lone prompt by 0.5 ms.
             self.state = run(self.weights.arrays, self.state, self._packed(lay_out(step)))
         else:
             if not step.repeats:
-                self._send(step, *refill)
+                self._send(step, *helpers)
             self.state, self._inputs = run(self.weights.arrays, self.state, self._inputs)
         self._unreported += 1
         if not step.repeats or self._unreported == self._limits.steps_per_report:
@@ -137,19 +147,20 @@ class Runner:
         )
 
     def _launch_with_sampler(
-        self, step: Step, run: jax.stages.Compiled, *refill: jax.stages.Compiled
+        self, step: Step, run: jax.stages.Compiled, helpers: Sequence[jax.stages.Compiled]
     ) -> None:
-        weights, blocks = self.weights.arrays, []
+        weights, blocks = self.weights.arrays, {}
         if step.shape.tokens:
             self.state, logits, hidden = run(weights, self.state, self._packed(lay_out(step)))
             if step.scored:
-                blocks = list(map(self._to_host, self._scorer.launch(step, hidden)))
+                blocks = jax.tree.map(self._to_host, self._scorer.launch(step, hidden))
         else:
             if not step.repeats:
-                self._send(step, *refill)
+                refill, new_logits, _ = helpers
+                self._send(step, refill)
                 if self._logits is None or len(self._logits) != step.shape.rows:
-                    shape = step.shape.rows, self.steps.model.vocab_size
-                    self._logits = kv_cache.replicated_zeros(shape, np.float32, self._devices)
+                    self._logits = None  # So that the two are not held together.
+                    self._logits = new_logits()
             self.state, self._inputs, self._logits = run(weights, self.state, self._inputs, self._logits)
             logits = self._logits
         results, top = self._sampler.launch(step, logits, self.state.results)

@@ -101,7 +101,9 @@ class Scheduler:
         rows = self.running
         counts = [progress.length - progress.stored for progress in rows]
         budget = self._limits.max_tokens - sum(counts)
-        while budget > 0 and self._admit():
+        while (
+            budget > 0 and not self._leaves_other_answers(self._limits.max_tokens - budget) and self._admit()
+        ):
             counts.append(rows[-1].length - rows[-1].stored)
             budget -= counts[-1]
         self.pool.drop_released()
@@ -257,6 +259,21 @@ class Scheduler:
                 self._preempt(min(reversed(self.running), key=lambda other: other.call.is_awaited))
             if progress.pages:
                 self._extend(progress, progress.length)
+
+    def _leaves_other_answers(self, tokens: int) -> bool:
+        """Whether a prompt's other answers start a step later, to spare much padding in one of `tokens`.
+
+        Each computes only the prompt's last page, so together they make a small step.
+        """
+        if not (self.running and (group := self.running[-1].request.group)):
+            return False
+        limits, padded = self._limits, self._limits.padded_tokens(tokens)
+        if padded <= limits.saturating_tokens or tokens + self._page_size <= padded:
+            return False
+        others = [progress.request.group for progress in islice(self.waiting, limits.max_rows)]
+        if (more := len(others) * self._page_size) + tokens > limits.max_tokens or set(others) != {group}:
+            return False
+        return limits.padded_tokens(tokens + more) > padded + limits.padded_tokens(more)
 
     def _admit(self) -> bool:
         """Start the next request if it fits, with pages for all of its tokens."""

@@ -103,6 +103,16 @@ class Limits:
         """A step with fewer is bound by reading the weights."""
         return 2 * self.least_tokens
 
+    @property
+    def results_shape(self) -> tuple[int, int, int]:
+        """Of `DeviceState.results`."""
+        return self.steps_per_report, 2, self.max_rows
+
+    @property
+    def scored_tokens(self) -> int:
+        """How many of a prompt's tokens are scored at a time. Their logits are about as large as a step's."""
+        return max(self.max_rows, self.least_tokens)
+
     @cached_property
     def token_sizes(self) -> list[int]:
         return self._sizes(self.least_tokens, self.max_tokens, {self.saturating_tokens: 2})

@@ -53,12 +53,14 @@ class StepFunctions:
         return DeviceState(caches, results_with(tokens, logprobs, state.results)), next_inputs
 
     def prefill_logits(
-        self, like: PrefillInputs, weights: list[jax.Array], state: DeviceState, packed: jax.Array
-    ) -> tuple[DeviceState, jax.Array, jax.Array | None]:
-        """For the sampler. It also gives every token's hidden state, if all devices have the same."""
+        self, like: PrefillInputs, block: int, weights: list[jax.Array], state: DeviceState, packed: jax.Array
+    ) -> tuple[DeviceState, jax.Array, list[jax.Array] | None]:
+        """For the sampler. It also gives the hidden states in blocks, if all devices have the same."""
         _, batch = _prefill_batch(like, state, packed)
         logits, hidden, caches = infiniops_jax.fuse(self._logits)(weights, batch, state.caches)
-        return state._replace(caches=caches), logits, None if varying_axes(hidden) else hidden
+        padded = jnp.pad(hidden, [(0, -len(hidden) % block), (0, 0)])
+        blocks = None if varying_axes(hidden) else jnp.split(padded, len(padded) // block)
+        return state._replace(caches=caches), logits, blocks
 
     def decode_logits(
         self, weights: list[jax.Array], state: DeviceState, inputs: DecodeInputs, _logits: jax.Array
@@ -80,7 +82,7 @@ class StepFunctions:
         positions: jax.Array,
     ) -> tuple[jax.Array, jax.Array, list[Cache]]:
         logits, _, caches = self._logits(arrays, batch, caches)
-        tokens, logprobs = pick(self.ops, logits, sampling, positions)
+        tokens, logprobs = _pick(self.ops, logits, sampling, positions)
         return tokens.astype(jnp.int32), logprobs, caches
 
     def _logits(
@@ -111,7 +113,7 @@ def _resolve(tokens: jax.Array, state: DeviceState) -> jax.Array:
     return jnp.where(tokens < 0, state.results[0, 0].take(~tokens, mode="clip"), tokens)
 
 
-def pick(
+def _pick(
     ops: Operators, logits: jax.Array, sampling: SamplingInputs | None, positions: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     if sampling is None:

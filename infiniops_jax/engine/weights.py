@@ -55,6 +55,7 @@ class PlacedWeights:
         for name, array in zip(self._names, arrays, strict=True):
             require_usable(name, array)
         self.arrays = list(map(_placed, arrays, self._shardings))
+        self.types = list(map(_type_of, self.arrays))
 
     def converted(self, weights: Any) -> list[jax.Array]:
         """New values for `arrays`, from a pytree with the same structure and shapes."""
@@ -144,3 +145,10 @@ def _placed(array: Any, sharding: Sharding) -> jax.Array:
     if not isinstance(array, jax.Array):
         return jax.device_put(np.array(array), sharding)  # A copy, since the caller may change its own.
     return array if array.sharding == sharding else jax.device_put(array, sharding)
+
+
+def _type_of(array: jax.Array) -> jax.ShapeDtypeStruct:
+    place = getattr(array, "format", array.sharding)  # With its layout, which an array of keys lacks.
+    return jax.ShapeDtypeStruct(
+        array.shape, array.dtype, sharding=place, weak_type=jax.typeof(array).weak_type
+    )

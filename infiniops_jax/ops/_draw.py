@@ -29,7 +29,7 @@ def draw(
 
     # The scale is never 0, which would turn a logit of -inf into NaN.
     weights = jnp.exp((logits - largest) * (1 / jnp.minimum(temperature, 2.0**120)))
-    ranks = _ranks(logits)
+    ranks = ranks_of(logits)
     weights = jnp.where(~is_greedy & _is_in_top(ranks, jnp.where(is_greedy, 0, top_k)), weights, 0)
     weights, top_p = jax.lax.stop_gradient((weights, top_p))
     token = _draw_from_nucleus(weights, ranks, key, top_p, best)
@@ -37,7 +37,7 @@ def draw(
     return token, jnp.where(is_valid, logprob, jnp.nan)
 
 
-def _ranks(logits: jax.Array) -> jax.Array:
+def ranks_of(logits: jax.Array) -> jax.Array:
     """Integers in the same order, with -0 equal to +0."""
     bits = jax.lax.bitcast_convert_type(logits, jnp.int32)
     return jnp.where(bits < 0, -(bits & 0x7FFFFFFF), bits)

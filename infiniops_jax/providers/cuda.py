@@ -161,6 +161,8 @@ class CudaProvider(NativeProvider):
         if call.operator == "sample":
             *rows, vocabulary = call.operands["logits"].shape
             return self.module.sample_workspace_bytes(math.prod(rows), vocabulary)
+        if call.operator == "pick_tokens":  # It summarises the logits both raw and adjusted.
+            return 2 * self.module.sample_workspace_bytes(*call.operands["logits"].shape)
         if call.operator == "flash_attn_varlen_func":
             q, k, bounds = (call.operands[name] for name in ("q", "k", "cu_seqlens_q"))
             tokens, heads, head_size = q.shape

@@ -4,10 +4,12 @@ import itertools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import infiniops_jax as ops
 from infiniops_jax import providers
+from infiniops_jax.ops.pick_tokens import OPTIONS, as_words, pick_tokens
 from infiniops_jax.providers.cuda import CudaProvider
 from support import draws
 from support.attention_cases import KvcacheCase, VarlenCase
@@ -90,6 +92,11 @@ def test_gemm_fits_99_kb(launches, rng, rows, trans_b):
 def test_sample_takes_two_launches_and_has_its_workspace(launches, rng, shape):
     kernels = launches(RTX_4090, ops.sample, draws.normal(rng, "bfloat16", *shape), jax.random.key(0))
     assert [kernel.shared_bytes for kernel in kernels] == [0, 0]
+
+
+def test_the_engine_s_sampler_takes_two_launches_and_has_its_workspace(launches):
+    options = as_words(np.zeros(3, OPTIONS))
+    assert len(launches(RTX_4090, pick_tokens, np.zeros((3, 128_256), np.float32), options)) == 2
 
 
 @pytest.mark.parametrize("rows", [1, 2, 8, 64])

@@ -314,3 +314,14 @@ def test_the_last_few_requests_of_a_job_get_no_wave_of_their_own():
     engine = paper_engine(331, max_rows=64, max_tokens=1024, prefix_caching=False)  # For 33 whole requests.
     serve(engine, [Request([1] * 23 + [index], 16) for index in range(34)])
     assert max(len(step.rows) for step in engine.runner.steps) == 34
+
+
+@pytest.mark.parametrize(("length", "tokens"), [(2048, [2048, 256]), (1600, [2048]), (290, [384])])
+def test_a_prompts_other_answers_start_a_step_later_only_if_that_spares_much_padding(length, tokens):
+    sizes = {"page_size": 16, "max_rows": 32, "max_tokens": 8192, "least_tokens": 128, "pads_finely": True}
+    engine = paper_engine(300, prefix_caching=False, **sizes)
+    requests = [Request([1] * length, 1, sampling=Sampling(seed, 1.0)) for seed in range(16)]
+    for request in requests:
+        request.group = b"one prompt"
+    serve(engine, requests)
+    assert [step.shape.tokens for step in engine.runner.steps] == tokens

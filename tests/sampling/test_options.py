@@ -1,12 +1,15 @@
 """Each option against its definition in NumPy, on the logits of a plain model."""
 
 from collections import Counter
+from itertools import pairwise
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import special, stats
 
-from infiniops_jax.llama import LLM, GenerationError, SamplingParams
+from infiniops_jax.llama import LLM, GenerationError, KVLayer, SamplingParams
 from support.checkpoints import END, reference_logprobs, write_checkpoint
 from support.results import TOLERANCE, assert_greedy, chunks, count_steps, plain_logprobs, random_prompts
 
@@ -67,6 +70,61 @@ def test_requests_with_different_options_share_steps(folder, llm_with, rng, pool
             assert "temperature" in options or expected[token] > expected.max() - CLOSE
             if own.top_logprobs:
                 assert_best(result.top_logprobs[place], expected, own.top_logprobs)
+
+
+class Bigram:
+    """The logits are a row of its weights, so they are exact on every device."""
+
+    vocab_size, context_length, kv_layers = 700, 256, (KVLayer(1, 32),)
+
+    def forward(self, weights, tokens, positions, kv):
+        _, kv = kv.attend(0, *[jnp.zeros((len(tokens), 1, 32), jnp.float16)] * 3)
+        return weights[tokens], kv
+
+    def logits(self, weights, hidden):
+        return hidden
+
+
+def test_every_provider_keeps_each_requests_options_as_rows_come_and_go(implementation, rng):
+    weights = 2 * rng.standard_normal((700, 700), np.float32)
+    options = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "logprobs_mode": "processed_logprobs"}
+    llm = LLM.from_model(Bigram(), weights, eos_token_ids=[END], implementation=implementation, **options)
+    every_token = {"logit_bias": dict(enumerate(rng.uniform(-1, 1, 700))), "frequency_penalty": 0.5}
+    prompts = random_prompts(rng, *rng.integers(1, 50, len(mixed := MIXED + [every_token] * 2)))
+    params = [
+        SamplingParams(max_new_tokens=6 + index, seed=index, top_logprobs=4, prompt_logprobs=True, **own)
+        for index, own in enumerate(mixed)
+    ]
+    for prompt, own, result in zip(
+        prompts, mixed, llm.generate(prompts, sampling_params=params), strict=True
+    ):
+        scores = special.log_softmax(weights, -1)[prompt[:-1], prompt[1:]]
+        np.testing.assert_allclose(result.prompt_logprobs[1:], scores, atol=CLOSE)
+        for place, (before, token) in enumerate(pairwise([prompt[-1], *result.token_ids])):
+            expected = drawn_from(weights[before], result.token_ids[:place], own)
+            assert result.logprobs[place] == pytest.approx(expected[token], abs=CLOSE)
+            assert_best(result.top_logprobs[place], expected, 4)
+
+
+def test_more_biases_than_the_sampler_starts_with_room_for(llm, monkeypatch):
+    monkeypatch.setattr("infiniops_jax.engine.logit_biases.LogitBiases.LEAST", 1024)
+    params = [
+        SamplingParams(max_new_tokens=3, logit_bias={token: -99 * (token != own) for token in range(258)})
+        for own in range(40, 48)
+    ]
+    results = llm.generate([[1]] * 8, sampling_params=params)
+    assert [result.token_ids for result in results] == [[own] * 3 for own in range(40, 48)]
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_the_options_give_the_same_on_two_devices(llm, llm_with, rng, x64):
+    prompts = random_prompts(rng, 40, 3)
+    options = MIXED[-1] | {"max_new_tokens": 5, "seed": 0, "prompt_logprobs": True, "frequency_penalty": 1}
+    with jax.enable_x64(x64), jax.numpy_rank_promotion("raise"):
+        results = llm_with(tensor_parallel_size=2).generate(prompts, **options)
+    for result, expected in zip(results, llm.generate(prompts, **options), strict=True):
+        assert result.token_ids == expected.token_ids
+        np.testing.assert_allclose(result.prompt_logprobs[1:], expected.prompt_logprobs[1:], atol=CLOSE)
 
 
 def test_by_default_the_logprobs_are_the_models_own(folder, llm):

@@ -53,6 +53,7 @@ Status Run(const FusedAddRmsNorm& op, const Context& context);
 Status Run(const GeluAndMul& op, const Context& context);
 Status Run(const GeluTanhAndMul& op, const Context& context);
 Status Run(const Gemm& op, const Context& context);
+Status Run(const PickTokens& op, const Context& context);
 Status Run(const QuantizedGemm& op, const Context& context);
 Status Run(const ReshapeAndCacheFlash& op, const Context& context);
 Status Run(const RmsNorm& op, const Context& context);

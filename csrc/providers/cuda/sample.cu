@@ -11,36 +11,29 @@ using namespace sampling;
 
 static_assert(sizeof(ChunkSummary) == kSampleSummaryBytes);
 
-constexpr int kSummaryWarps = 8;
-
 // The parameters of both kernels.
 template <class T>
 struct SampleParams {
   Rows<const T> logits;
   SampleRows rows;
   ChunkSummary* summaries;  // [rows, chunks]
-  int vocabulary, chunks;
-  Divisor row_blocks;  // Of the first kernel.
-  EarlyReads early;    // Of the key and the options.
+  int vocabulary;
+  SummaryGrid grid;
+  EarlyReads early;  // Of the key and the options.
 };
 
 template <class T>
-__global__ void __launch_bounds__(kSummaryWarps* kWarpSize)
+__global__ void __launch_bounds__(SummaryGrid::kWarps* kWarpSize)
     SummaryKernel(const __grid_constant__ SampleParams<T> params) {
   params.early.Begin();
   ptx::WaitForPreviousKernel();
-  const int64_t row = params.row_blocks.Quotient(blockIdx.x);
-  const int first = params.row_blocks.Remainder(blockIdx.x) * kSummaryWarps + WarpIndex();
+  const int64_t row = params.grid.Row();
   const T* logits = params.logits[row];
   const float scale = SampleOptions::Scale(*params.rows.temperature[row]);
-  for (int chunk = first; chunk < params.chunks; chunk += params.row_blocks.value * kSummaryWarps) {
-    const WarpLogits tokens(logits, params.vocabulary, chunk);
-    ChunkSummary summary{tokens.Best()};
-    const float largest = fmaxf(ValueOf(summary.best), -FLT_MAX);  // All may be -inf.
-    summary.mass = summary.raw_mass = tokens.Mass(largest, 1);
-    if (scale != 1 && scale <= FLT_MAX) summary.mass = tokens.Mass(largest, scale);
-    if (Lane() == 0) params.summaries[row * params.chunks + chunk] = summary;
-  }
+  params.grid.ForOwnChunks([&](int chunk) {
+    const ChunkSummary summary = WarpLogits(logits, params.vocabulary, chunk).Summary(scale);
+    if (Lane() == 0) params.summaries[row * params.grid.chunks + chunk] = summary;
+  });
 }
 
 template <class T>
@@ -50,8 +43,9 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t index = blockIdx.x;
   const SampleOptions options = params.rows.Options(index);
   ptx::WaitForPreviousKernel();
-  const LogitsRow<T> row(params.logits[index], params.summaries + index * params.chunks,
-                         params.vocabulary, SampleOptions::Scale(options.temperature));
+  const LogitsRow row(params.logits[index], params.summaries + index * params.grid.chunks,
+                      params.vocabulary, SampleOptions::Scale(options.temperature),
+                      NoAdjustments{});
   const SampledToken drawn = Draw(row, options);
   if (threadIdx.x == 0) params.rows.Store(index, drawn.token, drawn.logprob);
 }
@@ -60,11 +54,8 @@ __global__ void __launch_bounds__(kThreads)
 
 Status Run(const Sample& op, const Context& context) {
   const int64_t rows = op.token_ids.shape.count();
-  const int vocabulary = op.logits.shape[-1], chunks = CeilDiv(vocabulary, kChunk);
+  const int vocabulary = op.logits.shape[-1];
   INFINIOPS_TRY(ExpectWorkspace(context, SampleWorkspaceBytes(rows, vocabulary)));
-  constexpr int64_t kBlocksWanted = 1024;
-  const int64_t row_blocks =
-      std::clamp<int64_t>(kBlocksWanted / rows, 1, CeilDiv(chunks, kSummaryWarps));
   return DispatchFloat(op.logits.dtype, [&](auto type) {
     using T = typename decltype(type)::type;
     const SampleParams<T> params{
@@ -72,11 +63,9 @@ Status Run(const Sample& op, const Context& context) {
         SampleRows::Of(op),
         context.workspace.as<ChunkSummary>(),
         vocabulary,
-        chunks,
-        Divisor::Of(row_blocks),
+        SummaryGrid::Of(rows, vocabulary),
         EarlyReads::Of(context, op.key, op.temperature, op.top_k, op.top_p)};
-    INFINIOPS_TRY(Launch<SummaryKernel<T>>(
-        context, {rows * row_blocks, dim3(kSummaryWarps * kWarpSize)}, params));
+    INFINIOPS_TRY(Launch<SummaryKernel<T>>(context, params.grid.Shape(rows), params));
     return Launch<DrawKernel<T>>(context, {rows, dim3(kThreads)}, params);
   });
 }

@@ -82,6 +82,41 @@ struct WarpLogits {
     for (float logit : logits) sum += Weight(logit, largest, scale);
     return WarpSum(sum);
   }
+
+  __device__ __forceinline__ ChunkSummary Summary(float scale) const {
+    ChunkSummary summary{Best()};
+    const float largest = fmaxf(ValueOf(summary.best), -FLT_MAX);  // All may be -inf.
+    summary.mass = summary.raw_mass = Mass(largest, 1);
+    if (scale != 1 && scale <= FLT_MAX) summary.mass = Mass(largest, scale);
+    return summary;
+  }
+};
+
+// How a kernel that summarises chunks shares them among its warps.
+struct SummaryGrid {
+  static constexpr int kWarps = 8;
+
+  int chunks;
+  Divisor row_blocks;
+
+  static SummaryGrid Of(int64_t rows, int vocabulary) {
+    constexpr int64_t kBlocksWanted = 1024;
+    const int chunks = CeilDiv(vocabulary, kChunk);
+    return {chunks,
+            Divisor::Of(std::clamp<int64_t>(kBlocksWanted / rows, 1, CeilDiv(chunks, kWarps)))};
+  }
+
+  LaunchShape Shape(int64_t rows) const {
+    return {rows * row_blocks.value, dim3(kWarps * kWarpSize)};
+  }
+
+  __device__ __forceinline__ int64_t Row() const { return row_blocks.Quotient(blockIdx.x); }
+
+  template <class Body>
+  __device__ __forceinline__ void ForOwnChunks(Body body) const {
+    const int first = row_blocks.Remainder(blockIdx.x) * kWarps + WarpIndex();
+    for (int chunk = first; chunk < chunks; chunk += row_blocks.value * kWarps) body(chunk);
+  }
 };
 
 }  // namespace infiniops::cuda::sampling
