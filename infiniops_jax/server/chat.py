@@ -4,7 +4,7 @@ import uuid
 from itertools import zip_longest
 from typing import Any
 
-from infiniops_jax.llama import Chat, Update
+from infiniops_jax.llama import Chat, RequestHandle, Update
 from infiniops_jax.server import limits
 from infiniops_jax.server.answer import Job, Route, finite
 from infiniops_jax.server.fields import Fields, parse_json
@@ -15,10 +15,13 @@ from infiniops_jax.server.tools import ToolUse, read_tools
 
 _ROUTE = Route("messages", "chatcmpl-", "chat.completion", "chat.completion.chunk")
 _TEXT_FIELDS = ("name", "tool_call_id", "reasoning_content", "reasoning")
+_PROMPT_END_TOKENS = 16  # Enough for `<think>` and some white space, at a byte a token.
 _FIXED = FIXED | {"modalities": ["text"], "echo": False, "add_special_tokens": False}
 
 
 def read_chat(fields: Fields, model: ServedModel) -> Job:
+    for name in ("messages", "tools", "chat_template_kwargs"):
+        fields.limit_values(name, limits.MAX_TEMPLATE_VALUES)
     if not (messages := list(map(_read_message, fields.sections("messages")))):
         fields.refuse("messages", "must have at least one message")
     options, streaming = Options(fields), read_streaming(fields)
@@ -37,8 +40,8 @@ def read_chat(fields: Fields, model: ServedModel) -> Job:
         variables["tools"] = tool_use.tools
     fields.finish(IGNORED, _FIXED)
 
-    def new_choice(*_: Any) -> _ChatChoice:
-        return _ChatChoice(model, has_logprobs, tool_use)
+    def new_choice(_: Any, handle: RequestHandle) -> _ChatChoice:
+        return _ChatChoice(model, has_logprobs, tool_use, handle)
 
     return Job(_ROUTE, [Chat(messages, variables)], options, options.params(), streaming, new_choice)
 
@@ -68,11 +71,17 @@ def _read_call(fields: Fields) -> dict[str, Any]:
 
 
 class _ChatChoice:
-    def __init__(self, model: ServedModel, has_logprobs: bool, tool_use: ToolUse | None) -> None:
+    def __init__(
+        self, model: ServedModel, has_logprobs: bool, tool_use: ToolUse | None, handle: RequestHandle
+    ) -> None:
         self._model, self._has_logprobs = model, has_logprobs
         self._parser, self._most_calls = None, 0
         if tool_use:
-            self._parser, self._most_calls = ToolCallParser(tool_use.is_forced), tool_use.most_calls
+            prompt_end = model.tokenizer.decode(handle.prompt_token_ids[-_PROMPT_END_TOKENS:])
+            self._parser, self._most_calls = (
+                ToolCallParser(tool_use.is_forced, prompt_end),
+                tool_use.most_calls,
+            )
         self._call_count, self._has_begun = 0, False
 
     def whole(self, update: Update) -> dict[str, Any]:

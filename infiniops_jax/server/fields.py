@@ -84,6 +84,15 @@ class Fields:
             self.refuse(name, f"must be {' or '.join(map(repr, allowed))}, got {reprlib.repr(value)}")
         return value
 
+    def limit_values(self, name: str, most: int) -> None:
+        """Refuses a field that holds more than `most` JSON values, at any depth. It stays unread."""
+        values = [self._unread.get(name)]
+        for value in values:
+            if isinstance(value, list | dict):
+                values += value.values() if isinstance(value, dict) else value
+            if len(values) > most:
+                self.refuse(name, f"holds more than {most:,} JSON values, which is the limit")
+
     def section(self, name: str) -> "Fields":
         return Fields(self.take(name, dict, default={}), self._prefix + name)
 

@@ -13,8 +13,8 @@ from infiniops_jax.server.fields import Fields
 
 # These change no answer.
 IGNORED = (
-    *("metadata", "prediction", "prompt_cache_key", "prompt_cache_retention", "request_id"),
-    *("safety_identifier", "service_tier", "store", "user"),
+    *("metadata", "prediction", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("request_id", "safety_identifier", "service_tier", "store", "user"),
 )
 # Features that we lack, each with the value that turns it off. Clients send those as defaults.
 FIXED: dict[str, Any] = {
@@ -34,7 +34,6 @@ _SAME_NAMES = {
     "presence_penalty": float,
     "repetition_penalty": float,
     "seed": int,
-    "stop_token_ids": list,
     "temperature": float,
     "top_k": int,
     "top_p": float,
@@ -63,10 +62,11 @@ class Options:
         self.set("n", fields.count("n", 1, limits.MAX_SAMPLES))
         self.set("min_new_tokens", fields.count("min_tokens", 0), "min_tokens")
         self.set("stop", _read_stops(fields))
+        self.set("stop_token_ids", _read_stop_tokens(fields))
         self.set("logit_bias", _read_bias(fields))
         self._read_format(fields.section("response_format"))
         structured = fields.section("structured_outputs")
-        self.constrain("json_schema", structured.take("json", dict), "structured_outputs.json")
+        self.constrain("json_schema", structured.take("json", dict, str), "structured_outputs.json")
         self.constrain("regex", structured.take("regex", str), "structured_outputs.regex")
         structured.finish()
 
@@ -126,8 +126,17 @@ def _read_stops(fields: Fields) -> list[str] | None:
     return stops if given else None
 
 
+def _read_stop_tokens(fields: Fields) -> list[Any] | None:
+    given = fields.take("stop_token_ids", list, default=[])
+    if len(given) > limits.MAX_STOP_TOKENS:
+        fields.refuse("stop_token_ids", f"has {len(given):,} ids, and the limit is {limits.MAX_STOP_TOKENS}")
+    return given or None
+
+
 def _read_bias(fields: Fields) -> Mapping[int, float] | None:
     given = fields.take("logit_bias", dict, default={})
+    if len(given) > limits.MAX_BIASES:
+        fields.refuse("logit_bias", f"has {len(given):,} ids, and the limit is {limits.MAX_BIASES:,}")
     for token, bias in given.items():
         if not (re.fullmatch("[0-9]{1,10}", token) and type(bias) in (int, float) and abs(bias) <= 100):
             got = reprlib.repr({token: bias})

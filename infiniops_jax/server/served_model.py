@@ -14,6 +14,9 @@ _ANY_TOOL = {
     "type": "function",
     "function": {"name": "f", "description": "", "parameters": {"type": "object", "properties": {}}},
 }
+_ARGUMENT = "some_argument"
+_CALL = {"type": "function", "function": {"name": "f", "arguments": {_ARGUMENT: "a"}}}
+_CHAT_WITH_CALL = [*_ANY_CHAT, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
 
 
 class Token(NamedTuple):
@@ -34,11 +37,10 @@ class ServedModel:
             raise ValueError("The server needs text, and the model has no tokenizer.json. Pass --tokenizer.")
         self.llm, self.tokenizer, self.name, self._created = llm, llm.tokenizer, name, int(time.time())
         self.token = cache(self._token)
-        try:
-            prompt = self.tokenizer.apply_chat_template(_ANY_CHAT, tools=[_ANY_TOOL])
-        except ValueError:
-            prompt = []
-        self.calls_tools = OPEN_CALL in self.tokenizer.decode(prompt)
+        # Some templates have the same tags, and XML in them. Others leave a past call out.
+        past_call = self._prompt_with_tools(_CHAT_WITH_CALL)
+        writes_json = _ARGUMENT not in past_call or f'"{_ARGUMENT}":' in past_call
+        self.calls_tools = writes_json and OPEN_CALL in self._prompt_with_tools(_ANY_CHAT)
 
     def card(self) -> dict[str, Any]:
         about = {
@@ -52,6 +54,12 @@ class ServedModel:
         if name not in (None, self.name):
             message = f"This server has the model {self.name!r}, got {reprlib.repr(name)}."
             raise ApiError(404, message, "model", "model_not_found")
+
+    def _prompt_with_tools(self, messages: list[Any]) -> str:
+        try:
+            return self.tokenizer.decode(self.tokenizer.apply_chat_template(messages, tools=[_ANY_TOOL]))
+        except ValueError:
+            return ""
 
     def _token(self, token: int) -> Token:
         data = self.tokenizer.token_bytes(token)

@@ -24,13 +24,13 @@ class ToolCallParser:
 
     A call that is malformed, or that the model only drafts while it thinks, stays in the content.
     White space before a call, and after the last one, is dropped. With `is_one_call`, the whole text
-    is a call with no tags.
+    is a call with no tags. `prompt_end` tells whether the template has opened a thought.
     """
 
-    def __init__(self, is_one_call: bool = False) -> None:
+    def __init__(self, is_one_call: bool = False, prompt_end: str = "") -> None:
         self._is_one_call = is_one_call
         self._held = ""  # An open call, or what may yet lead to one.
-        self._is_thinking = self._follows_call = False
+        self._is_thinking, self._follows_call = prompt_end.rstrip().endswith(_OPEN_THOUGHT), False
 
     def add(self, piece: str) -> tuple[str, list[ToolCall]]:
         """The content and the calls that this piece completes."""

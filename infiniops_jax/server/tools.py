@@ -38,7 +38,7 @@ def read_tools(fields: Fields, options: Options, model: ServedModel) -> ToolUse 
     if choice == "none" or (choice == "auto" and not tools):
         return None
     if tools and not model.calls_tools:
-        complaint = "needs a model whose chat template asks for calls in <tool_call> tags, as Qwen's does"
+        complaint = "needs a model whose chat template asks for JSON in <tool_call> tags, as Qwen3's does"
         fields.refuse("tools", complaint, "unsupported_parameter")
     if choice != "auto":
         options.constrain("json_schema", _schema_of_one_call(_chosen(choice, functions)), "tool_choice")
@@ -56,6 +56,8 @@ def _read_function(tool: Fields) -> _Function:
     tool.choice("type", "function")
     function = tool.section("function")
     name, parameters = function.require("name", str), function.take("parameters", dict)
+    if parameters and parameters.get("type", "object") != "object":
+        function.refuse("parameters", 'must be a schema whose type is "object"')
     return _Function(name, parameters or _NO_ARGUMENTS, function.take("strict", bool, default=False))
 
 
@@ -72,19 +74,9 @@ def _chosen(choice: Any, functions: list[_Function]) -> list[_Function]:
 def _schema_of_one_call(functions: list[_Function]) -> dict[str, Any]:
     calls = []
     for index, function in enumerate(functions):
-        arguments = {"type": "object"} | _moved(function.parameters, f"#/anyOf/{index}/properties/arguments")
+        # With an `$id`, its references to `#` mean itself. Old drafts would ignore an `$id` beside a `$ref`.
+        arguments = {"type": "object", "$id": f"urn:tool:{index}"} | function.parameters
+        arguments.pop("$schema", None)
         properties = {"name": {"const": function.name}, "arguments": arguments}
         calls.append({**_NO_ARGUMENTS, "properties": properties, "required": list(properties)})
     return {"anyOf": calls}
-
-
-def _moved(schema: Any, place: str) -> Any:
-    """A schema whose references to its own parts still hold when it is put at `place` in another."""
-    if isinstance(schema, list):
-        return [_moved(item, place) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _moved(value, place) for key, value in schema.items()}
-    if isinstance(target := moved.get("$ref"), str) and (target == "#" or target.startswith("#/")):
-        moved["$ref"] = place + target[1:]
-    return moved

@@ -135,6 +135,17 @@ def test_a_forced_call_has_arguments_that_fit_its_schema(reciting, choice):
         assert Trip.model_validate(arguments).to.city == "Bergen"
 
 
+@pytest.mark.parametrize(
+    "root", [{}, {"$id": "urn:example:trip"}, {"$schema": "http://json-schema.org/draft-07/schema#"}]
+)
+def test_a_forced_calls_schema_may_refer_to_its_own_parts(reciting, root):
+    only = {"const": {"to": {"$ref": "#/kept"}}}
+    parameters = {"$ref": "#/definitions/only", "definitions": {"only": only}, **root}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    for answer in answers(reciting, tools=tools, tool_choice="required"):
+        assert calls_of(answer) == [("f", only["const"])]
+
+
 def test_response_format_gives_json_of_the_schema(reciting):
     teach_answer(reciting, "Not JSON")
     answer = reciting.openai.chat.completions.parse(model=NAME, messages=HELLO, response_format=Trip)
@@ -152,6 +163,10 @@ def test_response_format_gives_json_of_the_schema(reciting):
         (
             {"tools": [{"type": "function", "function": {"name": "f", "strict": True}}]},
             "tools[0].function.strict",
+        ),
+        (
+            {"tools": [{"type": "function", "function": {"name": "f", "parameters": {"type": "string"}}}]},
+            "tools[0].function.parameters",
         ),
         ({"tools": TOOLS * 65}, "tools"),
         ({"tool_choice": "required"}, "tool_choice"),

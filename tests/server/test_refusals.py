@@ -47,6 +47,10 @@ BAD_ANYWHERE = [
     ({"stop": ["a", ""]}, "stop"),
     ({"stop": [1]}, "stop"),
     ({"stop_token_ids": [258]}, "stop_token_ids"),
+    ({"stop_token_ids": [1] * 129}, "stop_token_ids"),
+    ({"logit_bias": {f"{token:0{width}}": 1 for token in range(205) for width in range(3, 8)}}, "logit_bias"),
+    ({"structured_outputs": {"regex": "\ud800"}}, "structured_outputs.regex"),
+    ({"structured_outputs": {"json": "{"}}, "structured_outputs.json"),
     ({"logit_bias": {"a": 1}}, "logit_bias"),
     ({"logit_bias": {"1": 101}}, "logit_bias"),
     ({"logit_bias": {"258": 1}}, "logit_bias"),
@@ -103,8 +107,23 @@ def test_a_bad_field_is_a_400_that_names_it(server, path, valid, cases):
     assert server.call(path, valid)[0] == 200
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"messages": HELLO * 34_000},
+        {"messages": [{"role": "user", "content": [""] * 10**5}]},
+        {"tools": [{"type": "function", "function": {"name": "f", "parameters": {"enum": [0] * 10**5}}}]},
+        {"chat_template_kwargs": {"documents": [[]] * 10**5}},
+    ],
+)
+def test_too_much_data_never_reaches_the_template(reciting, fields):
+    answer = reciting.call(CHAT, {"messages": HELLO, "max_tokens": 1} | fields)
+    assert_error(answer, 400, *fields, "more than 100,000")
+
+
 def test_fields_that_change_nothing_and_values_at_the_limits_are_taken(server):
     harmless = {"user": "me", "best_of": 1, "suffix": None, "logit_bias": {}, "typical_p": None, "stop": ""}
+    harmless |= {"prompt_cache_options": {}, "stop_token_ids": [1] * 128}
     for fields in (harmless, {"n": 128}, {"prompt": ["a"] * 256}, {"stop": ["a" * 256] * 32}):
         assert server.call(COMPLETIONS, SHORT | fields)[0] == 200
 
