@@ -37,6 +37,8 @@ class Completion:
         """Each reader makes the text with its own, so that no two threads change one."""
         if self._vocabulary is None:
             return None
+        if not self.params.stop:
+            return TextStream(self._detokenizer(), (), {})
         ends = {token: self._vocabulary.spelling(token) for token in self._end_tokens}
         textless = self._vocabulary.special | ends
         return TextStream(self._detokenizer(), self.params.stop, textless, self.params.min_new_tokens)

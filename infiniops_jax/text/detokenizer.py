@@ -7,8 +7,8 @@ the library only spells tokens that are whole characters, and Python decodes the
 import codecs
 import json
 import re
-from collections.abc import Iterable, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import filterfalse, islice
 from typing import Any
 
 import tokenizers
@@ -28,15 +28,15 @@ class Vocabulary:
     """The bytes of each token."""
 
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
-        self._backend, self._decoder = backend, backend.decoder
+        self._backend, self._model, self._decoder = backend, backend.model, backend.decoder
         added = backend.get_added_tokens_decoder()
         self.special = {id: token.content for id, token in added.items() if token.special}
         steps = _steps(json.loads(self._decoder.__getstate__())) if self._decoder else []
         kinds = {step["type"] for step in steps}
-        self._is_byte_level = "ByteLevel" in kinds
-        self._has_byte_tokens = "ByteFallback" in kinds or getattr(backend.model, "byte_fallback", False)
+        self._is_byte_level, self._is_only_byte_level = "ByteLevel" in kinds, kinds == {"ByteLevel"}
+        self._has_byte_tokens = "ByteFallback" in kinds or getattr(self._model, "byte_fallback", False)
         strips_the_end = any(step.get("stop") for step in steps)
-        self._is_context_free = bool(kinds) and kinds <= _CONTEXT_FREE and not strips_the_end
+        self.is_context_free = bool(kinds) and kinds <= _CONTEXT_FREE and not strips_the_end
         self._cache: dict[int, bytes] = {}
 
     def __contains__(self, token: int) -> bool:
@@ -55,11 +55,20 @@ class Vocabulary:
         """What `token` adds after `previous`. SentencePiece drops a space if there is no token before."""
         if previous is None:
             return self._decode(token, [])
-        if not self._is_context_free:
+        if not self.is_context_free:
             return self._decode(token, [self._piece(previous)])
-        if token not in self._cache:
-            self._cache[token] = self._decode(token, [_ANY_TOKEN])
-        return self._cache[token]
+        return self._cache.get(token) or self._look_up(token)
+
+    def joined_bytes(self, tokens: Iterable[int]) -> bytes:
+        """What they add after any other, if `is_context_free`. Special and unknown tokens add nothing."""
+        known = self._cache.get
+        return b"".join([known(token) or self._look_up(token) for token in tokens])
+
+    def _look_up(self, token: int) -> bytes:
+        if token in self.special or token not in self:
+            return b""
+        self._cache[token] = data = self._decode(token, [_ANY_TOKEN])
+        return data
 
     def _piece(self, token: int) -> str:
         return self._backend.id_to_token(token) or ""
@@ -67,9 +76,10 @@ class Vocabulary:
     def _decode(self, token: int, before: list[str]) -> bytes:
         piece = self._piece(token)
         if self._is_byte_level:
-            if self._backend.model.id_to_token(token) is None or not _BYTE_OF.keys() >= set(piece):
+            if self._model.id_to_token(token) is None or not _BYTE_OF.keys() >= set(piece):
                 return piece.encode()  # An added token is stored as plain text.
-            if not (data := bytes(map(_BYTE_OF.__getitem__, piece))).isascii():
+            data = bytes(map(_BYTE_OF.__getitem__, piece))
+            if self._is_only_byte_level or not data.isascii():
                 return data
         elif self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(piece)):
             if not (data := bytes.fromhex(match[1])).isascii():
@@ -104,17 +114,28 @@ class Detokenizer:
         self._prompt_is_unfinished = bool(self._unfinished)
 
     def decode(self, tokens: Iterable[int]) -> str:
-        pieces = [self._unfinished]
-        for token in filter(self._has_text, tokens):
-            pieces.append(self._vocabulary.bytes_of(token, self._previous))
-            self._previous = token
-        data = b"".join(pieces)
+        vocabulary, data = self._vocabulary, self._unfinished
+        tokens = filterfalse(self._end_tokens.__contains__, tokens)
+        if self._previous is None or not vocabulary.is_context_free:
+            data += self._bytes_in_context(tokens)
+        if vocabulary.is_context_free:
+            data += vocabulary.joined_bytes(tokens)
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._unfinished = data[used:]
         if text and self._prompt_is_unfinished:  # A character that the prompt broke is not the answer's.
             self._prompt_is_unfinished = False
             return text.removeprefix("\N{REPLACEMENT CHARACTER}")
         return text
+
+    def _bytes_in_context(self, tokens: Iterator[int]) -> bytes:
+        """Takes only the tokens whose bytes depend on what comes before them."""
+        pieces = []
+        for token in filter(self._has_text, tokens):
+            pieces.append(self._vocabulary.bytes_of(token, self._previous))
+            self._previous = token
+            if self._vocabulary.is_context_free:
+                break
+        return b"".join(pieces)
 
     def _has_text(self, token: int) -> bool:
         vocabulary = self._vocabulary

@@ -1,7 +1,6 @@
 """Turns a request's tokens into text as they come, and watches for stop strings."""
 
-import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from infiniops_jax.text.detokenizer import Detokenizer
 
@@ -19,8 +18,8 @@ class TextStream:
         A stop string that ends within the first `min_tokens` does not count.
         """
         self.stopped, self._tokens_before_stops = False, min_tokens
-        self._detokenizer = detokenizer
-        self._text, self._characters_read = io.StringIO(), 0
+        self._detokenizer, self._has_stops = detokenizer, bool(stops)
+        self._unread: list[str] = []
         self._held = ""
         self._in_text = _StopSearch(stops)
 
@@ -36,14 +35,21 @@ class TextStream:
 
     @property
     def text(self) -> str:
-        return self._text.getvalue()
+        """All that has not been read."""
+        return "".join(self._unread)
 
     def read(self) -> str:
         """The text that has come since the last call."""
-        self._text.seek(self._characters_read)
-        piece = self._text.read()
-        self._characters_read += len(piece)
-        return piece
+        unread, self._unread = self._unread, []
+        return "".join(unread)
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        """As `add` for each. Only the last may complete a stop string."""
+        if self._has_stops:
+            for token in tokens:
+                self.add(token)
+        else:
+            self._unread.append(self._detokenizer.decode(tokens))
 
     def add(self, token: int) -> bool:
         """Returns whether a stop string has appeared. The text ends before it."""
@@ -58,18 +64,14 @@ class TextStream:
             if (found_marked, len(held_marked)) > (found, len(held)):
                 found, held = found_marked, held_marked
         pending = self._held + piece
-        self._append(pending[: len(pending) - len(held)])
+        self._unread.append(pending[: len(pending) - len(held)])
         self._held, self.stopped = "" if found else held, found
         return found
 
     def finish(self) -> None:
         """No more tokens come, so what was held back is text."""
-        self._append(self._held)
+        self._unread.append(self._held)
         self._held = ""
-
-    def _append(self, piece: str) -> None:
-        self._text.seek(0, io.SEEK_END)
-        self._text.write(piece)
 
 
 class _StopSearch:
