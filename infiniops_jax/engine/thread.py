@@ -8,8 +8,8 @@ import asyncio
 import atexit
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar
@@ -29,7 +29,7 @@ _queues: dict[threading.Thread, SimpleQueue[Any]] = {}  # Of the threads that ar
 class _Waiter(NamedTuple):
     """A caller who sleeps until something is true of a call."""
 
-    is_ready: Condition
+    is_ready: Condition | None  # The call's end wakes it in any case.
     wake: Callable[[], None]
 
 
@@ -117,12 +117,16 @@ class EngineThread:
                 self.engine.set_awaited(call, False)
 
     def _wake_the_ready(self, call: Call) -> None:
-        if call not in self.engine.calls and call not in self._unclosed:
+        if call in self.engine.calls:
+            for waiter in self._waiters.get(call, ())[:]:
+                if waiter.is_ready and waiter.is_ready():
+                    self._remove_waiter(call, waiter)
+                    waiter.wake()
+            return
+        if call not in self._unclosed:
             self._tickets.pop(call, None)  # There is nothing left to close, so dropping it need not wake us.
-        for waiter in list(self._waiters.get(call, ())):
-            if call not in self.engine.calls or waiter.is_ready():
-                self._remove_waiter(call, waiter)
-                waiter.wake()
+        for waiter in self._waiters.pop(call, ()):
+            waiter.wake()
 
 
 class Ticket:
@@ -158,14 +162,21 @@ class Ticket:
         self._raise_unless(is_ready)
 
     async def wait_async(self, is_ready: Condition) -> None:
-        if self._thread.in_lockstep:
-            raise RuntimeError(
-                "A model that is sharded over several processes cannot be awaited with asyncio, because "
-                "each process would take other steps. Use the blocking calls."
-            )
+        self._require_own_pace()
         if is_ready():
             return
-        loop, bell = asyncio.get_running_loop(), asyncio.Event()
+        with self.ringing(bell := asyncio.Event(), is_ready):
+            await bell.wait()
+        self._raise_unless(is_ready)
+
+    @contextmanager
+    def ringing(self, bell: asyncio.Event, is_ready: Condition | None = None) -> Iterator[None]:
+        """Set `bell` once `is_ready()` or the call has ended. Until then, the call counts as awaited.
+
+        The block may be left earlier only by an exception.
+        """
+        self._require_own_pace()
+        loop = asyncio.get_running_loop()
 
         def wake() -> None:
             with suppress(RuntimeError):  # The loop has been closed.
@@ -174,11 +185,17 @@ class Ticket:
         add, remove = self._commands_for(_Waiter(is_ready, wake))
         try:
             add()
-            await bell.wait()
+            yield
         except BaseException:
             remove()
             raise
-        self._raise_unless(is_ready)
+
+    def _require_own_pace(self) -> None:
+        if self._thread.in_lockstep:
+            raise RuntimeError(
+                "A model that is sharded over several processes cannot be awaited with asyncio, because "
+                "each process would take other steps. Use the blocking calls."
+            )
 
     def _commands_for(self, waiter: _Waiter) -> list[Callable[[], None]]:
         return [

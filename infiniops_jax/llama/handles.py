@@ -1,7 +1,8 @@
 """How callers read what the engine makes: a request at a time, as a stream, or as requests end."""
 
+import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Generator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import starmap
 from typing import Any, Self
@@ -60,6 +61,27 @@ class RequestHandle:
             await self._ticket.wait_async(readers.has_next)
             yield readers.next()
 
+    async def batches(self, pause: Callable[[], float] = lambda: 0) -> AsyncIterator[list[Update]]:
+        """Like `async for`, but all that has come at once: one joined update for each answer that has news.
+
+        That costs far less for each token. An answer's last tokens may come with its `finish_reason`.
+
+        Args:
+            pause: Gives the seconds for which tokens gather after a batch. The request's end cuts that short.
+        """
+        readers, bell, loop = _BatchReaders(self._completions), asyncio.Event(), asyncio.get_running_loop()
+        with self._ticket.ringing(bell):  # Or the engine might preempt the request during a pause.
+            while True:
+                await self._ticket.wait_async(readers.has_next)
+                yield readers.next()
+                if not readers.unfinished:
+                    return
+                if (seconds := pause()) > 0 and not self.done():
+                    bell.clear()
+                    timer = loop.call_later(seconds, bell.set)
+                    await bell.wait()
+                    timer.cancel()
+
     def __await__(self) -> Generator[Any, None, Result]:
         yield from self._ticket.wait_async(self._has_ended).__await__()
         return self._completions[0].result()
@@ -76,24 +98,30 @@ class _UpdateReader:
         return bool(self._request.finish_reason) or self._tokens_read < len(self._request.logprobs)
 
     def next(self) -> Update:
-        request, text, index = self._request, self._text, self._tokens_read
-        logprobs, tokens = request.logprobs[index : index + 1].tolist(), []
-        if logprobs:
-            self._tokens_read += 1
-            tokens.append(request.tokens[request.prompt_length + index])
-            if text:
-                text.add(tokens[0])
-        elif text:
-            text.finish()
-        finish_reason, error = (None, None) if tokens else (request.finish_reason, request.error)
-        scores, top_scores = (None, None) if index else self._completion.prompt_scores()
+        """One token, or the end."""
+        if self._tokens_read < len(self._request.logprobs):
+            return self._until(self._tokens_read + 1, None)
+        return self.rest()
+
+    def rest(self) -> Update:
+        finish_reason = self._request.finish_reason  # First, so that the count is final if there is one.
+        return self._until(len(self._request.logprobs), finish_reason)
+
+    def _until(self, end: int, finish_reason: str | None) -> Update:
+        request, text, start, self._tokens_read = self._request, self._text, self._tokens_read, end
+        tokens = request.tokens[request.prompt_length + start : request.prompt_length + end].tolist()
+        if text:
+            text.extend(tokens)
+            if finish_reason:
+                text.finish()
+        scores, top_scores = (None, None) if start else self._completion.prompt_scores()
         return Update(
             tokens,
             text.read() if text else None,
-            logprobs,
+            request.logprobs[start:end].tolist(),
             finish_reason,
-            error,
-            self._completion.top_logprobs(index, self._tokens_read),
+            request.error if finish_reason else None,
+            self._completion.top_logprobs(start, end),
             scores,
             top_scores,
             self._sample,
@@ -119,6 +147,28 @@ class _Readers:
         else:
             self.unfinished.rotate(-1)
         return update
+
+
+class _BatchReaders:
+    """The same, for a reader who takes all that there is."""
+
+    def __init__(self, completions: Sequence[Completion]) -> None:
+        self.unfinished = list(starmap(_UpdateReader, enumerate(completions)))
+        self._awaited = self.unfinished[:1]  # At first, since that answer computes the prompt's scores.
+
+    def has_next(self) -> bool:
+        return any(map(_UpdateReader.has_next, self._awaited))
+
+    def next(self) -> list[Update]:
+        updates, unfinished = [], []
+        for reader in self.unfinished:
+            if reader.has_next():
+                updates.append(update := reader.rest())
+                if update.finish_reason:
+                    continue
+            unfinished.append(reader)
+        self.unfinished = self._awaited = unfinished
+        return updates
 
 
 def stream_text(ticket: Ticket, completion: Completion) -> Generator[str, None, None]:

@@ -3,13 +3,14 @@
 import asyncio
 import subprocess
 import sys
+import threading
 import time
 from contextlib import suppress
 
 import jax
 import pytest
 
-from infiniops_jax.llama import LLM, Chat, PromptError, SamplingParams
+from infiniops_jax.llama import LLM, Chat, PromptError, Result, SamplingParams
 from support.checkpoints import write_checkpoint
 from support.own_models import UNALIKE, Toy, toy_weights
 from support.results import assert_greedy, held_pages
@@ -67,6 +68,57 @@ def test_handles_can_be_awaited_together(llm, folder):
     for token, (updates, result) in enumerate(asyncio.run(main())):
         assert_add_up(updates, result)
         assert_greedy(folder, [token], result)
+
+
+def joined(updates):
+    tokens = [token for update in updates for token in update.token_ids]
+    columns = [
+        [entry for update in updates for entry in getattr(update, name)]
+        for name in ("logprobs", "top_logprobs")
+    ]
+    text, last = "".join(update.text for update in updates), updates[-1]
+    assert not any(update.finish_reason for update in updates[:-1])
+    assert not any(update.prompt_logprobs for update in updates[1:])
+    scores = updates[0].prompt_logprobs, updates[0].prompt_top_logprobs
+    return Result(tokens, text, columns[0], last.finish_reason, last.error, columns[1], *scores)
+
+
+@pytest.mark.parametrize("stop", [(), ["e", "never"]])
+def test_batches_add_up_to_the_results_and_hold_all_that_has_come(llm, stop):
+    async def read():
+        return [batch async for batch in handle.batches()]
+
+    options = WARM | {"max_new_tokens": 200, "n": 3, "top_logprobs": 2, "prompt_logprobs": True}
+    handle = llm.submit("Hi", seed=1, stop=stop, **options)
+    updates, results = [update for batch in asyncio.run(read()) for update in batch], handle.results()
+    assert ("stop" in [result.finish_reason for result in results]) == bool(stop)
+    assert [joined([update for update in updates if update.sample == i]) for i in range(3)] == results
+    (whole,) = asyncio.run(read())
+    assert [joined([update]) for update in whole] == results
+
+
+def test_a_pause_between_batches_keeps_the_row_and_ends_with_the_request(llm, monkeypatch):
+    take_step, may_step = llm._engine.step, threading.Semaphore(3)
+    monkeypatch.setattr(llm._engine, "step", lambda: take_step() if may_step.acquire(timeout=0.002) else [])
+
+    async def until(is_true):
+        while not is_true():
+            await asyncio.sleep(0.01)
+
+    async def main():
+        handle, before = llm.submit([1], max_new_tokens=60, ignore_eos=True), llm.stats().preemptions
+        batches = handle.batches(pause=lambda: 10**6)
+        first, rest = await anext(batches), asyncio.ensure_future(anext(batches))
+        may_step.release(30)  # More than a caller may be away for.
+        await until(lambda: len(handle._ticket.call.requests[0].logprobs) >= 30)
+        rival = asyncio.ensure_future(llm.submit([2], n=llm.max_num_seqs, max_new_tokens=2))
+        await until(lambda: len(llm._thread._waiters) == 2)
+        may_step.release(1000)
+        await rival
+        return first + await rest, llm.stats().preemptions - before
+
+    updates, preemptions = asyncio.run(asyncio.wait_for(main(), 120))
+    assert (sum(len(update.token_ids) for update in updates), preemptions) == (60, 0)
 
 
 def test_a_request_runs_while_nobody_waits_and_outlives_a_cancelled_wait(llm):
