@@ -40,6 +40,8 @@ def main(setup_json: str, output: str) -> None:
         max_num_seqs=setup.clients,
         kv_cache_tokens=setup.kv_cache_tokens,
     )
+    assert llm.tokenizer
+    llm.tokenizer.decode(range(llm.model.vocab_size))  # As the server does when it warms up.
     records = [
         setup.measure("generate", name, partial(_run, llm, setup.new_tokens, WORKLOADS[name].sampling))
         for name in setup.workloads

@@ -1,4 +1,4 @@
-"""The whole-model benchmark, on stand-ins for vLLM and nvidia-smi, and the sums of the profile."""
+"""The whole-model benchmark on stand-ins for vLLM and nvidia-smi, the server's, and the profile's sums."""
 
 import importlib
 import json
@@ -111,6 +111,41 @@ def test_a_decode_step_is_the_time_that_more_tokens_add(module, monkeypatch):
     monkeypatch.setattr(work, "time", type("Clock", (), {"perf_counter": lambda: sum(clock)}))
     records = work.measure(generate, work.selected("8B", ["batch 64", "long context"]))
     assert [record["tokens_per_s"] for record in records] == [64 / 0.25, 16 / 0.25]
+
+
+def test_the_server_is_compared_with_generate_and_a_part_that_fails_loses_no_other(tmp_path):
+    for needed in ("fastapi", "httptools", "prometheus_client", "uvicorn", "uvloop"):
+        pytest.importorskip(needed)
+    (tmp_path / "vllm.py").write_text("raise SystemExit('No card')")
+    command = [
+        sys.executable,
+        BENCHMARKS / "server.py",
+        "--parts",
+        "vllm",
+        "ours",
+        "generate",
+        "--save=run.json",
+    ]
+    command += ["--model=tiny", "--workloads=short", "--clients=2", "--client-processes=2", "--new-tokens=8"]
+    environment = os.environ | {"PYTHONPATH": f"{tmp_path}:{BENCHMARKS}:{os.environ.get('PYTHONPATH', '')}"}
+    environment["JAX_PLATFORMS"] = "cpu"
+    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=600)
+    assert ("No card" in run.stderr, run.stderr.splitlines()[-1]) == (True, "FAILED: vllm")
+    ours, generate = json.loads((tmp_path / "run.json").read_text())["records"]
+    assert f"| {ours['tokens_per_s'] / generate['tokens_per_s']:.1%} |" in run.stdout
+    assert [each["compiles"] for each in (ours["untimed_run"], *ours["runs"], *generate["runs"])] == [0] * 7
+    assert [each["prefix_cache_hits"] for each in ours["runs"] + generate["runs"]] == [0] * 6
+
+
+def test_a_streams_times_are_those_of_its_whole_events(module):
+    clients, token = module("server_clients"), b'data: {"choices":[{}],"usage":null}\n\n'
+    end = b'data: {"choices":[],"usage":{"completion_tokens":5}}\n\ndata: [DONE]\n\n'
+    stream = clients.parse(1, [(2, token[:9]), (3, token[9:]), (4, token), (7, token), (11, end)])
+    figures = clients.summary([stream], 5)
+    names = "tokens_per_s", "first_token_p50_ms", "event_gap_p50_ms", "token_p50_ms"
+    assert [figures[name] for name in names] == [0.5, 2000, 2000, 1000]
+    with pytest.raises(ValueError, match=r"answers of 6 tokens, got \[5]"):
+        clients.summary([stream], 6)
 
 
 @pytest.mark.parametrize(

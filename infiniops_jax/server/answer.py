@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
-from infiniops_jax.llama import PromptError, RequestHandle, SamplingParams, Update
+from infiniops_jax.llama import Chat, PromptError, RequestHandle, SamplingParams, Update
 from infiniops_jax.server.encoding import event, to_json
 from infiniops_jax.server.errors import ApiError
 from infiniops_jax.server.generation import Updates
@@ -14,6 +14,7 @@ from infiniops_jax.server.options import Options, Streaming
 from infiniops_jax.server.served_model import ServedModel
 
 _LEAST_LOGPROB = -9999.0  # JSON has no -inf. This is OpenAI's stand-in.
+_FEW_CHOICES, _SHORT_PROMPTS = 4, 2048  # The second is in characters or token ids, and takes under 1 ms.
 
 
 class Choice(Protocol):
@@ -42,6 +43,15 @@ class Job(NamedTuple):
     streaming: Streaming | None
     new_choice: Callable[[Any, RequestHandle], Choice]  # For a prompt and its handle.
 
+    @property
+    def starts_quickly(self) -> bool:
+        """Whether it has little to encode, and no template or grammar, which may take any time."""
+        return (
+            len(self.prompts) * self.params.n <= _FEW_CHOICES
+            and not (self.options.grammar_field or isinstance(self.prompts[0], Chat))
+            and sum(map(len, self.prompts)) <= _SHORT_PROMPTS
+        )
+
 
 class Answer:
     """Making one starts the job's prompts, which takes as long as their templates and schemas do."""
@@ -53,6 +63,9 @@ class Answer:
             "created": int(time.time()),
             "model": model.name,
         }
+        # Events differ only in their choices, so the rest is encoded once.
+        self._before_choice, bracket, rest = self._event([]).rpartition("]")
+        self._after_choice = bracket + rest
         self.handles = _submit_all(job, model)
         self.prompt_tokens = sum(len(handle.prompt_token_ids) for handle in self.handles)
         each = zip(job.prompts, self.handles, strict=True)
@@ -68,8 +81,11 @@ class Answer:
         return f'{rest[:-1]},"choices":[{",".join(choices)}]}}'
 
     def events(self, updates: Updates) -> str:
-        deltas = {index: self._choices[index].delta(self._joined(own)) for index, own in updates.items()}
-        return "".join(self._event([{"index": index, **delta}]) for index, delta in deltas.items() if delta)
+        parts: list[str] = []
+        for index, own in updates.items():
+            if delta := self._choices[index].delta(self._joined(own)):
+                parts += self._before_choice, to_json({"index": index, **delta}), self._after_choice
+        return "".join(parts)
 
     def usage_event(self) -> str:
         return self._event([], self._usage()) if self._ends_with_usage else ""
@@ -87,11 +103,13 @@ class Answer:
         return counts | {"total_tokens": sum(counts.values())}
 
     def _joined(self, updates: list[Update]) -> Update:
-        tokens = [token for update in updates for token in update.token_ids]
-        self._new_tokens += len(tokens)
+        for update in updates:
+            self._new_tokens += len(update.token_ids)
+        if len(updates) == 1:
+            return updates[0]
         return replace(
             updates[0],
-            token_ids=tokens,
+            token_ids=[token for update in updates for token in update.token_ids],
             text="".join([update.text or "" for update in updates]),
             logprobs=[logprob for update in updates for logprob in update.logprobs],
             top_logprobs=[top for update in updates for top in update.top_logprobs or ()],

@@ -24,9 +24,10 @@ T = TypeVar("T")
 Reader = Callable[[Fields, ServedModel], Job]
 # An event costs far more than a token does, and takes the GIL from the engine's thread. So all streams
 # together send about this many, and a busy server puts several tokens in each.
-_EVENTS_PER_SECOND = 2000
+_EVENTS_PER_SECOND = 4000
 _LONGEST_PAUSE_SECONDS = 0.25
-_MOST_UPDATES_ON_THE_LOOP = 128  # More are written as events by a worker.
+# Going to a worker and back costs more than such small jobs do.
+_MOST_TOKENS_ON_THE_LOOP, _MOST_BYTES_ON_THE_LOOP = 128, 16384
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -52,20 +53,21 @@ class Exchange(Response):
             await _until_disconnected(self._answer(body, scope, receive, send), receive)
 
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        job = await self._on_worker(self._read_job, body)
+        job = await self._call(self._read_job, body, is_quick=len(body) <= _MOST_BYTES_ON_THE_LOOP)
         count, most = len(job.prompts) * job.params.n, self._open_requests.limit
         if count > most:  # A 429 would have the client try again for ever.
             name = "n" if job.params.n > 1 else "prompt"
             raise bad_field(name, f"makes {count:,} choices in all, and the server holds at most {most:,}")
         with self._open_requests.holding(count - 1):
             # If this is cancelled, the worker drops the handles, which aborts them.
-            answer = await self._on_worker(Answer, job, self._model)
+            answer = await self._call(Answer, job, self._model, is_quick=job.starts_quickly)
             self._metrics.prompt_tokens.inc(answer.prompt_tokens)
-            with Generation(answer.handles, job.params.n, self._metrics, self._start) as generation:
+            pause = self._stream_pause if job.streaming else lambda: _LONGEST_PAUSE_SECONDS
+            with Generation(answer.handles, job.params.n, pause, self._metrics, self._start) as generation:
                 if job.streaming:
                     await self._stream(job, answer, generation, send)
                 else:
-                    content = await self._on_worker(answer.whole, await _all_updates(generation))
+                    content = await self._call(answer.whole, await _all_updates(generation))
                     await Response(content, media_type="application/json")(scope, receive, send)
 
     def _read_job(self, body: bytes) -> Job:
@@ -82,43 +84,57 @@ class Exchange(Response):
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
-            while updates := await generation.read(self._pause()):
-                if job.params.prompt_logprobs or sum(map(len, updates.values())) > _MOST_UPDATES_ON_THE_LOOP:
-                    text = await self._on_worker(answer.events, updates)
-                else:
-                    text = answer.events(updates)
-                if text:
+            while updates := await generation.read():
+                is_quick = not job.params.prompt_logprobs and _size(updates) <= _MOST_TOKENS_ON_THE_LOOP
+                if text := await self._call(answer.events, updates, is_quick=is_quick):
                     await write(text)
         except ApiError as error:  # The status has been sent.
             await write(event(error.body()) + LAST_EVENT, more=False)
         else:
             await write(answer.usage_event() + LAST_EVENT, more=False)
 
-    def _pause(self) -> float:
-        return min(self._open_requests.count / _EVENTS_PER_SECOND, _LONGEST_PAUSE_SECONDS)
+    def _stream_pause(self) -> float:
+        running = min(self._open_requests.count, self._model.llm.max_num_seqs)
+        return min(running / _EVENTS_PER_SECOND, _LONGEST_PAUSE_SECONDS)
 
-    async def _on_worker(self, function: Callable[..., T], *arguments: Any) -> T:
+    async def _call(self, function: Callable[..., T], *arguments: Any, is_quick: bool = False) -> T:
+        """On a worker, unless it `is_quick`."""
+        if is_quick:
+            return function(*arguments)
         return await asyncio.get_running_loop().run_in_executor(self._workers, function, *arguments)
+
+
+def _size(updates: Updates) -> int:
+    """Their tokens. A choice counts as one more, since it may have none."""
+    size = len(updates)
+    for own in updates.values():
+        for update in own:
+            size += len(update.token_ids)
+    return size
 
 
 async def _all_updates(generation: Generation) -> Updates:
     gathered: Updates = {}
-    while updates := await generation.read(_LONGEST_PAUSE_SECONDS):
+    while updates := await generation.read():
         for index, own in updates.items():
             gathered.setdefault(index, []).extend(own)
     return gathered
 
 
 async def _until_disconnected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """In this task. In a new one, no request of a burst would start until all of them had been received."""
+
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        task.cancel()
+        deadline.reschedule(0)
 
-    task, watcher = asyncio.create_task(work), asyncio.create_task(watch())
+    deadline, watcher = asyncio.timeout(None), asyncio.create_task(watch())
     try:
-        await asyncio.wait([task])
+        async with deadline:
+            await work
+    except TimeoutError:
+        if not deadline.expired():
+            raise
     finally:
         watcher.cancel()
-    if not task.cancelled():
-        task.result()

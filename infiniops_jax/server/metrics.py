@@ -40,7 +40,7 @@ class Metrics:
         self.responses = counter("http_responses", "Responses, by status.", "status")
         self.finished = counter("finished_requests", "Requests that have ended, by reason.", "reason")
         self.prompt_tokens = counter("prompt_tokens", "Tokens of the prompts that were accepted.")
-        self.new_tokens = counter("generated_tokens", "Tokens of answers.")
+        self.new_tokens = 0  # A `Counter` would take a lock for each event.
         self.first_token_seconds = histogram("first_token_seconds", "From arrival to a prompt's first token.")
         self.request_seconds = histogram("request_seconds", "From arrival to a request's last token.")
         ProcessCollector(registry=registry)
@@ -50,6 +50,7 @@ class Metrics:
         """The registry calls this for each scrape."""
         meaning = "Requests that count towards the queue's limit."
         yield GaugeMetricFamily(_PREFIX + "open_requests", meaning, self._open_requests())
+        yield CounterMetricFamily(_PREFIX + "generated_tokens", "Tokens of answers.", self.new_tokens)
         if stats := self._stats():
             for family, meanings in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
                 yield from (

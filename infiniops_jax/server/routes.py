@@ -36,8 +36,9 @@ class Routes:
         app.get("/metrics")(self._scrape)
         app.get("/v1/models")(self._models)
         app.get("/v1/models/{name:path}")(self._one_model)
-        app.post("/v1/completions")(self._complete)
-        app.post("/v1/chat/completions")(self._chat)
+        # As plain routes, which spares each request FastAPI's search for dependencies.
+        app.add_route("/v1/completions", self._complete, ["POST"])
+        app.add_route("/v1/chat/completions", self._chat, ["POST"])
         for kind in (ApiError, HTTPException, Exception):
             app.add_exception_handler(kind, _error_response)
         self.app = Guard(app, access, self._metrics)
@@ -57,10 +58,10 @@ class Routes:
         model.require_name(name)
         return json_response(model.card())
 
-    async def _complete(self) -> Response:
+    async def _complete(self, _: Request) -> Response:
         return Exchange(read_completion, self._ready_model(), self._resources)
 
-    async def _chat(self) -> Response:
+    async def _chat(self, _: Request) -> Response:
         return Exchange(read_chat, self._ready_model(), self._resources)
 
     def _ready_model(self) -> ServedModel:

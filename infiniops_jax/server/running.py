@@ -68,6 +68,7 @@ class Server:
         """Warm the model up, and then take requests for it under `name`."""
         model = ServedModel(llm, name)
         llm.warm_up(warm_up_length)
+        model.tokenizer.decode(range(llm.model.vocab_size))  # A token's first decoding is many times slower.
         self._routes.model = model
 
     def wait(self) -> None:

@@ -101,6 +101,31 @@ def test_a_slow_template_delays_nobody_and_its_client_may_leave(server, monkeypa
         server.wait_until_idle()
 
 
+@pytest.mark.parametrize(
+    "slow",
+    [{"prompt": "a" * 3000}, {"prompt": ["a"] * 5}, {"structured_outputs": {"regex": "a"}}],
+    ids=["long", "many", "grammar"],
+)
+def test_a_completion_that_may_be_slow_to_start_delays_nobody(server, monkeypatch, slow):
+    gate = Gate(monkeypatch, server.llm, "submit")
+    with closing(server.send(COMPLETIONS, SHORT | slow)):
+        assert gate.reached.wait(PATIENCE)
+        assert server.call(COMPLETIONS, SHORT)[0] == 200
+    gate.open.set()
+    server.wait_until_idle()
+
+
+def test_more_streams_than_rows_take_turns_with_no_preemption_and_no_compile(server, caplog):
+    before = server.llm.stats().preemptions
+    with caplog.at_level("INFO", "infiniops_jax.llama"):
+        bodies = [
+            LONG | {"prompt": "a" * 9 * i, "max_tokens": 40, "temperature": i % 2} for i in range(1, 13)
+        ]
+        answers = list(map(reply, [server.send(COMPLETIONS, body | {"stream": True}) for body in bodies]))
+    assert [events[-1]["choices"][0]["finish_reason"] for _, events in answers] == ["length"] * 12
+    assert (server.llm.stats().preemptions - before, caplog.messages) == (0, [])
+
+
 def stalled_stream(endpoint):
     """A connection whose answer is far more than the kernel's buffers hold."""
     connection = endpoint.connect()
