@@ -18,6 +18,7 @@ from infiniops_jax import providers
 from infiniops_jax.checkpoint.files import ModelFiles
 from infiniops_jax.cli.flags import DEFAULT_MODEL, positive
 from infiniops_jax.llama import LLM
+from infiniops_jax.llama.sampling_params import OFF
 
 Seconds = dict[str, list[float]]  # Of ours, and of each of the peer's settings.
 
@@ -85,7 +86,7 @@ def our_seconds(llm: LLM, scenario: Scenario) -> float:
 
     def call(tokens: int) -> float:
         start = time.perf_counter()
-        llm.generate(prompts.tolist(), max_new_tokens=tokens, ignore_eos=True)
+        llm.generate(prompts.tolist(), max_new_tokens=tokens, ignore_eos=True, **OFF)
         return time.perf_counter() - start
 
     return call(scenario.output) - (call(1) if scenario.output > 1 else 0)

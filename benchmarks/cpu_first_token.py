@@ -40,6 +40,7 @@ def seconds_to_output(command: list[str], **settings: str) -> float:
 
 def main() -> None:
     ours = [str(Path(sys.executable).with_name("infiniops-jax")), "generate", "--prompt", PROMPT]
+    ours += ["--temperature", "0"]  # As transformers' `do_sample=False`.
     theirs = [sys.executable, "-c", TRANSFORMERS, DEFAULT_MODEL, PROMPT]
     rounds = []
     for _ in range(1 + ROUNDS):  # The first downloads the model, and reads everything from disk.

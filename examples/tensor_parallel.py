@@ -28,7 +28,7 @@ if flags.coordinator:  # Before anything else uses JAX.
 
 # Every process makes the same calls, and gets the same results.
 llm = LLM(flags.model, tensor_parallel_size=flags.size)
-results = llm.generate(["The capital of France is", "Water boils at"], max_new_tokens=16)
+results = llm.generate(["The capital of France is", "Water boils at"], max_new_tokens=16, temperature=0)
 if jax.process_index() == 0:
     for result in results:
         print(result.text)

@@ -10,6 +10,7 @@ import numpy as np
 
 from infiniops_jax.cli.flags import add_load_format_flag, add_model_flags, load_model, positive
 from infiniops_jax.llama import LLM
+from infiniops_jax.llama.sampling_params import OFF
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +38,7 @@ def measure(
     llm: LLM, batch_size: int, input_len: int, output_len: int, repeats: int = 3, **options: Any
 ) -> dict[str, float | None]:
     """Prefill is a call that makes one token. Decode is what more tokens add to that call."""
+    options = {**OFF, **options}  # So that a checkpoint's own defaults do not change what is timed.
     prompts = np.random.default_rng(0).integers(llm.model.vocab_size, size=(batch_size, input_len)).tolist()
 
     def seconds(tokens: int) -> float:

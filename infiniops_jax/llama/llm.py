@@ -140,6 +140,7 @@ class LLM:
             tokenizer=self.tokenizer,
             vocab_size=self.model.vocab_size,
             end_tokens=self._end_tokens,
+            defaults=loaded.sampling_defaults,
             processed_logprobs=options.processed_logprobs,
             max_model_len=self.max_model_len,
             kv_cache_tokens=self.kv_cache_tokens,
@@ -280,6 +281,16 @@ class LLM:
         if len(completions) > 1:
             raise ValueError(f"`stream` yields one answer, got n={len(completions)}. Use `submit` for more.")
         return stream_text(ticket, completions[0])
+
+    def sampling_defaults(self, params: SamplingParams | None = None) -> dict[str, float]:
+        """What a request takes from the model's `generation_config.json`, by option.
+
+        It has the options that `params` leaves at `None`, and that apply: a greedy request has no filters.
+
+        Raises:
+            ValueError: The file has a bad value for one of them.
+        """
+        return self._requests.defaults.taken_by(params or SamplingParams())
 
     def stats(self) -> Stats:
         """Counts for metrics. It never waits for the engine, so they may be a step apart from each other."""

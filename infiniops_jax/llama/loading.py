@@ -14,6 +14,7 @@ from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
 from infiniops_jax.engine.devices import Devices, pick_devices
 from infiniops_jax.engine.protocol import Model
 from infiniops_jax.llama.checks import require_choice
+from infiniops_jax.llama.defaults import SamplingDefaults
 from infiniops_jax.llama.engine_options import EngineOptions
 from infiniops_jax.models.decoder import Decoder
 from infiniops_jax.models.families import read_model
@@ -39,6 +40,13 @@ class LoadedModel(NamedTuple):
     end_tokens: frozenset[int]
     # Under `quantization=`, it quantises the plain matrices among new weights.
     round_weights: Callable[[Any], Any] | None = None
+
+    @property
+    def sampling_defaults(self) -> SamplingDefaults:
+        """They go with a built-in family's model object, from which `save_pretrained` writes them too."""
+        if not isinstance(self.model, Decoder):
+            return SamplingDefaults()
+        return SamplingDefaults(self.model.metadata.generation, self.model.metadata.name)
 
 
 def load_checkpoint(

@@ -1,5 +1,6 @@
 """Turns a call's prompts and options into the engine's requests, or says what is wrong with them."""
 
+import json
 import reprlib
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 from infiniops_jax.engine.devices import Devices
 from infiniops_jax.engine.request import GREEDY, NO_EXTRAS, Extras, Grammar, PromptScores, Request, Sampling
 from infiniops_jax.llama.completion import Completion
+from infiniops_jax.llama.defaults import SamplingDefaults
 from infiniops_jax.llama.prompts import begins_answer, token_ids, with_variables
 from infiniops_jax.llama.results import PromptError
 from infiniops_jax.llama.sampling_params import OFF, SamplingParams
@@ -41,6 +43,7 @@ class RequestMaker:
     tokenizer: Tokenizer | None
     vocab_size: int
     end_tokens: frozenset[int]
+    defaults: SamplingDefaults
     processed_logprobs: bool
     max_model_len: int
     kv_cache_tokens: int
@@ -60,10 +63,11 @@ class RequestMaker:
         each = _params_of_each(len(prompts), given, keywords)
         is_shared = not isinstance(given, Sequence)
         seeds, known, completions = CallSeeds(len(prompts), is_shared, self.devices), {}, []
+        grammars: dict[str, Callable[[], Grammar]] = {}
         for index, (prompt, params) in enumerate(zip(prompts, each, strict=True)):
             if id(params) not in known:
                 try:
-                    known[id(params)] = self._settings(params)
+                    known[id(params)] = self._settings(params, grammars)
                 except ValueError as error:
                     raise error if is_shared else PromptError(index, str(error).removesuffix(".")) from None
             settings = known[id(params)]
@@ -78,7 +82,7 @@ class RequestMaker:
                 raise PromptError(index, str(error)) from None
         return completions
 
-    def _settings(self, params: SamplingParams) -> _Settings:
+    def _settings(self, params: SamplingParams, grammars: dict[str, Callable[[], Grammar]]) -> _Settings:
         for name in ("stop", "json_schema", "regex"):
             if self.tokenizer is None and getattr(params, name) not in (None, ()):
                 raise ValueError(f"`{name}` needs text, and the model has no tokenizer.json.")
@@ -88,35 +92,43 @@ class RequestMaker:
                     f"`{name}` must have token ids from 0 to {self.vocab_size - 1}, got {token}."
                 )
 
+        own = {name: value for name in OFF if (value := getattr(params, name)) is not None}
+        values = {**OFF, **self.defaults.taken_by(params), **own}
+
         # Clipped to what the device's types hold. The ends of those ranges mean the same.
         sampling, min_p = GREEDY, 0.0
-        if temperature := min(float(self._value(params, "temperature")), _HUGE):
-            top_k = min(max(int(self._value(params, "top_k")), 0), 2**31 - 1)
-            sampling = Sampling(0, temperature, top_k, max(float(self._value(params, "top_p")), _TINY))
-            min_p = float(self._value(params, "min_p"))
+        if temperature := min(float(values["temperature"]), _HUGE):
+            top_k = min(max(int(values["top_k"]), 0), 2**31 - 1)
+            sampling = Sampling(0, temperature, top_k, max(float(values["top_p"]), _TINY))
+            min_p = float(values["min_p"])
         end_tokens = frozenset(params.stop_token_ids).union(() if params.ignore_eos else self.end_tokens)
         extras = Extras(
             min_p=min_p,
-            repetition_penalty=min(max(float(self._value(params, "repetition_penalty")), 1e-30), 1e30),
+            repetition_penalty=min(max(float(values["repetition_penalty"]), 1e-30), 1e30),
             presence_penalty=float(params.presence_penalty),
             frequency_penalty=float(params.frequency_penalty),
             logit_bias=tuple(params.logit_bias.items()) if params.logit_bias else (),
             min_new_tokens=int(params.min_new_tokens) if end_tokens else 0,
             top_logprobs=int(params.top_logprobs),
         )
-        new_grammar = self._grammar(params)
+        new_grammar = self._grammar(params, grammars)
         # The plain steps report raw log-probabilities. Those are the processed ones if nothing is changed.
         rescales = self.processed_logprobs and sampling not in (GREEDY, Sampling(temperature=1.0))
         is_plain = extras == NO_EXTRAS and not new_grammar and not rescales
         return _Settings(params, sampling, None if is_plain else extras, end_tokens, new_grammar)
 
-    def _value(self, params: SamplingParams, name: str) -> Any:
-        return OFF[name] if (own := getattr(params, name)) is None else own
-
-    def _grammar(self, params: SamplingParams) -> Callable[[], Grammar] | None:
-        if isinstance(params.json_schema, Mapping):
-            return self._grammars.of_schema(params.json_schema).copy
-        return None if params.regex is None else self._grammars.of_regex(params.regex).copy
+    def _grammar(
+        self, params: SamplingParams, known: dict[str, Callable[[], Grammar]]
+    ) -> Callable[[], Grammar] | None:
+        """A call compiles each grammar once, though every prompt may have a `SamplingParams` of its own."""
+        if params.json_schema is None and params.regex is None:
+            return None
+        if (key := json.dumps([params.json_schema, params.regex])) not in known:
+            if isinstance(params.json_schema, Mapping):
+                known[key] = self._grammars.of_schema(params.json_schema).copy
+            else:
+                known[key] = self._grammars.of_regex(str(params.regex)).copy
+        return known[key]
 
     @cached_property
     def _grammars(self) -> "Grammars":

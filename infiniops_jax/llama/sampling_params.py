@@ -23,7 +23,7 @@ _RANGES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "presence_penalty": ("from -2 to 2", lambda value: -2 <= value <= 2),
     "frequency_penalty": ("from -2 to 2", lambda value: -2 <= value <= 2),
 }
-# The fields that may be `None`, each with the value that it then has.
+# The fields that a checkpoint may give defaults for, each with the value that turns it off.
 OFF: Mapping[str, Any] = {
     "temperature": 0.0,
     "top_k": 0,
@@ -37,7 +37,9 @@ OFF: Mapping[str, Any] = {
 class SamplingParams:
     """The options of a request. `LLM`'s methods take each as a keyword too.
 
-    By default decoding is greedy, and the filters and penalties are off.
+    `temperature`, `top_k`, `top_p`, `min_p` and `repetition_penalty` are `None` by default, which takes the
+    value in the model's `generation_config.json`. The first four do so only if it has `do_sample`.
+    Otherwise decoding is greedy, and the filters are off. `LLM.sampling_defaults` shows the values.
 
     Attributes:
         max_new_tokens: With `None`, a request runs to an end token, or to the end of the model's context

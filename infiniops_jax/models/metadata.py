@@ -29,6 +29,7 @@ class Quantization:
 class CheckpointMetadata:
     """A checkpoint's `config.json` and `generation_config.json`, and what follows from them."""
 
+    name: str  # On the hub, or the folder.
     config: Settings
     generation: Settings
     end_tokens: frozenset[int]
@@ -59,7 +60,7 @@ def read_metadata(files: ModelFiles, config: Settings, defaults: Mapping[str, An
     else:
         paths = [files.find(f"{found[1]}.py") for found in local.values()]
         code = {path.name: path.read_bytes() for path in paths if path}
-    return CheckpointMetadata(config, generation, end_tokens, dtype, code)
+    return CheckpointMetadata(files.name, config, generation, end_tokens, dtype, code)
 
 
 def _end_tokens(raw: Settings) -> frozenset[int]:

@@ -45,7 +45,7 @@ def random_prompts(rng, *lengths):
 
 def generate(model, dtype, implementation, prompts, new_tokens=NEW_TOKENS, **options):
     llm = LLM(model, dtype=dtype, implementation=implementation, prefix_caching=False, **options)
-    results = llm.generate(prompts, max_new_tokens=new_tokens, ignore_eos=True)
+    results = llm.generate(prompts, max_new_tokens=new_tokens, temperature=0, ignore_eos=True)
     assert all(len(result.token_ids) == new_tokens for result in results)
     return results
 
