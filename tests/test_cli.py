@@ -12,7 +12,7 @@ import pytest
 
 from infiniops_jax import providers
 from infiniops_jax.llama import LLM
-from support.checkpoints import edit_config, write_checkpoint
+from support.checkpoints import edit_config, edit_json, write_checkpoint
 from support.command_line import assert_one_error_line, json_fields
 
 
@@ -53,6 +53,14 @@ def test_bench(cli, checkpoint):
     assert code == 0
     assert json.loads(out)["prefill_tokens_per_s"] > 0
     assert json.loads(out)["decode_tokens_per_s"] > 0
+
+
+def test_bench_times_greedy_decoding_whatever_the_checkpoint_asks_for(cli, checkpoint):
+    """Each of these values would be refused if it were used."""
+    edit_json(checkpoint / "generation_config.json", do_sample=True, temperature=-1, repetition_penalty=-1)
+    assert cli("bench", "--model", checkpoint, "--input-len", 1, "--output-len", 1)[0] == 0
+    outcome = cli("generate", "--model", checkpoint, "--prompt", "Hi")
+    assert_one_error_line(*outcome, f"generation_config.json of '{checkpoint}': `temperature` must be")
 
 
 def test_info_says_why_a_provider_is_missing_and_checks_the_others(cli):
@@ -102,12 +110,12 @@ def test_the_check_fails_on_a_wrong_kernel(cli, monkeypatch):
     [
         ([], "required"),
         (["generate"], "--prompt"),
-        (["generate", "--prompt", "Hi", "--top-p", "2"], "`top_p` must be above 0 and at most 1, got 2"),
+        (["generate", "--prompt", "Hi", "--top-p", "2"], "--top-p must be above 0 and at most 1, got 2"),
         (["generate", "--prompts-file", "nowhere.txt"], "No such file or directory: 'nowhere.txt'"),
         (["generate", "--prompt", "Hi", "--format", "csv"], "--format describes a --prompts-file"),
         (["generate", "--prompt", "Hi", "--output", "."], "--output must be a regular file, got '.'"),
         (["generate", "--prompt", "Hi", "--colour"], "unrecognized arguments: --colour"),
-        (["generate", "--prompt", "Hi", "--max-new-tokens", "-3"], "must be a positive integer, got '-3'"),
+        (["generate", "--prompt", "Hi", "--max-new-tokens", "-3"], "an integer of 0 or more, got '-3'"),
         (["generate", "--prompt", "Hi", "--model", "./nowhere"], "'./nowhere' is not a folder"),
     ],
 )

@@ -151,7 +151,7 @@ def test_failed_prompts_give_valid_json_and_then_an_error(cli, job, tmp_path, mo
     tensors["model.embed_tokens.weight"][0] = np.nan  # The token "!".
     save_file(tensors, folder / "model.safetensors")
     llm = LLM(folder, prefix_caching=False)
-    monkeypatch.setattr("infiniops_jax.cli.generate.load_model", lambda flags: llm)
+    monkeypatch.setattr("infiniops_jax.cli.generate.load_model", lambda flags, **_: llm)
     entries, flags = [{"prompt": "!"}, {"prompt": "A"}], ("--max-new-tokens", 1, "--no-chat-template")
     answer = llm.generate("A", max_new_tokens=1)[0].text
 

@@ -129,7 +129,7 @@ def test_columns_mean_what_keys_mean(read):
     keys |= {"temperature": 0.5, "stop": ["\n", "."], "top_k": -1, "seed": 3, "n": 1}
     table = "id;Prompt;System;tools;Max Tokens;mine;temperature;stop;topK;seed;n\n"
     table += r'a;Hi;Be brief;[{"name": "add"}];20.0;x;0,5;["\n", "."];-1;3;1'
-    options = {"max_new_tokens": 20, "temperature": 0.5, "stop": ["\n", "."], "top_k": 0, "seed": 3}
+    options = {"max_new_tokens": 20, "temperature": 0.5, "stop": ["\n", "."], "top_k": 0, "seed": 3, "n": 1}
     for [entry] in (read("p.jsonl", json.dumps(keys)), read("p.csv", table)):
         assert (entry.id, entry.options) == ("a", options)
         assert entry.prompt == Chat([SYSTEM, USER], {"tools": TOOLS})
@@ -172,7 +172,7 @@ REFUSALS = [
     ("p.csv", "prompt;max_tokens\nHi;1.000", '`max_tokens` must be an integer, in digits alone, got "1.000"'),
     ("p.csv", "prompt,system\nHi,NA", "`system` is 'NA'. Leave the cell empty"),
     ("p.csv", "prompt;stop\nHi;['a', 'b']", "`stop` must be a text or a list of texts, in JSON"),
-    ("p.csv", "prompt,Min P\nHi,0.1", "the option `min_p` is not supported"),
+    ("p.csv", "prompt,Best Of\nHi,2", "the option `best_of` is not supported"),
     ("p.json", '[{"prompt": "a"},\n{"prompt": 1}]', "Item 2 (line 2) of p.json: `prompt` must be text"),
     ("p.json", '["a"\n"b"]', "Item 1 (line 1) of p.json: a `,` or `]` must follow it"),
     ("p.json", '["a",\n"b"', "Line 2 of p.json: the file ends before the `]`"),
@@ -189,9 +189,22 @@ REFUSALS = [
     ("p.jsonl", line(max_tokens=0), "`max_tokens` must be 1 or more, got 0"),
     ("p.jsonl", line(max_tokens=True), "`max_tokens` must be an integer"),
     ("p.jsonl", line(max_tokens=1, max_new_tokens=2), "`max_tokens` and `max_new_tokens` mean the same"),
-    ("p.jsonl", line(n=2), "Line 1 of p.jsonl: the option `n` is not supported, got 2"),
-    ("p.jsonl", line(presence_penalty=0.5), "`presence_penalty` is not supported"),
-    ("p.jsonl", line(response_format={"type": "json_object"}), "`response_format` is not supported"),
+    ("p.jsonl", line(echo=True), "Line 1 of p.jsonl: the option `echo` is not supported, got true"),
+    ("p.jsonl", line(n=0), "Line 1 of p.jsonl: `n` must be an integer of 1 or more, got 0"),
+    ("p.jsonl", f"{line()}\n{line(n=10**6)}", "Line 2 of p.jsonl: with `n`, the job goes past the limit"),
+    ("p.jsonl", line(presence_penalty=3), "`presence_penalty` must be from -2 to 2, got 3"),
+    ("p.jsonl", line(min_p=float("nan")), "`min_p` must be from 0 to 1, got nan"),
+    ("p.jsonl", line(min_tokens=3, max_tokens=2), "`min_tokens` must be at most `max_tokens`, which is 2"),
+    ("p.jsonl", line(logprobs=21), "`logprobs` must be at most 20, got 21"),
+    ("p.jsonl", line(logprobs=False, top_logprobs=2), "`top_logprobs` and `logprobs` mean the same"),
+    ("p.jsonl", line(prompt_logprobs=-1), "`prompt_logprobs` must be true, false or a count, got -1"),
+    ("p.jsonl", line(logit_bias={"the": 1}), "`logit_bias` must be an object from token ids to numbers"),
+    ("p.jsonl", line(logit_bias={"1": 1, "01": 2}), 'numbers below inf, got {"1": 1, "01": 2}'),
+    ("p.jsonl", line(stop_token_ids=[-1]), "`stop_token_ids` must be a list of token ids, got [-1]"),
+    ("p.csv", "prompt,json_schema\nHi,s.json", "Line 2 of p.csv: `json_schema` must be an object, in JSON"),
+    ("p.jsonl", line(response_format={"type": "json_schema"}), "`response_format` must be of the type"),
+    ("p.jsonl", line(structured_outputs={"choice": ["a"]}), "`structured_outputs` must be an object with"),
+    ("p.jsonl", line(guided_json={"a": 1}, regex="a"), "Pass `guided_json` or `regex`, got both"),
     ("p.jsonl", line(sampling_params={"seed": 1}), "`sampling_params` is not supported"),
     ("p.jsonl", '{"token_ids": [1], "system": "a"}', "`system` is for the chat template"),
     ("p.jsonl", json.dumps({"messages": [SYSTEM], "system": "a"}), "starts with another system message"),

@@ -107,6 +107,17 @@ def test_several_answers_have_headings(screen, llm, tmp_path, monkeypatch):
     assert "==>" not in screen("generate", "--prompt", "One", "--max-new-tokens", 2)
 
 
+def test_samples_have_headings_and_logprobs_have_tables(screen, llm):
+    flags = "--prompt", "Hi", "--no-chat-template", "--max-new-tokens", 1, "--logit-bias", "0=100"
+    shown = screen("generate", *flags, "--n", 2, "--top-logprobs", 1)
+    assert re.findall("==> (.*) <==\n!\n", shown) == ["Prompt 0 (sample 0): Hi", "Prompt 0 (sample 1): Hi"]
+    (result,) = llm.generate("Hi", max_new_tokens=1, logit_bias={0: 100}, prompt_logprobs=True)
+    assert len(re.findall(rf"of the answer:\n +{result.logprobs[0]:.3f}  '!' +best: \S+ -\d", shown)) == 2
+    _, first, second = result.prompt_logprobs
+    table = rf"!\nLog-probabilities of the prompt:\n +'<s>'\n +{first:.3f}  'H'\n +{second:.3f}  'i'\n"
+    assert re.search(table, screen("generate", *flags, "--prompt-logprobs"))
+
+
 def test_a_pipe_gets_no_headings_and_stderr_says_when_an_answer_has_several_lines(cli, llm, tmp_path):
     (path := tmp_path / "p.jsonl").write_text('{"prompt": "A", "max_tokens": 600, "ignore_eos": true}\n"B"')
     _, out, err = cli("generate", "--prompts-file", path, *RANDOM_BYTES)

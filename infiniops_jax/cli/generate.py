@@ -3,20 +3,23 @@
 import argparse
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Set
 from contextlib import ExitStack, closing
 
 from tqdm import tqdm
 
 from infiniops_jax.cli import terminal
-from infiniops_jax.cli.answers import OrderedPrinter, Summary, as_record, heading
+from infiniops_jax.cli.answers import OrderedPrinter, Summary, as_record, footer, heading
 from infiniops_jax.cli.entries import Entry
-from infiniops_jax.cli.flags import add_model_flags, load_model, positive
+from infiniops_jax.cli.flags import add_model_flags, load_model
 from infiniops_jax.cli.interrupts import Interrupts
-from infiniops_jax.cli.job import Job, sampling_flags
+from infiniops_jax.cli.job import Job
+from infiniops_jax.cli.plan import Plan, Slot, checked_flags
 from infiniops_jax.cli.prompts_file import FORMATS, read_prompts
-from infiniops_jax.cli.results_file import ResultsFile, request_hash
-from infiniops_jax.llama import Result, SamplingParams
+from infiniops_jax.cli.request_hash import RequestHashes
+from infiniops_jax.cli.results_file import ResultsFile, model_fields
+from infiniops_jax.cli.sampling_flags import add_sampling_flags, flag_options
+from infiniops_jax.llama import Result
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,17 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--format", choices=FORMATS, help="of the prompts file (default: by its extension, else text)"
     )
-    parser.add_argument(
-        "--max-new-tokens", type=positive, metavar="N", help="default: until the model or its context ends"
-    )
-    parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, greedy")
-    parser.add_argument("--top-k", type=int, default=0, metavar="K", help="default: 0, off")
-    parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="default: 1, off")
-    parser.add_argument("--seed", type=int, metavar="N", help="default: fresh draws")
-    parser.add_argument("--stop", action="append", metavar="TEXT", help="ends an answer; repeat it for more")
+    add_sampling_flags(parser)
     add_model_flags(parser)
+    parser.add_argument("--tokenizer", help="a hub name or a folder (default: the model's own)")
+    parser.add_argument(
+        "--logprobs-mode",
+        default="raw_logprobs",
+        choices=["raw_logprobs", "processed_logprobs"],
+        help="the model's own log-probabilities (the default), or those that tokens were drawn with",
+    )
     parser.add_argument("--no-chat-template", action="store_true", help="continue each prompt as plain text")
-    parser.add_argument("--json", action="store_true", help="print one JSON object a prompt, one a line")
+    parser.add_argument("--json", action="store_true", help="print one JSON object an answer, one a line")
     parser.add_argument(
         "--output",
         metavar="FILE",
@@ -50,7 +53,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
-    SamplingParams(**sampling_flags(flags))  # Checks them before any file is read.
+    options = flag_options(flags)
+    checked_flags(options)  # Before any prompt is read.
     if flags.prompt and flags.format:
         raise ValueError("--format describes a --prompts-file, and cannot go with --prompt.")
     entries = (
@@ -58,50 +62,59 @@ def run(flags: argparse.Namespace) -> int:
         if flags.prompt
         else read_prompts(flags.prompts_file, flags.format)
     )
-    return _answer_to_stdout(entries, flags) if flags.output is None else _answer_to_file(entries, flags)
+    plan = Plan(entries, options)
+    return _answer_to_stdout(plan, flags) if flags.output is None else _answer_to_file(plan, flags)
 
 
-def _load(entries: list[Entry], indices: Sequence[int], flags: argparse.Namespace) -> tuple[Job, Summary]:
+def _load(plan: Plan, done: Set[Slot], flags: argparse.Namespace) -> tuple[Job, Summary]:
     terminal.log(f"Loading {flags.model}")
-    llm, is_plain = load_model(flags), not (flags.json or flags.output)
+    llm = load_model(flags, tokenizer=flags.tokenizer, logprobs_mode=flags.logprobs_mode)
+    is_plain = not (flags.json or flags.output)
     if llm.tokenizer is None and (flags.prompt or is_plain):
         raise ValueError(
             f"The model {flags.model!r} has no tokenizer.json, so it cannot take or give text. "
             "It needs --json or --output, and token_ids in a .jsonl file."
         )
-    job = Job(llm, entries, indices, flags)
+    job = Job(llm, plan, done, flags)
     return job, Summary(job, is_plain)
 
 
-def _answer_to_stdout(entries: list[Entry], flags: argparse.Namespace) -> int:
-    job, summary = _load(entries, range(len(entries)), flags)
+def _log_defaults(job: Job) -> None:
+    if values := ", ".join(f"{name}={value}" for name, value in job.defaults_in_use().items()):
+        terminal.log(f"Defaults from generation_config.json: {values}")
+
+
+def _answer_to_stdout(plan: Plan, flags: argparse.Namespace) -> int:
+    job, summary = _load(plan, set(), flags)
+    _log_defaults(job)
     with Interrupts() as interrupts, ExitStack() as at_end:
         at_end.callback(summary.say)
-        if flags.prompt and not flags.json:
-            for index in range(len(entries)):
-                summary.add(index, _stream(job, index, interrupts))
+        if flags.prompt and not flags.json and plan.answer_count == len(plan.entries):
+            for slot in plan.slots():
+                summary.add(slot, _stream(job, slot, interrupts))
         else:
-            printer = OrderedPrinter(entries, flags.json)
+            printer = OrderedPrinter(job, flags.json)
             at_end.callback(printer.print_the_rest)
             _run_batch(job, printer.add, summary, interrupts, not flags.prompt)
     return 1 if summary.errors else 0
 
 
-def _answer_to_file(entries: list[Entry], flags: argparse.Namespace) -> int:
-    options = sampling_flags(flags)
-    hashes = [request_hash(entry, options, flags.no_chat_template) for entry in entries]
-    with closing(ResultsFile(flags.output, hashes, flags.model, flags.revision, flags.quantization)) as file:
-        missing = [index for index in range(len(entries)) if index not in file.done]
+def _answer_to_file(plan: Plan, flags: argparse.Namespace) -> int:
+    hashes = RequestHashes(plan, flags.no_chat_template, flags.logprobs_mode, flags.tokenizer is not None)
+    model = model_fields(flags.model, flags.revision, flags.quantization, flags.tokenizer)
+    with closing(ResultsFile(flags.output, hashes, model)) as file:
         if file.done:
-            terminal.log(f"{flags.output} already has {len(file.done):,} of {len(entries):,} answers")
-        if not missing:
+            terminal.log(f"{flags.output} already has {len(file.done):,} of {plan.answer_count:,} answers")
+        if len(file.done) == plan.answer_count:
             file.prepare_to_append()
             return 0
 
-        def append(index: int, result: Result) -> None:
-            file.append(as_record(index, entries[index], result))
+        def append(slot: Slot, result: Result) -> None:
+            file.append(as_record(job, slot, result), job.defaults(slot.prompt_index))
 
-        job, summary = _load(entries, missing, flags)
+        job, summary = _load(plan, file.done, flags)
+        file.require_defaults(job.defaults)
+        _log_defaults(job)
         with Interrupts() as interrupts, ExitStack() as at_end:
             at_end.callback(summary.say)
             file.prepare_to_append()
@@ -109,11 +122,11 @@ def _answer_to_file(entries: list[Entry], flags: argparse.Namespace) -> int:
     return 1 if summary.errors else 0
 
 
-def _stream(job: Job, index: int, interrupts: Interrupts) -> Result:
-    terminal.write(heading(job.entries, index))
+def _stream(job: Job, slot: Slot, interrupts: Interrupts) -> Result:
+    terminal.write(heading(job.plan, slot))
     first_token_time, has_text = 0.0, False
     with ExitStack() as at_end:
-        handle = job.submit(index)
+        handle = job.submit(slot.prompt_index)
         at_end.callback(handle.abort)
         for update in interrupts.allowed_in(iter(handle)):
             # Before the write, because the engine runs on while a write blocks.
@@ -126,6 +139,7 @@ def _stream(job: Job, index: int, interrupts: Interrupts) -> Result:
     seconds, result = time.perf_counter() - first_token_time, handle.result()
     if not has_text:
         terminal.write("\n")
+    terminal.write(footer(job, slot, result))
     if (tokens := len(result.token_ids)) > 1:
         terminal.log(f"[{tokens} tokens, {(tokens - 1) / seconds:.1f} tokens/s]")
     return result
@@ -133,25 +147,25 @@ def _stream(job: Job, index: int, interrupts: Interrupts) -> Result:
 
 def _run_batch(
     job: Job,
-    save: Callable[[int, Result], None],
+    save: Callable[[Slot, Result], None],
     summary: Summary,
     interrupts: Interrupts,
     shows_bar: bool,
 ) -> None:
-    start, tokens, total = time.perf_counter(), 0, len(job.entries)
+    start, tokens = time.perf_counter(), 0
     bar = tqdm(
-        total=total,
-        initial=total - len(job.indices),
-        unit="prompt",
+        total=job.plan.answer_count,
+        initial=len(job.done),
+        unit="answer",
         mininterval=0 if sys.stderr.isatty() else 10,  # A log needs few lines.
         miniters=1,
         smoothing=0,  # Prompts end in bursts.
         disable=not shows_bar,
     )
     with bar, closing(job.results(interrupts)) as results:
-        for index, result in results:
-            save(index, result)
-            summary.add(index, result)
+        for slot, result in results:
+            save(slot, result)
+            summary.add(slot, result)
             tokens += len(result.token_ids)
             bar.set_postfix_str(f"{tokens / (time.perf_counter() - start):,.0f} tokens/s", refresh=False)
             bar.update()

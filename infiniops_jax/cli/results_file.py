@@ -4,58 +4,53 @@ Every later release must open these files. docs/command-line.md defines the form
 """
 
 import fcntl
-import hashlib
 import json
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from infiniops_jax.checkpoint.json_text import parse_json
-from infiniops_jax.cli.entries import Entry
-from infiniops_jax.llama import Chat
+from infiniops_jax.cli.plan import Slot
+from infiniops_jax.cli.request_hash import NEUTRAL, RequestHashes
+from infiniops_jax.cli.sampling_flags import flag_of
 
 VERSION = 1
-MAX_LINE_BYTES = 100_000_000  # A million new tokens take about 35 MB.
+MAX_LINE_BYTES = 1_000_000_000  # A million tokens take about 35 MB, or 700 MB with 20 `top_logprobs`.
 _LINE_START = b'{"version": %d, "hash": "' % VERSION
-# A part of the format, whatever the defaults become. An option at such a value stays out of the hash.
-_NEUTRAL = {"temperature": 0, "top_k": 0, "top_p": 1, "stop": [], "ignore_eos": False}
+_DEFAULTED = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+Defaults = Mapping[str, float]
 
 
-def request_hash(entry: Entry, flag_options: Mapping[str, Any], no_chat_template: bool) -> str:
-    """Of what the user asked for. It needs no model, and an option that is not used leaves it as it is."""
-    request = {**flag_options, **entry.options, "id": entry.id}
-    request["stop"] = sorted(set(request.get("stop") or ()))
-    if "seed" in entry.options:  # It gives other draws than the same number in --seed.
-        request["prompt_seed"] = request.pop("seed")
-    match entry.prompt:
-        case Chat(messages=messages, variables=variables):
-            request |= {"messages": messages, "chat_template_kwargs": variables or None}
-        case str(text):
-            request |= {"prompt": text, "no_chat_template": no_chat_template or None}
-        case ids:
-            request["token_ids"] = ids
-    used = {key: value for key, value in request.items() if value not in (None, _NEUTRAL.get(key))}
-    return hashlib.sha256(json.dumps(used, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:32]
+def model_fields(
+    model: str, revision: str | None, quantization: str | None, tokenizer: str | None
+) -> dict[str, str | None]:
+    """The fields of a line that say which model made it."""
+
+    def absolute(name: str | None) -> str | None:
+        is_folder = name is not None and (folder := Path(name).expanduser()).is_dir()
+        return str(folder.resolve()) if is_folder else name
+
+    return {
+        "model": absolute(model),
+        "revision": revision,
+        "quantization": quantization,
+        "tokenizer": absolute(tokenizer),
+    }
 
 
 class ResultsFile:
     """An open `--output` file, locked and checked. Nothing in it changes before `prepare_to_append`."""
 
-    def __init__(
-        self, name: str, hashes: Sequence[str], model: str, revision: str | None, quantization: str | None
-    ) -> None:
-        self.name, self._path, self._hashes = name, Path(name).expanduser().resolve(), hashes
-        folder = Path(model).expanduser()
-        self._model = {"model": str(folder.resolve()) if folder.is_dir() else model}
-        for key, value in (("revision", revision), ("quantization", quantization)):
-            if value is not None:
-                self._model[key] = value
-        self.done: set[int] = set()  # The indices of the prompts that have an answer.
+    def __init__(self, name: str, hashes: RequestHashes, model: Mapping[str, str | None]) -> None:
+        self.name, self._path = name, Path(name).expanduser().resolve()
+        self._hashes, self._plan, self._model = hashes, hashes.plan, model
+        self.done: set[Slot] = set()
+        self._made_with: list[tuple[int, int, Defaults]] = []  # Each answer's line, prompt and defaults.
         self._failed_lines: set[int] = set()
         self._whole_bytes = 0  # Where a torn last line starts.
         if name == "-" or (self._path.exists() and not self._path.is_file()):
@@ -68,6 +63,17 @@ class ResultsFile:
             self.close()
             raise
 
+    def require_defaults(self, defaults_of: Callable[[int], Defaults]) -> None:
+        """Refuses answers whose unset options had other values than the model gives them now."""
+        for number, index, theirs in self._made_with:
+            ours, given = defaults_of(index), self._plan.options(index)
+            if names := [key for key in _DEFAULTED if key not in given and theirs.get(key) != ours.get(key)]:
+                raise self._refusal(
+                    number,
+                    f"it was made with {_as_flags(names, theirs)}, and the model's defaults in "
+                    f"generation_config.json are {_as_flags(names, ours)}. To go on, pass the former",
+                )
+
     def prepare_to_append(self) -> None:
         """Drops a torn last line, and the failed results, whose prompts run again."""
         if self._file.seek(0, os.SEEK_END) > self._whole_bytes:
@@ -77,8 +83,9 @@ class ResultsFile:
         if self._failed_lines:
             self._replace_without_failures()
 
-    def append(self, record: Mapping[str, Any]) -> None:
-        line = {"version": VERSION, "hash": self._hashes[record["index"]], **self._model, **record}
+    def append(self, record: Mapping[str, Any], defaults: Defaults) -> None:
+        header = {"hash": self._hashes.of(record["index"], defaults), **self._model, "defaults": defaults}
+        line = {"version": VERSION, **{key: value for key, value in header.items() if value}, **record}
         self._write(f"{json.dumps(line, allow_nan=False)}\n".encode())
 
     def close(self) -> None:
@@ -118,13 +125,17 @@ class ResultsFile:
                     if record["finish_reason"] == "error":
                         self._failed_lines.add(number)
                     else:
-                        self.done.add(record["index"])
+                        self.done.add(Slot(record["index"], record.get("sample", 0)))
+                        self._made_with.append((number, record["index"], record.get("defaults", {})))
             except ValueError as error:
-                raise ValueError(
-                    f"Line {number} of {self.name}: {error}. The file is unchanged. "
-                    "To start a new job, choose another --output."
-                ) from None
+                raise self._refusal(number, str(error)) from None
             self._whole_bytes += len(line)
+
+    def _refusal(self, number: int, reason: str) -> ValueError:
+        return ValueError(
+            f"Line {number} of {self.name}: {reason}. The file is unchanged. "
+            "To start a new job, choose another --output."
+        )
 
     def _is_torn(self, line: bytes) -> bool:
         """Whether it is a write that was cut short. A file that may be someone else's has no such line."""
@@ -139,18 +150,18 @@ class ResultsFile:
     def _check(self, record: Any) -> None:
         if isinstance(record, dict) and type(record.get("version")) is int:
             _check_version(record["version"])
-        fields = {"version": int, "hash": str, "model": str, "index": int, "finish_reason": str}
-        is_result = isinstance(record, dict) and all(type(record.get(k)) is t for k, t in fields.items())
-        if not is_result or record["version"] != VERSION:
+        if not _is_result(record):
             raise ValueError("it is not a result that --output wrote")
-        index, count = record["index"], len(self._hashes)
+        index, count = record["index"], len(self._plan.entries)
         if not 0 <= index < count:
             raise ValueError(f"it answers the prompt of index {index}, and this job has {count} prompts")
-        if record["hash"] != self._hashes[index]:
-            raise ValueError(f"it answers another prompt, or other options, than this job's of index {index}")
-        for key in ("model", "revision", "quantization"):
-            if (theirs := record.get(key)) != (ours := self._model.get(key)):
+        for key, ours in self._model.items():
+            if (theirs := record.get(key)) != ours:
                 raise ValueError(f"it comes from the {key} {theirs!r:.200}, and this job has {ours!r}")
+        if record["hash"] != self._hashes.of(index, record.get("defaults", {})):
+            raise ValueError(f"it answers another prompt, or other options, than this job's of index {index}")
+        if not 0 <= (sample := record.get("sample", 0)) < (n := self._plan.params[index].n):
+            raise ValueError(f"it is sample {sample} of the prompt of index {index}, whose `n` is {n}")
 
     def _replace_without_failures(self) -> None:
         """Renames a finished copy over the file, so that a kill at any time loses no answer."""
@@ -167,6 +178,25 @@ class ResultsFile:
         finally:
             Path(copy_name).unlink(missing_ok=True)
             copy.close()
+
+
+def _is_result(record: Any) -> bool:
+    if not isinstance(record, dict):
+        return False
+    record = {"sample": 0, "defaults": {}, **record}
+    types: dict[str, type] = {"hash": str, "model": str, "finish_reason": str, "defaults": dict}
+    types |= dict.fromkeys(["version", "index", "sample"], int)
+    return (
+        all(type(record.get(key)) is kind for key, kind in types.items())
+        and record["version"] == VERSION
+        and all(
+            key in _DEFAULTED and type(value) in (int, float) for key, value in record["defaults"].items()
+        )
+    )
+
+
+def _as_flags(names: list[str], values: Defaults) -> str:
+    return " ".join(f"{flag_of(name)} {values.get(name, NEUTRAL[name])}" for name in names)
 
 
 def _parse(line: bytes) -> Any:

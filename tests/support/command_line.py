@@ -44,7 +44,7 @@ def _shared_llm(folder):
 def use_shared_llm(monkeypatch, tmp_path_factory):
     """Makes `generate` run on one small model, whose steps a process compiles only once."""
     llm = _shared_llm(tmp_path_factory.getbasetemp() / "shared_cli_model")
-    monkeypatch.setattr("infiniops_jax.cli.generate.load_model", lambda flags: llm)
+    monkeypatch.setattr("infiniops_jax.cli.generate.load_model", lambda flags, **_: llm)
     return llm
 
 
