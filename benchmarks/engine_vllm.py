@@ -25,7 +25,7 @@ def versions() -> str:
 
 
 @contextmanager
-def started(model: str) -> Iterator[Generate]:
+def started(model: str, prefix_caching: bool = False) -> Iterator[Generate]:
     def generate(prompts: list[list[int]], count: int, temperature: float = 0.0, **sampling: Any) -> None:
         params = SamplingParams(max_tokens=count, ignore_eos=True, temperature=temperature, **sampling)
         results = llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
@@ -36,7 +36,7 @@ def started(model: str) -> Iterator[Generate]:
             folder,
             load_format="dummy",
             skip_tokenizer_init=True,
-            enable_prefix_caching=False,
+            enable_prefix_caching=prefix_caching,
             kv_cache_memory_bytes=MODELS[model].cache_gib << 30,
             # With the cache's size given, this is only how much of the card must be free at the start.
             gpu_memory_utilization=0.05,

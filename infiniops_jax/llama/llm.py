@@ -149,7 +149,7 @@ class LLM:
         self._thread = EngineThread(self._engine, in_lockstep=self._devices.is_multi_process)
 
     def warm_up(self, sequence_length: int | None = None) -> None:
-        """Give the KV cache its full size, and compile the greedy and sampled steps, so that no call waits.
+        """Give the KV cache its full size, and compile the steps for all options, so that no call waits.
 
         Args:
             sequence_length: The most tokens of a prompt and its answer together to compile for. By default
@@ -158,7 +158,8 @@ class LLM:
         if sequence_length is not None:
             require_count("sequence_length", sequence_length, least=1)
         shapes = self._limits.all_shapes(int(sequence_length or 1))
-        kinds = [StepKind(shape, samples) for shape in shapes for samples in (False, True)]
+        endings = (False, False), (True, False), (False, True)  # Greedy, sampled, and for the sampler.
+        kinds = [StepKind(shape, *ending) for shape in shapes for ending in endings]
         engine, runner = self._engine, self._runner
 
         def compile_from(index: int) -> None:

@@ -16,6 +16,11 @@ from infiniops_jax.llama import LLM, SamplingParams
 from support.results import assert_greedy, count_steps, counting_compiles, random_prompts
 
 WAIT_SECONDS = 60
+FURTHER_OPTIONS = [
+    {"prompt_logprobs": True, "top_logprobs": 3},
+    {"temperature": 1, "min_p": 0.1, "presence_penalty": 1, "logit_bias": {3: 1.0}, "min_new_tokens": 2},
+    {"regex": "[a-z]+"},
+]
 
 
 class Program:
@@ -188,8 +193,10 @@ def test_after_warming_up_the_pool_is_full_and_nothing_compiles(checkpoint, rng,
         llm.sleep()
         llm.generate(prompts, max_new_tokens=6, ignore_eos=True, temperature=1)
         assert llm.generate([[1, 2, 3]], max_new_tokens=4) == [before]
+        for options in FURTHER_OPTIONS:
+            llm.generate(prompts, max_new_tokens=6, **options)
     assert not compiles
-    assert len({step.kind for step in steps}) == 6
+    assert len({step.kind for step in steps}) == 9
     for prompt, result in zip(prompts, results, strict=True):
         assert_greedy(checkpoint, prompt, result)
     with pytest.raises(ValueError, match="`sequence_length` must be an integer of 1 or more, got 0"):
