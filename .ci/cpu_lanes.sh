@@ -18,23 +18,23 @@ lane_test() {
   pytest -n auto
 }
 
-# The arguments are pytest's.
+# The first argument lists the extras to install, and the rest are pytest's.
 compare_with_transformers() {
   enter_new_environment parity
   pip install -q --no-deps --no-compile torch==2.13.0  # pip, since its settings may name a build with no CUDA.
-  install_requirements test parity
+  install_requirements $1
   install_package -q
-  OMP_NUM_THREADS=1 pytest -n auto --implementation cpu tests/parity "$@"
+  OMP_NUM_THREADS=1 pytest -n auto --implementation cpu tests/parity "${@:2}"
 }
 
-lane_parity_tiny() { compare_with_transformers -m "not large"; }
+lane_parity_tiny() { compare_with_transformers "test parity" -m "not large"; }
 
 lane_parity() {
   if nvidia-smi -L &> /dev/null; then
     install_offline
     python3 -m pytest -rP -n 4 --implementation cuda tests/parity
   else
-    compare_with_transformers -rP
+    compare_with_transformers "test parity evals" -rP
   fi
 }
 
