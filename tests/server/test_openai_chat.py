@@ -146,6 +146,14 @@ def test_a_forced_calls_schema_may_refer_to_its_own_parts(reciting, root):
         assert calls_of(answer) == [("f", only["const"])]
 
 
+def test_a_forced_calls_schema_may_be_recursive(reciting):
+    link = {"properties": {"next": {"anyOf": [{"type": "null"}, {"$ref": "#"}]}}, "required": ["next"]}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object", **link}}}]
+    teach_answer(reciting, '{"name": "f", "arguments": {"next": {"next": null}}}', tools=tools)
+    for answer in answers(reciting, tools=tools, tool_choice="required"):
+        assert calls_of(answer) == [("f", {"next": {"next": None}})]
+
+
 def test_response_format_gives_json_of_the_schema(reciting):
     teach_answer(reciting, "Not JSON")
     answer = reciting.openai.chat.completions.parse(model=NAME, messages=HELLO, response_format=Trip)

@@ -1,13 +1,15 @@
 """`/v1/completions` through the `openai` client."""
 
+import json
 from functools import partial
 
 import numpy as np
 import pytest
 import tokenizers
 
-from support.checkpoints import BEGIN, END, reference_logprobs
-from support.servers import NAME, teach
+from infiniops_jax.llama import LLM
+from support.checkpoints import BEGIN, END, reference_logprobs, write_checkpoint
+from support.servers import NAME, SMALL, serving, teach
 
 
 @pytest.fixture
@@ -74,6 +76,22 @@ def test_each_sampling_option_reaches_the_engine(server, complete, option):
     text = complete(prompt="Hi", max_tokens=24, extra_body=plain | option).choices[0].text
     assert text == server.llm.generate("Hi", max_new_tokens=24, **plain | option)[0].text
     assert text != server.llm.generate("Hi", max_new_tokens=24, **plain)[0].text
+
+
+def test_absent_options_take_the_checkpoints_defaults(server, tmp_path):
+    folder, defaults = write_checkpoint(tmp_path), {"temperature": 1.5, "top_k": 5}
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, **defaults}))
+    with serving(LLM(folder, implementation="cpu", **SMALL)) as sampling:
+        texts = [
+            each.openai.completions.create(model=NAME, prompt="Hi", seed=1, extra_body=body).choices[0].text
+            for each, body in [
+                (sampling, {}),
+                (server, defaults),
+                (sampling, {"temperature": 0}),
+                (server, {}),
+            ]
+        ]
+    assert texts[0] == texts[1] != texts[2] == texts[3]
 
 
 @pytest.mark.parametrize(
@@ -145,6 +163,14 @@ def test_a_streamed_batch_adds_up_to_the_whole_answer(complete):
             choice.logprobs.text_offset,
         )
         assert joined["token_logprobs"][1:] == pytest.approx(choice.logprobs.token_logprobs[1:], abs=1e-4)
+
+
+@pytest.mark.parametrize("schema", [{"const": [1, "é"]}, '{"const": [1, "é"]}'])
+def test_a_schema_may_be_an_object_or_its_text(complete, schema):
+    assert (
+        complete(prompt="Go:", extra_body={"structured_outputs": {"json": schema}}).choices[0].text
+        == '[1, "é"]'
+    )
 
 
 def test_a_regular_expression_shapes_the_answer(complete):
