@@ -13,7 +13,7 @@ import numpy as np
 from engine_work import Generate, require_lengths
 
 _RNG = np.random.default_rng(0)
-_ROUNDS, _BATCH, _STEPS, _SHORT, _LONG = 5, 64, 128, 32, 2048
+_ROUNDS, _BATCH, _STEPS, _SHORT, _LONG = 6, 64, 128, 32, 2048
 _PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.5}
 # Under vLLM's names. The first of each table is what the others are compared with.
 _STEP_OPTIONS: dict[str, dict[str, Any]] = {
@@ -56,11 +56,11 @@ def _median_seconds(
 ) -> dict[str, float]:
     """The options take turns, so that a drift of the clocks reaches all alike. Two rounds compile."""
     times: dict[str, list[float]] = {name: [] for name in table}
-    for _ in range(2 + _ROUNDS):
-        for name, options in table.items():
+    for turn in range(2 + _ROUNDS):
+        for name in np.roll(list(table), turn).tolist():
             fresh = _RNG.integers(100, 100_000, (prompts, length)).tolist()
             start = time.perf_counter()
-            generate(fresh, count, **options)
+            generate(fresh, count, **table[name])
             times[name].append(time.perf_counter() - start)
     return {name: statistics.median(each[2:]) for name, each in times.items()}
 
@@ -69,6 +69,7 @@ def measure(generate: Generate) -> Iterator[dict[str, float]]:
     """Milliseconds. A step is what one more token adds to a call."""
     whole, first = (_median_seconds(generate, _STEP_OPTIONS, _BATCH, _SHORT, n) for n in (1 + _STEPS, 1))
     yield {name: 1e3 * (whole[name] - first[name]) / _STEPS for name in whole}
+    yield {f"{name}, whole call": 1e3 * seconds for name, seconds in whole.items()}
     yield {name: 1e3 * each for name, each in _median_seconds(generate, _PROMPT_OPTIONS, 1, _LONG, 1).items()}
 
 
@@ -89,7 +90,7 @@ def main() -> None:
             figures |= table
             plain = next(iter(table.values()))
             for name, milliseconds in table.items():
-                print(f"{name:42}{milliseconds:9.3f} ms{milliseconds / plain:8.3f} x", flush=True)
+                print(f"{name:54}{milliseconds:9.3f} ms{milliseconds / plain:8.3f} x", flush=True)
     if flags.save:
         flags.save.write_text(json.dumps(figures))
 

@@ -116,9 +116,10 @@ def time_chain(work: Workload, paged: Paged, timed: Timer) -> float:
     q, queries, keys = normal(sum(work.queries), *work.heads.q_shape), work.queries[-1], work.lengths[-1]
     last = q[-queries:], *(cache[ints(table[-1])].flatten(0, 1)[:keys] for cache in caches[0])
     seen = q.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-    expected = functional.scaled_dot_product_attention(
-        *(x.transpose(0, 1).float() for x in last), attn_mask=seen, enable_gqa=True
-    ).transpose(0, 1)
+    query, key, value = (x.transpose(0, 1).float() for x in last)
+    expected = functional.scaled_dot_product_attention(query, key, value, seen, enable_gqa=True).transpose(
+        0, 1
+    )
     assert (attend(q, *caches[0])[-queries:] - expected).norm() < 0.02 * expected.norm(), "wrong result"
     return timed(lambda: functools.reduce(lambda q, cache: attend(q, *cache), caches, q)) / len(caches)
 

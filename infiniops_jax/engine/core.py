@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 from collections.abc import Sequence
+from itertools import islice
 from typing import Protocol
 
 from infiniops_jax.engine.forecast import coming_kinds
@@ -14,6 +15,8 @@ from infiniops_jax.engine.waiting import Progress
 
 # A call still counts as awaited for this many steps, so that a reader keeps its row between two reads.
 _GRACE_STEPS = 16
+# Behind the oldest step, so many keep a GPU busy. Further launches would block, and hold its tokens back.
+_ENOUGH_QUEUED_TOKENS = 4096
 
 
 class StepRunner(Protocol):
@@ -131,7 +134,8 @@ class Engine:
             return False
         if self._limits.awaits_prompts and any(step.shape.tokens for step in self._in_flight):
             return False
-        return len(self._in_flight) < self._limits.steps_in_flight
+        queued_tokens = sum(step.shape.tokens for step in islice(self._in_flight, 1, None))
+        return len(self._in_flight) < self._limits.steps_in_flight and queued_tokens < _ENOUGH_QUEUED_TOKENS
 
     def _record(self, step: Step) -> list[Call]:
         updated: dict[Call, None] = {}

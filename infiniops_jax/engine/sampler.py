@@ -42,6 +42,10 @@ class Sampler:
         self._jitted = jax.jit(on_each, donate_argnums=(0, 1, 2))
         self._lowered: dict[tuple[int, int], jax.stages.Lowered] = {}
         self._compiled: dict[tuple[int, int], jax.stages.Compiled] = {}
+        # Of the last step, for those that repeat it.
+        self._program: jax.stages.Compiled
+        self._options: jax.Array
+        self._has_top: bool
 
     def free(self) -> None:
         self._counts.free()
@@ -101,12 +105,15 @@ class Sampler:
         _copy_fields(own, extras)
         own["top_count"] = [each.top_logprobs for each in extras]
         constrained = [index for index, request in enumerate(requests) if request.grammar]
-        own["mask_row"][constrained] = range(len(constrained))
+        own["mask_row"][constrained] = np.arange(len(constrained))
         penalised = [index for index, each in enumerate(extras) if each.has_penalties]
         own["counts_row"][penalised] = self._counts.rows_of([step.rows[index] for index in penalised])
         own["first_bias"], own["bias_count"] = self._biases.send(requests, step.ends)
 
-        self._options, self._has_top = self._devices.replicate(as_words(options)), own["top_count"].any()
+        self._options, self._has_top = (
+            self._devices.replicate(as_words(options)),
+            bool(own["top_count"].any()),
+        )
         if (key := (rows, len(self._biases.array))) not in self._compiled:
             self._compiled[key] = self.lower(*key).compile()
         self._program = self._compiled[key]

@@ -123,11 +123,11 @@ class RequestMaker:
         """A call compiles each grammar once, though every prompt may have a `SamplingParams` of its own."""
         if params.json_schema is None and params.regex is None:
             return None
-        if (key := json.dumps([params.json_schema, params.regex])) not in known:
+        if (key := json.dumps([params.json_schema, params.regex, params.stop_token_ids])) not in known:
             if isinstance(params.json_schema, Mapping):
-                known[key] = self._grammars.of_schema(params.json_schema).copy
+                known[key] = self._grammars.of_schema(params.json_schema, params.stop_token_ids).copy
             else:
-                known[key] = self._grammars.of_regex(str(params.regex)).copy
+                known[key] = self._grammars.of_regex(str(params.regex), params.stop_token_ids).copy
         return known[key]
 
     @cached_property

@@ -108,11 +108,13 @@ def _masked(logits: jax.Array, words: jax.Array) -> jax.Array:
 
 
 def _biased(logits: jax.Array, biases: Fields, own: Fields) -> jax.Array:
-    entries = jnp.arange(len(biases["token"]), dtype=jnp.int32)[None] - own["first_bias"][:, None]
-    applies = (entries >= 0) & (entries < own["bias_count"][:, None])
-    applies &= own["position"][:, None] < biases["end"][None]
-    values = jnp.where(applies, biases["value"][None], 0)
-    return logits.at[:, biases["token"]].add(values, mode="drop", wrap_negative_indices=False)
+    entries, rows = (jnp.arange(len(each), dtype=jnp.int32) for each in (biases["token"], logits))
+    firsts = jnp.where(own["bias_count"] > 0, own["first_bias"], len(entries))
+    owners = jax.lax.cummax(jnp.zeros_like(entries).at[firsts].set(rows, mode="drop"))
+    places = entries - own["first_bias"][owners]
+    applies = (places >= 0) & (places < own["bias_count"][owners]) & (own["position"][owners] < biases["end"])
+    values = jnp.where(applies, biases["value"], 0)
+    return logits.at[owners, biases["token"]].add(values, mode="drop", wrap_negative_indices=False)
 
 
 def _penalised(logits: jax.Array, counts: jax.Array, own: Fields) -> jax.Array:

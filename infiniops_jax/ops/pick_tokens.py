@@ -36,7 +36,7 @@ def pick_tokens(
         options: The words of one `OPTIONS` record a row.
         given_ids: `[rows]`. These tokens are scored, and none is drawn.
         masks: `[any, words]`. Bit `t % 32` of word `t // 32` allows token `t`.
-        biases: The words of `BIAS` records. Those of one row are sorted by token.
+        biases: The words of `BIAS` records. They are sorted by row, and then by token.
         counts: `[any, vocabulary]`, with 2 for each time that a token is in the answer, and 1 more if it is
             in the prompt. A drawn token is added.
         processed: Give the log-probabilities of the distribution that is drawn from, and not the raw ones.

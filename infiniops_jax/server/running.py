@@ -67,6 +67,7 @@ class Server:
     def serve(self, llm: LLM, name: str, warm_up_length: int | None = None) -> None:
         """Warm the model up, and then take requests for it under `name`."""
         model = ServedModel(llm, name)
+        llm.sampling_defaults()  # A bad value in the checkpoint's file would otherwise fail each request.
         llm.warm_up(warm_up_length)
         model.tokenizer.decode(range(llm.model.vocab_size))  # A token's first decoding is many times slower.
         self._routes.model = model

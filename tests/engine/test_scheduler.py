@@ -325,3 +325,11 @@ def test_a_prompts_other_answers_start_a_step_later_only_if_that_spares_much_pad
         request.group = b"one prompt"
     serve(engine, requests)
     assert [step.shape.tokens for step in engine.runner.steps] == tokens
+
+
+@pytest.mark.parametrize(("tokens", "launched"), [(4096, 2), (2048, 3), (512, 6)])
+def test_few_long_steps_are_in_flight(tokens, launched):
+    engine = paper_engine(200, prefix_caching=False, page_size=256, max_tokens=tokens, steps_in_flight=6)
+    add(engine, [Request([1] * tokens, 1) for _ in range(8)])
+    engine.step()
+    assert len(engine.runner.steps) == launched

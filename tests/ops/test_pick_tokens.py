@@ -13,7 +13,7 @@ from support.sampling import assert_frequencies, log_softmax, probabilities
 
 OFF = {"top_p": 1, "mask_row": -1, "counts_row": -1, "repetition_penalty": 1}
 PENALTIES = {"repetition_penalty": 1.6, "presence_penalty": 0.7, "frequency_penalty": -0.3}
-BIASED = {"first_bias": 3, "bias_count": 60}
+BIASED = {"bias_count": 60}
 MIXED = [
     {},
     {"top_count": 20},
@@ -47,6 +47,10 @@ class Case:
         self.biases["token"] = np.sort(rng.integers(vocabulary, size=64))
         self.biases["value"], self.biases["end"] = rng.uniform(-3, 6, 64), rng.choice([10, 11], 64)
         self.biases["value"][5] = -np.inf
+        self.biases, self.options["first_bias"] = (
+            np.tile(self.biases, len(rows)),
+            range(3, 64 * len(rows), 64),
+        )
 
     def run(self, implementation, processed=False, **changes):
         allowed = np.pad(self.allowed, [(0, 0), (0, -self.allowed.shape[1] % 32)])
@@ -172,7 +176,7 @@ def test_any_options_spoil_only_their_own_row(implementation, rng, processed):
     wild = np.int32([-(2**31), -1, 0, 3, 4, 63, 64, 601, 2**31 - 1, 0x7F800000, 0x7F7FFFFF, 1])
     words = as_words(case.options)[3:]
     words[:] = np.where(rng.random(words.shape) < 0.3, rng.choice(wild, words.shape), words)
-    as_words(case.biases)[::5] = rng.choice(wild, (13, 3))
+    as_words(case.biases)[::7] = rng.choice(wild, (9 * 64, 3))
     tokens, logprobs, _ = case.run(implementation, processed)
     assert_same_bits(logprobs[:3], expected[1][:3])
     assert ((tokens >= 0) & (tokens < 601)).all()

@@ -67,3 +67,9 @@ def test_a_grammar_that_cannot_be_kept_is_refused_before_any_work(llm, monkeypat
     with pytest.raises(ValueError, match=text):
         llm.generate("Hi", **options)
     assert not steps
+
+
+def test_a_stop_token_comes_only_where_the_answer_is_complete(llm):
+    (stop,) = llm.tokenizer.encode("x", add_special_tokens=False)
+    (result,) = llm.generate("Hi", regex="[a-z]{3,9}", stop_token_ids=[stop], logit_bias={stop: 99})
+    assert (len(result.text), result.token_ids[-1], result.finish_reason) == (3, stop, "stop")
