@@ -106,6 +106,13 @@ def test_every_provider_keeps_each_requests_options_as_rows_come_and_go(implemen
             assert_best(result.top_logprobs[place], expected, 4)
 
 
+def test_asking_for_logprobs_changes_no_draw(implementation, rng):
+    llm = LLM.from_model(Bigram(), rng.standard_normal((700, 700), np.float32), implementation=implementation)
+    options = {"max_new_tokens": 12, "temperature": 1, "top_p": 0.9, "seed": 5}
+    plain, detailed = (llm.generate([[1]], top_logprobs=count, **options)[0] for count in (0, 2))
+    assert plain.token_ids == detailed.token_ids
+
+
 def test_more_biases_than_the_sampler_starts_with_room_for(llm, monkeypatch):
     monkeypatch.setattr("infiniops_jax.engine.logit_biases.LogitBiases.LEAST", 1024)
     params = [
