@@ -11,12 +11,14 @@ from infiniops_jax.engine.devices import Devices
 from infiniops_jax.engine.kv_cache import CacheLayout
 from infiniops_jax.engine.shapes import Limits
 
+_FEWEST_ROWS = 32
+
 
 class StepMemory(NamedTuple):
     """An estimate of the memory that a step takes on each device, and what there is of it."""
 
     token_bytes: int
-    row_bytes: int
+    logit_bytes: int  # Of one row.
     free_bytes: int  # The same in every process, so that they choose the same limits.
 
     @classmethod
@@ -24,11 +26,21 @@ class StepMemory(NamedTuple):
         matrices = [shape for shape in weight_shapes if len(shape) > 1]
         widest = max((size for shape in matrices for size in shape if size != vocab_size), default=0)
         free = int(devices.from_process_0(np.array([devices.free_bytes()], np.int64))[0])
-        # Room for two activations as wide as any weight, and three copies of the logits, all in float32.
-        return cls(2 * 4 * widest, 3 * 4 * vocab_size, free)
+        return cls(2 * 4 * widest, 4 * vocab_size, free)  # Two activations as wide as any weight, in float32.
+
+    @property
+    def default_share(self) -> int:
+        """The most that a step of the default sizes takes from a pool of the default size."""
+        return self.free_bytes // 5
+
+    def row_bytes(self, limits: Limits) -> int:
+        """A decode step's logits, another step's, and the sampler's counts."""
+        return 3 * limits.max_rows * self.logit_bytes
 
     def step_bytes(self, limits: Limits) -> int:
-        return limits.max_tokens * self.token_bytes + limits.max_rows * self.row_bytes
+        """Prompts are scored once the activations have been freed."""
+        passing = max(limits.max_tokens * self.token_bytes, limits.scored_tokens * self.logit_bytes)
+        return passing + self.row_bytes(limits)
 
 
 def default_limits(
@@ -46,12 +58,14 @@ def choose_limits(
     defaults: Limits, rows: int | None, tokens: int | None, memory: StepMemory, pool_bytes: int | None
 ) -> Limits:
     """With the caller's `rows` and `tokens`. The defaults shrink until a step fits beside the pool."""
-    spare = memory.free_bytes - pool_bytes if pool_bytes else memory.free_bytes // 5
+    spare = memory.free_bytes - pool_bytes if pool_bytes else memory.default_share
     least = Limits.of_accelerator(defaults.page_size)
     while memory.step_bytes(defaults) > spare and defaults.max_tokens > least.max_tokens:
         defaults = replace(defaults, max_tokens=defaults.max_tokens // 2)
     if memory.step_bytes(defaults) > spare:
         defaults = replace(defaults, max_rows=min(defaults.max_rows, least.max_rows))
+    while 2 * memory.row_bytes(defaults) > spare and defaults.max_rows > _FEWEST_ROWS:
+        defaults = replace(defaults, max_rows=defaults.max_rows // 2)
 
     max_rows = int(rows or min(defaults.max_rows, tokens or defaults.max_rows))
     limits = replace(

@@ -89,8 +89,9 @@ def build_engine(
         pool_bytes=options.kv_cache_tokens and options.kv_cache_tokens * layout.token_bytes,
     )
     limits = replace(limits, max_length=options.context_within(model.context_length))
-    # The default sizes have shrunk to leave the pool its share. The pool makes way for a caller's.
-    reserved = memory.step_bytes(limits) if options.max_num_seqs or options.max_num_batched_tokens else 0
+    reserved = memory.step_bytes(limits)
+    if not (options.max_num_seqs or options.max_num_batched_tokens):
+        reserved = min(reserved, memory.default_share)  # The sizes have shrunk, and the estimate is generous.
     most_tokens = kv_cache.pool_tokens(options.kv_cache_tokens, layout, devices, page_size, reserved)
     # Even an unused page costs memory, so the default pool starts small.
     least_tokens = most_tokens if options.kv_cache_tokens else limits.least_pool_tokens

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from infiniops_jax.engine.request import Call, Request
 from infiniops_jax.engine.shapes import Limits
 from infiniops_jax.engine.sizing import StepMemory, choose_limits
+from infiniops_jax.llama import LLM
 from support.paper_device import paper_engine
 
 GPU = Limits.of_cuda_kernels(16)
@@ -107,7 +108,9 @@ def test_requests_that_may_end_early_or_arrive_later_bring_the_next_sizes():
     [
         (80, None, (None, None), (512, 8192)),
         (10, None, (None, None), (512, 4096)),
-        (2, None, (None, None), (256, 2048)),
+        (5, None, (None, None), (256, 2048)),
+        (2, None, (None, None), (128, 2048)),
+        (0, None, (None, None), (32, 2048)),
         (80, 78, (None, None), (512, 4096)),
         (80, None, (None, 100), (100, 100)),
         (80, None, (9000, None), (9000, 9000)),
@@ -115,6 +118,15 @@ def test_requests_that_may_end_early_or_arrive_later_bring_the_next_sizes():
     ],
 )
 def test_the_defaults_shrink_to_fit_and_give_way_to_the_options(free_gb, pool_gb, asked, chosen):
-    memory = StepMemory(token_bytes=230_000, row_bytes=1_500_000, free_bytes=free_gb * 10**9)
+    memory = StepMemory(token_bytes=230_000, logit_bytes=500_000, free_bytes=free_gb * 10**9)
     limits = choose_limits(GPU, *asked, memory, pool_gb and pool_gb * 10**9)
     assert (limits.max_rows, limits.max_tokens) == chosen
+
+
+def test_the_default_pool_leaves_room_for_the_samplers_tables(checkpoint, monkeypatch):
+    reserved = []
+    monkeypatch.setattr(
+        "infiniops_jax.engine.kv_cache.pool_tokens", lambda *all: reserved.append(all[-1]) or 64
+    )
+    llm = LLM(checkpoint)
+    assert reserved[0] >= 3 * 4 * llm.max_num_seqs * llm.model.vocab_size
