@@ -5,16 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from engine_work import MODELS, Generate, config_folder, require_lengths
+from engine_work import MODELS, VLLM_VARIABLES, Generate, config_folder, require_lengths
 
-# It needs no network, and neither DeepGEMM nor FlashInfer. To let it use those two, set theirs to 1.
-for name, value in {
-    "VLLM_USE_DEEP_GEMM": "0",
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "HF_HUB_OFFLINE": "1",
-}.items():
+for name, value in VLLM_VARIABLES.items():
     os.environ.setdefault(name, value)
 
 from vllm import LLM, SamplingParams, __version__  # noqa: E402

@@ -17,6 +17,14 @@ Generate = Callable[..., None]
 Record = dict[str, Any]
 START_UP, FIRST_JOB = "start-up", "first job"
 _SEED, _DECODE_STEPS = 3, 128
+# vLLM needs no network, and neither DeepGEMM nor FlashInfer. To let it use those two, set theirs to 1.
+VLLM_VARIABLES = {
+    "VLLM_USE_DEEP_GEMM": "0",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "HF_HUB_OFFLINE": "1",
+}
 
 
 @dataclass(frozen=True)

@@ -13,19 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from engine_work import VLLM_VARIABLES
 from server_clients import HOST
 from server_work import Setup
 
 MODEL_NAME = "model"
 _EXIT_SECONDS = 15
-# As in engine_vllm.py.
-_VLLM_VARIABLES = {
-    "VLLM_USE_DEEP_GEMM": "0",
-    "VLLM_USE_FLASHINFER_SAMPLER": "0",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": HOST,
-    "HF_HUB_OFFLINE": "1",
-}
 _COUNTERS = {
     "prefix_cache_hits": ("infiniops_prefix_cache_hits_total", "vllm:prefix_cache_hits_total"),
     "preemptions": ("infiniops_preemptions_total", "vllm:num_preemptions_total"),
@@ -77,7 +70,7 @@ def _command(who: str, setup: Setup, port: int) -> tuple[list[str], dict[str, st
     if who == "vllm":
         flags += [f"--kv-cache-memory-bytes={setup.kv_cache_bytes}", "--gpu-memory-utilization=0.05"]
         flags += ["--no-enable-prefix-caching", "--disable-uvicorn-access-log"]
-        return ["-Pm", "vllm.entrypoints.openai.api_server", *flags], _VLLM_VARIABLES
+        return ["-Pm", "vllm.entrypoints.openai.api_server", *flags], VLLM_VARIABLES
     flags += [
         f"--kv-cache-tokens={setup.kv_cache_tokens}",
         f"--warm-up-length={setup.longest}",
