@@ -129,6 +129,7 @@ def test_shard_map_may_not_cut_a_group(implementation, weights, normal, columns,
         jax.jit(row_parallel)(a, weight)
 
 
+@pytest.mark.providers("cpu", "xla")
 def test_in_shard_map_a_weight_is_its_shard(implementation, weights, normal):
     (weight, exact), a = weights("fp8", 16, 256, group_size=128, block_rows=128), normal("float32", 3, 256)
 
