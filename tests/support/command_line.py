@@ -76,5 +76,10 @@ def after_step(monkeypatch, llm, step, action=lambda: None, then_stall=False):
         steps_taken += 1
         return take_step()
 
-    llm._thread.run(lambda: None)  # So that no step of an earlier call is counted.
+    def finish_earlier_steps():
+        """A GPU has several in flight when a call ends, and they must not be counted."""
+        while llm._engine._in_flight:
+            take_step()
+
+    llm._thread.run(finish_earlier_steps)
     monkeypatch.setattr(llm._engine, "step", held_step)
