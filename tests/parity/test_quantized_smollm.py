@@ -40,7 +40,8 @@ def written(folder, form, **options):
 
 def assert_sensible(llm):
     for question, word in ANSWERS.items():
-        (result,) = llm.chat([{"role": "user", "content": question}], max_new_tokens=200)
+        # auto-round adds `do_sample` to generation_config.json.
+        (result,) = llm.chat([{"role": "user", "content": question}], max_new_tokens=200, temperature=0)
         print(question, result.text)
         assert word in result.text.lower()
         assert result.finish_reason == "stop"
