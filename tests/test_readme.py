@@ -13,6 +13,8 @@ WORKLOADS = {
     "8B decode, batch 16 to 256, short context": r"8B batch \d\d+",
     "1B decode, batch 1": "1B batch 1",
     "8B prefill of 2,048 tokens": "8B one prompt",
+    "8B decode with penalties and log-probabilities, batch 64": "A step with options",
+    "8B scoring of 2,048 tokens": "Scoring the prompt",
     "8B int4 decode, batch 1": "8B-int4 batch 1",
     "8B fp8 decode, batch 1": "8B-fp8 batch 1",
     "8B fp8 job of 400 requests": "8B-fp8 job",
@@ -26,6 +28,7 @@ WORKLOADS = {
     "SmolLM2 prefill of 512 tokens": "Prefill",
     "SmolLM2 decode, batch 16": "Batched decode",
 }
+SECTIONS = "Models", "Quantised models", "Sampling options and scoring", "Attention", "Against llama.cpp"
 
 
 def first_table(page, heading):
@@ -43,7 +46,7 @@ def numbers(cell):
 def test_each_range_of_speeds_spans_its_workloads():
     measured = {
         row.get("Workload") or row["Scenario"]: row
-        for heading in ("Models", "Quantised models", "Attention", "Against llama.cpp")
+        for heading in SECTIONS
         for row in first_table("docs/performance.md", heading)
     }
     for claim in first_table("README.md", "Speed"):
