@@ -1,0 +1,1 @@
+"""Speculative decoding: a drafter guesses the next tokens, and one step of the target verifies them all."""
