@@ -23,7 +23,7 @@ class ModelFiles:
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         if revision is not None and not (isinstance(revision, str) and revision):
             raise ValueError(f"`revision` must be the name of a branch, a tag or a commit, got {revision!r}.")
-        self.name = os.fspath(model)
+        self.name, self.revision = os.fspath(model), revision
         self._folder, self._hub = Path(self.name).expanduser(), None
         if self._folder.is_dir():
             if revision:

@@ -18,6 +18,10 @@ from infiniops_jax.checkpoint.shards import Parameter, TensorSlice
 from infiniops_jax.checkpoint.tensor_file import DTYPES, FORMATS, StoredTensor, list_tensors
 
 
+class NoSafetensorsError(FileNotFoundError):
+    """The checkpoint has its weights in another format, or has none."""
+
+
 class Safetensors:
     """A checkpoint's tensors: those of `model.safetensors`, or else of the shards that its index lists."""
 
@@ -120,7 +124,7 @@ def _weights_file(files: ModelFiles) -> str:
             return filename
     if filename_of_gptq := _autogptq_file(files):
         return filename_of_gptq
-    raise FileNotFoundError(
+    raise NoSafetensorsError(
         f"Found neither {SINGLE_FILE} nor {SHARD_INDEX} for {files.name!r}. "
         "A pytorch_model.bin is not read, because loading a pickle can run code: convert it to safetensors."
     )

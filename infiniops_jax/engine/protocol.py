@@ -68,6 +68,11 @@ class Model(Protocol):
 
     It may have `kv_scales(weights)`, which gives what an fp8 cache divides keys and values by: floats of the
     shape `[layers, 2, 1]` or `[layers, 2, kv_heads]`, or `None` for ones.
+
+    An EAGLE draft may need two more. `embed(weights, tokens)` gives the `[T, width]` embeddings as the first
+    layer gets them. `forward_with_streams(weights, tokens, positions, kv, layers)` gives `forward`'s results,
+    and then a list of the `[T, width]` residual streams that enter `layers`, which is a tuple of ints. The
+    index after the last layer's stands for the final norm.
     """
 
     @property

@@ -17,6 +17,7 @@ from infiniops_jax.llama.checks import require_choice
 from infiniops_jax.llama.defaults import SamplingDefaults
 from infiniops_jax.llama.engine_options import EngineOptions
 from infiniops_jax.models.decoder import Decoder
+from infiniops_jax.models.eagle.recognition import refuse_a_head
 from infiniops_jax.models.families import read_model
 from infiniops_jax.models.kv_scales import with_kv_scales
 from infiniops_jax.models.quantized_modules import QUANTIZATIONS, format_to_round_to, with_gptq_config
@@ -57,7 +58,9 @@ def load_checkpoint(
     quantization: str | None,
     tokenizer: Tokenizer | None,
     options: EngineOptions,
+    check: Callable[[Decoder, Tokenizer | None], None] | None = None,
 ) -> LoadedModel:
+    """`check` may refuse the model, before its weights are fetched."""
     dtype = dtype if isinstance(dtype, str) else np.dtype(dtype).name
     require_choice("dtype", dtype, list(DTYPE_NAMES))
     require_choice("load_format", load_format, ("auto", "dummy"))
@@ -67,6 +70,7 @@ def load_checkpoint(
             "A checkpoint that is already quantised needs no option."
         )
     files = ModelFiles(name, revision)
+    refuse_a_head(files)
     model = read_model(files, options.implementation, options.max_model_len)
     options.context_within(model.context_length)
     format_to_round_to(model, quantization)
@@ -74,10 +78,11 @@ def load_checkpoint(
     devices = pick_devices(options.implementation, options.tensor_parallel_size)
     if tokenizer is None and (path := files.find("tokenizer.json")):
         tokenizer = Tokenizer(path, files)
+    if check:
+        check(model, tokenizer)
     tensors = RandomTensors() if load_format == "dummy" else Safetensors(files)
-    if isinstance(tensors, Safetensors):
-        model = with_gptq_config(model, files, tensors)
-        model = with_kv_scales(model, tensors, stored_location(model, tensors)[0])
+    refuse_a_head(files, tensors)
+    model = with_stored_settings(model, files, tensors)
     format = format_to_round_to(model, quantization)
     with jax.set_mesh(None):  # A trainer's mesh may be in force, with other devices.
         weights = load_weights(model, tensors, DTYPE_NAMES[dtype], devices, format)
@@ -85,6 +90,14 @@ def load_checkpoint(
         partial(round_weights, model, format, weights.embedding.dtype, devices.size) if format else None
     )
     return LoadedModel(model, weights, devices, tokenizer, model.metadata.end_tokens, rounding)
+
+
+def with_stored_settings(model: Decoder, files: ModelFiles, tensors: Safetensors | RandomTensors) -> Decoder:
+    """The model with what only its tensors tell."""
+    if isinstance(tensors, RandomTensors):
+        return model
+    model = with_gptq_config(model, files, tensors)
+    return with_kv_scales(model, tensors, stored_location(model, tensors)[0])
 
 
 def save_checkpoint(folder: str | os.PathLike[str], loaded: LoadedModel) -> None:

@@ -3,38 +3,29 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
 
-from infiniops_jax.checkpoint.quantization.packing import COLUMN_MULTIPLE
 from infiniops_jax.checkpoint.settings import Settings
 from infiniops_jax.checkpoint.shards import Parameter, TensorSlice
-from infiniops_jax.engine.packed_weights import is_packed, is_quantized
-from infiniops_jax.engine.protocol import KV, KVLayer
+from infiniops_jax.engine.protocol import KV
 from infiniops_jax.models.config import Config
 from infiniops_jax.models.layers import SharedLayers
 from infiniops_jax.models.metadata import CheckpointMetadata
-from infiniops_jax.models.parameters import (
-    Linear,
-    Reordered,
-    SplitGateUp,
-    SplitQKV,
-    TensorNames,
-    Weights,
-    split,
-)
+from infiniops_jax.models.parameters import SplitQKV, TensorNames, Weights
 from infiniops_jax.models.sharding import TensorParallel, check_size
+from infiniops_jax.models.weight_specs import mismatch, weight_specs
 
 BODY, HEAD = "model.", "lm_head.weight"
 
 
 @dataclass(frozen=True, repr=False)
 class Decoder(SharedLayers, ABC):
-    """The base of the built-in families. A family adds its config, its tensors' names and its `forward`."""
+    """The base of the built-in families. A family adds its config, its tensors' names and its `diagram`."""
 
     architectures: ClassVar[tuple[str, ...]]  # Its classes in transformers. It is saved as the first.
     defaults: ClassVar[Mapping[str, Any]]  # transformers' values for keys that `config.json` lacks.
@@ -63,9 +54,26 @@ class Decoder(SharedLayers, ABC):
         """
 
     @abstractmethod
+    def diagram(
+        self, weights: Weights, tokens: jax.Array, positions: jax.Array, kv: KV
+    ) -> tuple[jax.Array, KV, list[jax.Array]]:
+        """`forward`'s results, and the residual stream that enters each layer and then the final norm."""
+
     def forward(
         self, weights: Weights, tokens: jax.Array, positions: jax.Array, kv: KV
-    ) -> tuple[jax.Array, KV]: ...
+    ) -> tuple[jax.Array, KV]:
+        return self.diagram(weights, tokens, positions, kv)[:2]
+
+    def forward_with_streams(
+        self, weights: Weights, tokens: jax.Array, positions: jax.Array, kv: KV, layers: tuple[int, ...]
+    ) -> tuple[jax.Array, KV, list[jax.Array]]:
+        if not all(0 <= layer <= self.config.layers for layer in layers):
+            raise ValueError(f"Each of `layers` must be from 0 to {self.config.layers}, got {layers}.")
+        hidden, kv, streams = self.diagram(weights, tokens, positions, kv)
+        return hidden, kv, [streams[layer] for layer in layers]
+
+    def embed(self, weights: Weights, tokens: jax.Array) -> jax.Array:
+        return self.embeddings(tokens, weights.embedding)
 
     def logits(self, weights: Weights, hidden: jax.Array) -> jax.Array:
         head = weights.embedding if weights.head is None else weights.head
@@ -81,11 +89,6 @@ class Decoder(SharedLayers, ABC):
             self.config.context, *(rope.max_context or self.config.context for rope in self.config.ropes)
         )
 
-    @property
-    def kv_layers(self) -> list[KVLayer]:
-        kv_heads = max(self.config.kv_heads // (self.parallel.size if self.parallel else 1), 1)
-        return [KVLayer(kv_heads, self.config.head_size, window) for window in self.config.windows]
-
     def kv_scales(self, weights: Weights) -> jax.Array | np.ndarray | None:
         if self.cache_scales is None:
             return None
@@ -98,22 +101,7 @@ class Decoder(SharedLayers, ABC):
     def shard(self, weights: Weights, size: int, axis_name: str) -> tuple[Self, Any]:
         check_size(self.config, size)
         head = None if getattr(weights, "head", None) is None else HEAD
-        for quantized in (False, True) if is_quantized(weights) else (False,):
-            parameters = _shaped_like(self.parameters(size, head=head, quantized=quantized), weights, size)
-            if not (fault := _mismatch(parameters, weights)):
-                break
-        else:
-            raise ValueError(
-                f"These weights are not laid out for `tensor_parallel_size={size}`: {fault}. Load them with "
-                f"`LLM(folder, tensor_parallel_size={size})`, after `save_pretrained(folder)` if they have "
-                "changed."
-            )
-        specs = jax.tree.map(
-            lambda each: (
-                PartitionSpec() if each.axis is None else PartitionSpec(*[None] * each.axis, axis_name)
-            ),
-            parameters,
-        )
+        specs = weight_specs(partial(self.parameters, size, BODY, head), weights, size, axis_name)
         return replace(self, parallel=TensorParallel(size, axis_name)), specs
 
     def parameters(
@@ -141,41 +129,9 @@ class Decoder(SharedLayers, ABC):
         is_split = isinstance(weights, Weights) and isinstance(weights.layers[0].qkv, SplitQKV)
         fault = None
         for size in [n for n in range(heads, 1, -1) if heads % n == 0] if is_split else [1]:
-            if not (fault := _mismatch(parameters := self.parameters(size, head=head), weights)):
+            if not (fault := mismatch(parameters := self.parameters(size, head=head), weights)):
                 return parameters
         raise ValueError(f"These weights are not those of this {type(self).__name__}: {fault}.")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(layers={self.config.layers}, hidden={self.config.hidden})"
-
-
-def _shaped_like(parameters: Any, weights: Any, size: int) -> Any:
-    """The parameters with the splits and the orders that quantised weights have."""
-    if isinstance(weights, SplitGateUp) and isinstance(parameters, Linear):
-        parameters = split(parameters)
-    if isinstance(weights, Reordered) and isinstance(parameters, Parameter):
-        matrix: Any = (
-            parameters.sharded(1, size, COLUMN_MULTIPLE) if parameters.shards_columns else parameters
-        )
-        order: Any = Parameter((), matrix.shape[-1:], axis=0 if parameters.shards_columns else None)
-        return Reordered(matrix, order)
-    if not (isinstance(parameters, tuple | list) and type(weights) is type(parameters)):
-        return parameters
-    parts = [_shaped_like(*pair, size) for pair in zip(parameters, weights, strict=False)]
-    return [*parts, *parameters[len(parts) :]] if isinstance(parameters, list) else type(parameters)(*parts)
-
-
-def _mismatch(parameters: Any, weights: Any) -> str | None:
-    expected, given = (
-        {
-            f"weights{jax.tree_util.keystr(path)}": leaf
-            for path, leaf in jax.tree.leaves_with_path(tree, is_packed)
-        }
-        for tree in (parameters, weights)
-    )
-    for name, parameter in expected.items():
-        if name not in given:
-            return f"they lack `{name}`"
-        if (shape := np.shape(given[name])) != parameter.shape:
-            return f"`{name}` must have the shape {list(parameter.shape)}, got {list(shape)}"
-    return next((f"they also have `{name}`" for name in given if name not in expected), None)

@@ -93,6 +93,7 @@ class Gemma3(Decoder):
             qkv_bias=bias,
             output_bias=bias,
             softmax_scale=raw.number("query_pre_attn_scalar", 256) ** -0.5,
+            embedding_scale=config.hidden**0.5,
         )
 
     def layer_tensors(self, names: TensorNames) -> Gemma3Layer:
@@ -109,14 +110,20 @@ class Gemma3(Decoder):
             mlp_out_norm=names.norm("post_feedforward_layernorm"),
         )
 
-    def forward(
+    def embed(self, weights: Weights, tokens: jax.Array) -> jax.Array:
+        x = self.ops.embedding(tokens, weights.embedding)
+        return x * jnp.asarray(
+            self.config.embedding_scale, x.dtype
+        )  # It was trained with the factor rounded.
+
+    def diagram(
         self, weights: Weights, tokens: jax.Array, positions: jax.Array, kv: KV
-    ) -> tuple[jax.Array, KV]:
-        tables = self.rope_tables(positions)
-        x, residual = self.ops.embedding(tokens, weights.embedding), None
-        x *= jnp.asarray(self.config.hidden**0.5, x.dtype)  # The model was trained with the rounded factor.
+    ) -> tuple[jax.Array, KV, list[jax.Array]]:
+        tables, streams = self.rope_tables(positions), []
+        x, residual = self.embed(weights, tokens), None
         for index, layer in enumerate(weights.layers):
             x, residual = self.add_and_norm(x, residual, _one_plus(layer.attention_norm))
+            streams.append(residual)
             q, k, v = self.qkv(x, layer.qkv)
             q, k = self.norm(q, _one_plus(layer.q_norm)), self.norm(k, _one_plus(layer.k_norm))
             q, k = self.rotate(q, k, tables[index])
@@ -127,7 +134,8 @@ class Gemma3(Decoder):
             x, residual = self.add_and_norm(x, residual, _one_plus(layer.mlp_norm))
             x = self.mlp(x, layer.gate_up, layer.down, self.ops.gelu_tanh_and_mul)
             x = self.norm(x, _one_plus(layer.mlp_out_norm))
-        return self.add_and_norm(x, residual, _one_plus(weights.final_norm))[0], kv
+        x, residual = self.add_and_norm(x, residual, _one_plus(weights.final_norm))
+        return x, kv, [*streams, residual]
 
 
 def _one_plus(weight: jax.Array) -> jax.Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from infiniops_jax.engine.operators import Operators
+from infiniops_jax.engine.protocol import KVLayer
 from infiniops_jax.models.config import Config
 from infiniops_jax.models.parameters import Linear, Reordered, SplitGateUp, SplitQKV, Weight
 from infiniops_jax.models.sharding import TensorParallel
@@ -21,6 +22,11 @@ class SharedLayers:
     config: Config
     ops: Operators
     parallel: TensorParallel | None = None
+
+    @property
+    def kv_layers(self) -> list[KVLayer]:
+        kv_heads = max(self.config.kv_heads // (self.parallel.size if self.parallel else 1), 1)
+        return [KVLayer(kv_heads, self.config.head_size, window) for window in self.config.windows]
 
     def embeddings(self, tokens: jax.Array, table: jax.Array) -> jax.Array:
         x, scale = self.ops.embedding(tokens, table), self.config.embedding_scale

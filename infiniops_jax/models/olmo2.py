@@ -55,12 +55,13 @@ class Olmo2(Decoder):
             mlp_out_norm=names.norm("post_feedforward_layernorm"),
         )
 
-    def forward(
+    def diagram(
         self, weights: Weights, tokens: jax.Array, positions: jax.Array, kv: KV
-    ) -> tuple[jax.Array, KV]:
-        tables = self.rope_tables(positions)
-        x = self.ops.embedding(tokens, weights.embedding)
+    ) -> tuple[jax.Array, KV, list[jax.Array]]:
+        tables, streams = self.rope_tables(positions), []
+        x = self.embed(weights, tokens)
         for index, layer in enumerate(weights.layers):
+            streams.append(x)
             q, k, v = self.qkv(x, layer.qkv)
             q, k = self.norm_over_heads(q, layer.q_norm), self.norm_over_heads(k, layer.k_norm)
             q, k = self.rotate(q, k, tables[index])
@@ -68,4 +69,4 @@ class Olmo2(Decoder):
             x += self.norm(self.attention_output(heads, layer.attention_out), layer.attention_out_norm)
 
             x += self.norm(self.mlp(x, layer.gate_up, layer.down, self.ops.silu_and_mul), layer.mlp_out_norm)
-        return self.norm(x, weights.final_norm), kv
+        return self.norm(x, weights.final_norm), kv, [*streams, x]

@@ -16,6 +16,7 @@ from infiniops_jax.checkpoint.quantization.stored import stored_matrix
 from infiniops_jax.checkpoint.settings import Settings
 from infiniops_jax.checkpoint.shards import TensorSlice
 from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
+from infiniops_jax.models.config import Config
 from infiniops_jax.models.decoder import Decoder
 from infiniops_jax.models.metadata import Quantization
 
@@ -70,11 +71,7 @@ def quantized_matrices(
 ) -> dict[str, Matrix]:
     """By the name that each module's plain weight would have. With `format`, the layers are rounded to it."""
     if format:
-        config = model.config
-        widths = config.hidden, config.heads * config.head_size, config.mlp
-        size = next((n for n in GROUP_SIZES if all(width % n == 0 for width in widths)), GROUP_SIZES[-1])
-        weights = _weights_in(parameters.layers)
-        return {name: rounded_matrix(tensors, each, format, size, dtype) for name, each in weights.items()}
+        return rounded_matrices(model.config, parameters.layers, tensors, dtype, format)
     if not (quantization := model.metadata.quantization):
         return {}
     used = {each.name for parameter in jax.tree.leaves(parameters) for each in parameter.slices}
@@ -89,6 +86,15 @@ def quantized_matrices(
         if matrix:
             matrices[name] = matrix
     return matrices
+
+
+def rounded_matrices(
+    config: Config, layers: Any, tensors: Safetensors | RandomTensors, dtype: np.dtype, format: str
+) -> dict[str, Matrix]:
+    widths = config.hidden, config.heads * config.head_size, config.mlp
+    size = next((n for n in GROUP_SIZES if all(width % n == 0 for width in widths)), GROUP_SIZES[-1])
+    weights = _weights_in(layers)
+    return {name: rounded_matrix(tensors, each, format, size, dtype) for name, each in weights.items()}
 
 
 def _weights_in(parameters: Any) -> dict[str, TensorSlice]:

@@ -23,7 +23,12 @@ _SHOWN = 4
 
 def refuse_unused(model: str, unused: Iterable[str]) -> None:
     """Without one of its own tensors, a model would run and give wrong answers."""
-    if names := [name for name in unused if not _is_extra(name) and not _DERIVED.search(name)]:
+    refuse_all(model, (name for name in unused if not _is_extra(name)))
+
+
+def refuse_all(model: str, unused: Iterable[str]) -> None:
+    """All but those that follow from the config."""
+    if names := [name for name in unused if not _DERIVED.search(name)]:
         raise ValueError(
             f"The model that config.json describes would not use {_listed(names)}, which {model!r} stores. "
             "Correct the config or the shard index, or merge an adapter into the weights."

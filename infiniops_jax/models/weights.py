@@ -1,6 +1,7 @@
 """Loads a checkpoint's tensors into a model's weights. Each device reads only its shard."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ from jax.sharding import Sharding
 from tqdm import tqdm
 
 from infiniops_jax import QuantizedWeight
+from infiniops_jax.checkpoint.quantization.matrix import Matrix
 from infiniops_jax.checkpoint.quantization.packing import QuantizedParameter
 from infiniops_jax.checkpoint.shards import Parameter
 from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
@@ -56,12 +58,24 @@ def load_weights(
     head = parameters.head and parameters.head.slices[0]
     if model.config.tied and head and head.name not in matrices and tensors.are_equal(embedding, head):
         parameters = parameters._replace(head=None)
+    return load_parameters(model.config, parameters, matrices, tensors, element, devices)
+
+
+def load_parameters(
+    config: Config,
+    parameters: Any,
+    matrices: Mapping[str, Matrix],
+    tensors: Safetensors | RandomTensors,
+    element: np.dtype,
+    devices: Devices,
+) -> Any:
+    """The same tree with an array in the place of each `Parameter`. Those in `matrices` are quantised."""
     if matrices:
-        parameters = QuantizedLayout(model.config, matrices, devices.size).applied_to(parameters)
+        parameters = QuantizedLayout(config, matrices, devices.size).applied_to(parameters)
 
     size = sum(_bytes_on_each(each, element, devices.size) for each in jax.tree.leaves(parameters))
     formats = sorted({matrix.format for matrix in matrices.values()})
-    _check_room(model.config, size, " and ".join([*formats, dtype]), devices)
+    _check_room(config, size, " and ".join([*formats, element.name]), devices)
 
     bar = tqdm(desc="Loading weights", total=size, unit="B", unit_scale=True, disable=None, leave=False)
 

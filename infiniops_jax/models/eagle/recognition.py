@@ -1,0 +1,40 @@
+"""Tells an EAGLE head's checkpoint from a whole model's."""
+
+import re
+
+from infiniops_jax.checkpoint.files import ModelFiles
+from infiniops_jax.checkpoint.settings import Settings
+from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
+
+TITLES = {"eagle": "an EAGLE head", "eagle3": "an EAGLE-3 head", "draft_model": "a whole model"}
+BODIES = "", "model."  # The prefixes that a head's tensors may have.
+FIRST_LAYERS = "layers.0.", "midlayer.", "eagle_layers.0.", "transformer."
+FC_MODULES = "fc", "fusion_fc"
+_CLASS = re.compile(r"^Eagle(3?)[A-Z]|ForCausalLMEagle(3?)$")
+
+
+def declared_method(raw: Settings) -> str | None:
+    """What a config says that it is. The first heads have a plain Llama's config, and give `None`."""
+    if (method := raw.text("speculators_model_type")) is not None:
+        return method
+    classes = [found for name in raw.texts("architectures") if (found := _CLASS.search(name))]
+    if classes:
+        return "eagle3" if "3" in classes[0].groups() else "eagle"
+    return "eagle3" if raw.get("draft_vocab_size") is not None else None
+
+
+def stored_method(tensors: Safetensors | RandomTensors) -> str | None:
+    """`None` if these are no head's tensors."""
+    if any(f"{body}{layer}hidden_norm.weight" in tensors for body in BODIES for layer in FIRST_LAYERS):
+        return "eagle3"
+    return "eagle" if any(f"{body}{fc}.weight" in tensors for body in BODIES for fc in FC_MODULES) else None
+
+
+def refuse_a_head(files: ModelFiles, tensors: Safetensors | RandomTensors | None = None) -> None:
+    with files.settings("config.json", required=True) as raw:
+        method = (tensors and stored_method(tensors)) or declared_method(raw)
+    if method:
+        raise ValueError(
+            f"{files.name!r} is a draft for another model, and cannot generate alone. Load the model that "
+            f"it was trained for, with `speculative_config={{'model': {files.name!r}}}`."
+        )
