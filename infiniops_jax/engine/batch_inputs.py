@@ -13,7 +13,8 @@ from jax.sharding import Sharding
 
 from infiniops_jax.engine.request import GREEDY
 from infiniops_jax.engine.scheduler import Step
-from infiniops_jax.engine.shapes import StepKind
+from infiniops_jax.engine.shapes import StepKind, StepShape
+from infiniops_jax.engine.waiting import Progress
 
 
 class SamplingInputs(NamedTuple):
@@ -52,29 +53,34 @@ _Inputs = TypeVar("_Inputs", bound=tuple)
 
 
 def lay_out(step: Step) -> BatchInputs:
-    padded_rows, padded_tokens, table_width = step.shape
-    table = np.zeros((padded_rows, table_width), np.int32)
-    entries, tokens = table.reshape(-1).data, array("i")  # Slices of NumPy's take several times as long.
-    for first, row in zip(range(0, table.size, table_width), step.rows, strict=False):
-        entries[first : first + len(row.pages)] = row.pages
+    padded_rows, padded_tokens, _ = step.shape
+    table, tokens = block_table(step.rows, step.shape), array("i")
     for row, start, end, before in zip(step.rows, step.starts, step.ends, step.indices_before, strict=True):
         if start < len(known := row.request.tokens):
             tokens += known[start:end]
         else:
             tokens.append(~before)
-    sampling = _sampling_inputs(step) if step.kind.samples else None
+    sampling = sampling_inputs(step)
     if not padded_tokens:
-        lengths = _padded(step.starts, padded_rows, -1)
-        return DecodeInputs(_padded(tokens, padded_rows), lengths, table, sampling)
+        lengths = padded(step.starts, padded_rows, -1)
+        return DecodeInputs(padded(tokens, padded_rows), lengths, table, sampling)
     query_bounds = [*accumulate(map(operator.sub, step.ends, step.starts), initial=0)]
     key_bounds = [*accumulate(step.ends, initial=0)]
     return PrefillInputs(
-        tokens=_padded(tokens, padded_tokens),
-        query_bounds=_padded(query_bounds, padded_rows + 1, query_bounds[-1]),
-        key_bounds=_padded(key_bounds, padded_rows + 1, key_bounds[-1]),
+        tokens=padded(tokens, padded_tokens),
+        query_bounds=padded(query_bounds, padded_rows + 1, query_bounds[-1]),
+        key_bounds=padded(key_bounds, padded_rows + 1, key_bounds[-1]),
         block_table=table,
         sampling=sampling,
     )
+
+
+def block_table(rows: Sequence[Progress], shape: StepShape) -> np.ndarray:
+    table = np.zeros((shape.rows, shape.table_width), np.int32)
+    entries = table.reshape(-1).data  # Slices of NumPy's take several times as long.
+    for first, row in zip(range(0, table.size, shape.table_width), rows, strict=False):
+        entries[first : first + len(row.pages)] = row.pages
+    return table
 
 
 def input_types(kind: StepKind, sharding: Sharding | None = None) -> BatchInputs:
@@ -104,11 +110,13 @@ def unpack(like: _Inputs, packed: jax.Array) -> _Inputs:
     return jax.tree.unflatten(structure, arrays)
 
 
-def _padded(values: Sequence[int], size: int, filler: int = 0) -> np.ndarray:
+def padded(values: Sequence[int], size: int, filler: int = 0) -> np.ndarray:
     return np.frombuffer(array("i", values) + array("i", [filler]) * (size - len(values)), np.int32)
 
 
-def _sampling_inputs(step: Step) -> SamplingInputs:
+def sampling_inputs(step: Step) -> SamplingInputs | None:
+    if not step.kind.samples:
+        return None
     rows = [row.request.sampling for row in step.rows]
     seeds, temperature, top_k, top_p = zip(*rows, *[GREEDY] * (step.shape.rows - len(rows)), strict=True)
     return SamplingInputs(

@@ -1,7 +1,7 @@
 """The engine's core: add a call, abort one, and take a step. It has no thread and no lock."""
 
 from collections import OrderedDict, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Protocol
 
@@ -29,7 +29,9 @@ class StepRunner(Protocol):
     def launch(self, step: Step, pool_pages: int) -> None: ...
     def resize_cache(self, pages: int) -> None: ...
     def read(self) -> tuple[list[int], list[float]]: ...
-    def read_details(self, step: Step) -> tuple[list[ScoredChunk], list[tuple[Request, TopLogprobs]]]: ...
+    def read_details(
+        self, step: Step
+    ) -> tuple[list[ScoredChunk], list[tuple[Request, list[TopLogprobs]]]]: ...
     def free_cache(self) -> None: ...
 
 
@@ -40,8 +42,15 @@ class Engine:
     """
 
     def __init__(
-        self, runner: StepRunner, limits: Limits, least_pages: int, most_pages: int, prefix_caching: bool
+        self,
+        runner: StepRunner,
+        limits: Limits,
+        least_pages: int,
+        most_pages: int,
+        prefix_caching: bool,
+        make_scheduler: Callable[[PagePool, Limits, bool, Totals], Scheduler] = Scheduler,
     ) -> None:
+        self._make_scheduler = make_scheduler
         self.runner, self._limits, self._prefix_caching = runner, limits, prefix_caching
         self._least_pages, self._most_pages = least_pages, most_pages
         self.calls: dict[Call, None] = {}  # Those that have not ended, oldest first.
@@ -156,7 +165,7 @@ class Engine:
         for request, top_logprobs in best:
             if not request.finish_reason:
                 # This replaces any entry whose token was not kept.
-                request.top_logprobs[len(request.logprobs) :] = [top_logprobs]
+                request.top_logprobs[len(request.logprobs) :] = top_logprobs
         return [chunk.row for chunk in chunks if not self.scheduler.record_scores(*chunk)]
 
     def _fail(self, step: Step | None, error: BaseException) -> list[Call]:
@@ -182,4 +191,4 @@ class Engine:
 
     def _new_scheduler(self, pages: int) -> None:
         pool = PagePool(pages, self._most_pages, keeps_pages=self._prefix_caching)
-        self.scheduler = Scheduler(pool, self._limits, self._prefix_caching, self.totals)
+        self.scheduler = self._make_scheduler(pool, self._limits, self._prefix_caching, self.totals)

@@ -36,10 +36,11 @@ def coming_kinds(step: Step, scheduler: Scheduler, limits: Limits, more_may_come
         shapes[place:place] = [decode._replace(rows=rows) for rows in reversed(near)]
     has_extras = any(request.extras for request in requests)
     scores = any(request.first_unscored is not None for request in requests)
-    return [
+    kinds = [
         StepKind(shape, False, True) if has_extras or (scores and shape.tokens) else StepKind(shape, samples)
         for shape in dict.fromkeys(shapes)
     ]
+    return [form for kind in kinds for form in scheduler.forms_of(kind, all_of_them=False)]
 
 
 def _shapes(

@@ -1,9 +1,9 @@
 """The KV cache's arrays: their layout, how many tokens they may hold, and how they grow."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,17 @@ class CacheLayout:
     # One K and one V array hold all layers, so that a traced index can pick one. Otherwise each layer has
     # its own.
     is_stacked: bool
+    is_replicated: bool = False  # Every device has the same heads.
+
+    def stored_as(self, dtype: Any) -> Self:
+        """With `None`, the dtypes stay."""
+        return self if dtype is None else replace(self, dtypes=(jnp.dtype(dtype),) * len(self.layers))
+
+    def joined(self, others: Sequence["CacheLayout"]) -> Self:
+        """With their layers too, for the size of a pool that has all of them."""
+        layers = [layer for other in others for layer in other.layers]
+        dtypes = [dtype for other in others for dtype in other.dtypes]
+        return replace(self, layers=(*self.layers, *layers), dtypes=(*self.dtypes, *dtypes))
 
     @property
     def token_bytes(self) -> int:
@@ -60,7 +71,9 @@ def pool_tokens(
 
 
 def partition_spec(layout: CacheLayout) -> PartitionSpec:
-    """Each device has its own KV heads."""
+    """Unless they are replicated, each device has its own KV heads."""
+    if layout.is_replicated:
+        return PartitionSpec()
     return PartitionSpec(*[None] * (3 if layout.is_stacked else 2), AXIS)
 
 
@@ -117,8 +130,9 @@ def _allocators(
 def _array_types(layout: CacheLayout, pages: int, page_size: int, devices: Devices) -> list[Any]:
     stack = (len(layout.layers),) if layout.is_stacked else ()
     of = partial(jax.ShapeDtypeStruct, sharding=devices.sharding(*partition_spec(layout)))
+    shards = 1 if layout.is_replicated else devices.size
     return [
-        of((*stack, pages, page_size, layer.kv_heads * devices.size, layer.head_size), dtype)
+        of((*stack, pages, page_size, layer.kv_heads * shards, layer.head_size), dtype)
         for layer, dtype in zip(layout.layers[: 1 if stack else None], layout.dtypes, strict=False)
     ]
 

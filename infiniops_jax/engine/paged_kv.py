@@ -58,21 +58,22 @@ class PrefillBatch(NamedTuple):
 
 
 class DecodeBatch(NamedTuple):
-    """A batch of one new token for each sequence."""
+    """A batch with as many new tokens for each sequence: one, and any drafts after it."""
 
     tokens: jax.Array
     positions: jax.Array
-    lengths: jax.Array  # As `positions`, but -1 for a row that is padding.
+    lengths: jax.Array  # Of each sequence's cached tokens. -1 for a row that is padding.
     block_table: jax.Array
 
     def attend(
         self, ops: Operators, heads: Heads, cache: Cache, layer: Any, **options: Any
     ) -> tuple[jax.Array, Cache]:
-        q, k, v = (jax.lax.expand_dims(each, [1]) for each in heads)
+        q, k, v = (each.reshape(len(self.lengths), -1, *each.shape[1:]) for each in heads)
+        options["causal"] = q.shape[1] > 1
         out, k_cache, v_cache = ops.flash_attn_with_kvcache(
             q, *cache, k, v, cache_seqlens=self.lengths, block_table=self.block_table, layer=layer, **options
         )
-        return out.squeeze(1), (k_cache, v_cache)
+        return out.reshape(heads[0].shape), (k_cache, v_cache)
 
     def last_of_each(self, ops: Operators, hidden: jax.Array) -> jax.Array:
         return hidden

@@ -49,6 +49,12 @@ class _ProbeKV:
         return q, replace(self, visits=self.visits + (layer == np.arange(len(layers))))
 
 
+def probe_inputs(model: Model) -> tuple[jax.Array, _ProbeKV]:
+    """Tokens and a `kv` to trace `forward` with."""
+    findings = _Findings(model.kv_layers)
+    return jnp.zeros(_TOKENS, jnp.int32), _ProbeKV(np.zeros(len(findings.layers), np.int32), findings)
+
+
 def probe(model: Model, weights: PlacedWeights, devices: Devices) -> CacheLayout:
     """The layout of a cache in the dtypes of the model's keys. `model` is one device's."""
     findings, tree = _Findings(model.kv_layers), weights.tree

@@ -9,14 +9,14 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from infiniops_jax.engine import kv_cache
-from infiniops_jax.engine.batch_inputs import DecodeInputs, PrefillInputs, input_types, unpack
+from infiniops_jax.engine.batch_inputs import PrefillInputs, input_types, unpack
 from infiniops_jax.engine.devices import Devices
 from infiniops_jax.engine.sampler import Sampler
 from infiniops_jax.engine.shapes import Limits, StepKind
 from infiniops_jax.engine.steps import DeviceState, StepFunctions
 from infiniops_jax.engine.weights import PlacedWeights
 
-_refill = jax.jit(unpack, donate_argnums=0, keep_unused=True)
+refill = jax.jit(unpack, donate_argnums=0, keep_unused=True)
 
 
 class StepKey(NamedTuple):
@@ -26,10 +26,11 @@ class StepKey(NamedTuple):
     pool_pages: int
 
     def __str__(self) -> str:
-        (rows, tokens, table_width), samples, gives_logits = self.kind
+        (rows, tokens, table_width), samples, gives_logits, drafts, is_catch_up = self.kind
+        name = "catch-up" if is_catch_up else "prefill" if tokens else "verify" if drafts else "decode"
         ending = "for the sampler" if gives_logits else "sampled" if samples else "greedy"
         return (
-            f"the {'prefill' if tokens else 'decode'} step (batch {rows}, tokens {tokens or rows}, "
+            f"the {name} step (batch {rows}, tokens {tokens or rows * (1 + drafts)}, "
             f"{ending}, {table_width} of {self.pool_pages} pages a row)"
         )
 
@@ -64,25 +65,25 @@ class StepPrograms:
         if isinstance(inputs, PrefillInputs):
             if key.kind.gives_logits:
                 prefill = partial(steps.prefill_logits, inputs, self._limits.scored_tokens)
-                return [lower(prefill, (state, whole, whole), (1,), packed), self._sampler.lower(rows)]
+                return [lower(prefill, (state, whole, whole), (1,), packed), self._sampler.lower(key.kind)]
             return [lower(partial(steps.prefill, inputs), state, (1,), packed)]
         step: Any = steps.decode_logits if key.kind.gives_logits else steps.decode
-        step = partial(_never_inline, step) if devices.on_cpu else step
+        step = partial(never_inline, step) if devices.on_cpu else step
         if not key.kind.gives_logits:
-            return [lower(step, (state, whole), (1, 2), inputs), _refill.lower(inputs, packed)]
+            return [lower(step, (state, whole), (1, 2), inputs), refill.lower(inputs, packed)]
         logits = int32s((rows, steps.model.vocab_size), dtype=np.float32)
         return [
             lower(step, (state, whole, whole), (1, 2, 3), inputs, logits),
-            _refill.lower(inputs, packed),
+            refill.lower(inputs, packed),
             jax.jit(partial(jnp.zeros, logits.shape, logits.dtype), out_shardings=logits.sharding).lower(),
-            self._sampler.lower(rows),
+            self._sampler.lower(key.kind),
         ]
 
 
-def _never_inline(decode: Any, weights: Any, state: DeviceState, inputs: DecodeInputs, *rest: Any) -> Any:
+def never_inline(decode: Any, weights: Any, state: Any, inputs: Any, *rest: Any) -> Any:
     """XLA:CPU runs a program of few FLOPs on the calling thread, and it counts none in a custom call.
 
     The host could then not prepare the next step meanwhile. So this adds a small sum that XLA does count.
     """
     zero = jax.lax.optimization_barrier(jnp.zeros(2048, jnp.int32)).sum(dtype=jnp.int32)
-    return decode(weights, state, inputs._replace(lengths=inputs.lengths + zero), *rest)
+    return decode(weights, state, inputs._make([inputs[0] + zero, *inputs[1:]]), *rest)

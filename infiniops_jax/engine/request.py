@@ -91,6 +91,8 @@ class Request:
         self.group = b""  # The answers to one prompt have their own. They share pages with no prefix cache.
         self.scores: PromptScores | None = None
         self.computes_scores = self.only_scores = False
+        self.draft_tokens = self.accepted_tokens = 0
+        self.needs_plain_steps = False  # Its logits were not finite in a step with drafts.
         self.stops_at: Callable[[int], bool] | None = None  # Is shown each new token.
         self.finish_reason: str | None = None if max_new_tokens else "length"
         self.error: str | None = None

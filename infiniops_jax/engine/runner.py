@@ -1,7 +1,8 @@
 """Keeps the KV cache on the devices, and launches steps."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from infiniops_jax.engine import kv_cache
-from infiniops_jax.engine.batch_inputs import BatchInputs, lay_out, pack
+from infiniops_jax.engine.batch_inputs import lay_out, pack
 from infiniops_jax.engine.compiler import Compiler
 from infiniops_jax.engine.devices import Devices
 from infiniops_jax.engine.programs import StepKey, StepPrograms
 from infiniops_jax.engine.request import Request, TopLogprobs
-from infiniops_jax.engine.sampler import Sampler
+from infiniops_jax.engine.sampler import Sampler, pick_each, plain_types
 from infiniops_jax.engine.scheduler import Step
 from infiniops_jax.engine.scorer import ScoredChunk, Scorer
 from infiniops_jax.engine.shapes import Limits, StepKind
@@ -40,17 +41,20 @@ class Runner:
     ) -> None:
         self.steps, self.weights, self._devices, self._limits = steps, weights, devices, limits
         self.pool_pages = 0
-        self.state: DeviceState
-        self._sampler = Sampler(
-            steps.ops, steps.model.vocab_size, limits.results_shape, devices, processed_logprobs
-        )
+        self.state: Any  # A `DeviceState`, or a tuple that begins as one does.
+        self._sampler, lower = self._sampler_and_programs(processed_logprobs)
         self._scorer = Scorer(steps, weights, devices, limits.scored_tokens)
-        programs = StepPrograms(steps, weights, devices, limits, self._sampler)
         # XLA's autotuner may wait for the other processes, so they compile the same steps in the same order.
-        self._compiler = Compiler(programs.lower, uses_threads=not devices.is_multi_process)
+        self._compiler = Compiler(lower, uses_threads=not devices.is_multi_process)
         # This copy is queued behind the step. A fetch would begin only once the host saw the step end.
         self._to_host = jax.jit(jnp.copy, out_shardings=devices.sharding().with_memory_kind("pinned_host"))
         self._begin()
+
+    def _sampler_and_programs(self, is_processed: bool) -> tuple[Sampler, Callable[[StepKey], Any]]:
+        sizes = self.steps.model.vocab_size, self._limits, self._devices
+        pick = partial(pick_each, self.steps.ops, is_processed)
+        sampler = Sampler(pick, partial(plain_types, *sizes), *sizes)
+        return sampler, StepPrograms(self.steps, self.weights, self._devices, self._limits, sampler).lower
 
     @property
     def compiled(self) -> dict[StepKey, jax.stages.Compiled]:
@@ -75,7 +79,7 @@ class Runner:
         self._sampler.warm_up()
         if hidden:
             self._scorer.program_for(hidden[0])
-        for rows in (self._limits.max_rows, self._limits.scored_tokens):
+        for rows in (self._limits.results_shape[-1], self._limits.scored_tokens):
             self._to_host(self._devices.replicate(np.zeros(report_shape(rows), np.int32)))
 
     def resize_cache(self, pages: int) -> None:
@@ -84,26 +88,32 @@ class Runner:
             return
         self.pool_pages = 0  # If there is no room for it, the engine starts again with its smallest pool.
         if self.state.caches:
-            kv_cache.grow(self.state.caches, self.steps.layout, pages, self._devices)
+            self._grow(pages)
         else:
-            results = self._devices.replicate(np.zeros(self._limits.results_shape, np.int32))
-            caches = kv_cache.allocate(self.steps.layout, pages, self._limits.page_size, self._devices)
-            self.state = DeviceState(caches, results)
-            self._to_host(results)  # It compiles, which the first step need not wait for.
+            self.state = self._allocate(pages)
+            self._to_host(self.state.results)  # It compiles, which the first step need not wait for.
         self._compiler.forget(lambda key: key.pool_pages != pages)
         self.pool_pages = pages
 
+    def _allocate(self, pages: int) -> Any:
+        results = self._devices.replicate(np.zeros(self._limits.results_shape, np.int32))
+        caches = kv_cache.allocate(self.steps.layout, pages, self._limits.page_size, self._devices)
+        return DeviceState(caches, results)
+
+    def _grow(self, pages: int) -> None:
+        kv_cache.grow(self.state.caches, self.steps.layout, pages, self._devices)
+
     def free_cache(self) -> None:
         """Forget the cache and the steps in flight."""
-        for cache in jax.tree.leaves(self.state.caches):
-            cache.delete()  # A traceback may still refer to it.
+        for array in jax.tree.leaves(self.state):
+            array.delete()  # A traceback may still refer to it.
         self._begin()
 
     def _begin(self) -> None:
         self.state = DeviceState([], None)
         self._inputs: Any = None  # Of the last decode step.
         self._kind: Any = None  # Of that step.
-        self._idle_inputs: dict[StepKind, BatchInputs] = {}
+        self._idle_inputs: dict[StepKind, Any] = {}
         self._unreported = 0
         self._reports: deque[tuple[jax.Array, int]] = deque()  # Each with its number of new steps.
         self._unread: list[tuple[list[int], list[float]]] = []  # Newest first.
@@ -115,6 +125,12 @@ class Runner:
         self.resize_cache(pool_pages)
         run, *helpers = self._compiler.get(StepKey(step.kind, pool_pages))
         self.weights.require_alive()  # On several devices, a deleted buffer crashes jaxlib.
+        self._run(step, run, helpers)
+        self._unreported += 1
+        if not step.repeats or self._unreported == self._limits.steps_per_report:
+            self._send_report()
+
+    def _run(self, step: Step, run: jax.stages.Compiled, helpers: Sequence[jax.stages.Compiled]) -> None:
         if step.kind.gives_logits:
             self._launch_with_sampler(step, run, helpers)
         elif step.shape.tokens:
@@ -122,11 +138,8 @@ class Runner:
             self.state = run(self.weights.arrays, self.state, self._packed(lay_out(step)))
         else:
             if not step.repeats:
-                self._send(step, *helpers)
+                self._send(step.kind, lay_out(step), *helpers)
             self.state, self._inputs = run(self.weights.arrays, self.state, self._inputs)
-        self._unreported += 1
-        if not step.repeats or self._unreported == self._limits.steps_per_report:
-            self._send_report()
 
     def read(self) -> tuple[list[int], list[float]]:
         """Wait for the oldest step that is unread. Gives each row's token and log-probability."""
@@ -138,7 +151,7 @@ class Runner:
             self._unread = [(tokens.tolist(), bits.view(np.float32).tolist()) for tokens, bits in results]
         return self._unread.pop()
 
-    def read_details(self, step: Step) -> tuple[list[ScoredChunk], list[tuple[Request, TopLogprobs]]]:
+    def read_details(self, step: Step) -> tuple[list[ScoredChunk], list[tuple[Request, list[TopLogprobs]]]]:
         """The prompts' scores and the best tokens of `step`, the oldest unread one that gave logits."""
         top, blocks = self._details.popleft()
         return (
@@ -149,35 +162,42 @@ class Runner:
     def _launch_with_sampler(
         self, step: Step, run: jax.stages.Compiled, helpers: Sequence[jax.stages.Compiled]
     ) -> None:
-        weights, blocks = self.weights.arrays, {}
+        weights, hidden = self.weights.arrays, None
         if step.shape.tokens:
             self.state, logits, hidden = run(weights, self.state, self._packed(lay_out(step)))
-            if step.scored:
-                blocks = jax.tree.map(self._to_host, self._scorer.launch(step, hidden))
         else:
             if not step.repeats:
                 refill, new_logits, _ = helpers
-                self._send(step, refill)
+                self._send(step.kind, lay_out(step), refill)
                 if self._logits is None or len(self._logits) != step.shape.rows:
                     self._logits = None  # So that the two are not held together.
                     self._logits = new_logits()
             self.state, self._inputs, self._logits = run(weights, self.state, self._inputs, self._logits)
             logits = self._logits
-        results, top = self._sampler.launch(step, logits, self.state.results)
-        self.state = self.state._replace(results=results)
+        self.state = self.state._replace(
+            results=self._launch_sampler(step, logits, hidden, self.state.results)
+        )
+
+    def _launch_sampler(
+        self, step: Step, logits: Any, hidden: Sequence[jax.Array] | None, results: Any
+    ) -> Any:
+        """And the scorer, if the step needs it. Gives the next results."""
+        blocks = jax.tree.map(self._to_host, self._scorer.launch(step, hidden)) if step.scored else {}
+        results, top = self._sampler.launch(step, logits, results)
         self._details.append((None if top is None else self._to_host(top), blocks))
+        return results
 
     def _send_report(self) -> None:
         self._reports.append((self._to_host(self.state.results), self._unreported))
         self._unreported = 0
 
-    def _packed(self, inputs: BatchInputs) -> Any:
+    def _packed(self, inputs: Any) -> Any:
         return self._devices.replicate(pack(inputs)) if self._devices.size > 1 else pack(inputs)
 
-    def _send(self, step: Step, refill: jax.stages.Compiled) -> None:
+    def _send(self, kind: StepKind, inputs: Any, refill: jax.stages.Compiled) -> None:
         """Into the buffers that the last step of its kind had."""
         if self._inputs is not None:
             self._idle_inputs[self._kind] = self._inputs
-        self._kind, inputs = step.kind, lay_out(step)
+        self._kind = kind
         buffers = self._idle_inputs.pop(self._kind, None) or jax.tree.map(self._devices.replicate, inputs)
         self._inputs = refill(buffers, self._packed(inputs))

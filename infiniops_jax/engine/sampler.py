@@ -3,7 +3,7 @@
 Its program is apart from the model's step, so that the host can work out grammars' masks during that.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -19,29 +19,30 @@ from infiniops_jax.engine.operators import Operators
 from infiniops_jax.engine.request import NO_EXTRAS, Request, TopLogprobs
 from infiniops_jax.engine.row_tables import GrammarMasks, TokenCounts
 from infiniops_jax.engine.scheduler import Step
+from infiniops_jax.engine.shapes import Limits, StepKind
 from infiniops_jax.engine.steps import results_with
 from infiniops_jax.engine.top_logprobs import as_dicts, as_report
 from infiniops_jax.ops.pick_tokens import BIAS, OPTIONS, as_words
 
 _WORDS = OPTIONS.itemsize // 4
-_IS_POSITION = as_words(np.array([tuple(name == "position" for name in OPTIONS.names or ())], OPTIONS))
+OperandTypes = Callable[[StepKind], tuple[Any, Any]]
 
 
 class Sampler:
     """It has one program for each number of rows, whatever their options are."""
 
     def __init__(
-        self, ops: Operators, vocabulary: int, results: tuple[int, ...], devices: Devices, is_processed: bool
+        self, pick: Callable[..., Any], types: OperandTypes, vocabulary: int, limits: Limits, devices: Devices
     ) -> None:
-        """`results` is the shape of `DeviceState.results`."""
-        self._vocabulary, self._results_shape, self._devices = vocabulary, results, devices
-        self._counts = TokenCounts(results[-1], vocabulary, devices)
-        self._masks = GrammarMasks(results[-1], vocabulary, devices)
+        """`pick` has the form of `pick_each`, and `types` gives those of its `results` and `logits`."""
+        self._types, self._devices = types, devices
+        self._counts = TokenCounts(limits.max_rows, vocabulary, devices)
+        self._masks = GrammarMasks(limits.max_rows, vocabulary, devices)
         self._biases = LogitBiases(devices)
-        on_each = devices.on_each(partial(_pick, ops, is_processed), PartitionSpec(), PartitionSpec())
+        on_each = devices.on_each(pick, PartitionSpec(), PartitionSpec())
         self._jitted = jax.jit(on_each, donate_argnums=(0, 1, 2))
-        self._lowered: dict[tuple[int, int], jax.stages.Lowered] = {}
-        self._compiled: dict[tuple[int, int], jax.stages.Compiled] = {}
+        self._lowered: dict[tuple[int, int, int], jax.stages.Lowered] = {}
+        self._compiled: dict[tuple[int, int, int], jax.stages.Compiled] = {}
         # Of the last step, for those that repeat it.
         self._program: jax.stages.Compiled
         self._options: jax.Array
@@ -52,26 +53,27 @@ class Sampler:
         self._masks.free()
         self._biases.free()
 
-    def lower(self, rows: int, biases: int = LogitBiases.LEAST) -> jax.stages.Lowered:
+    def lower(self, kind: StepKind, biases: int = LogitBiases.LEAST) -> jax.stages.Lowered:
         """Any thread may compile it, and then it need not be compiled again."""
-        if (rows, biases) not in self._lowered:
+        if (key := (kind.shape.rows, kind.drafts, biases)) not in self._lowered:
+            results, logits = self._types(kind)
             of = partial(jax.ShapeDtypeStruct, dtype=np.int32, sharding=self._devices.sharding())
-            self._lowered[rows, biases] = self._jitted.lower(
-                of(self._results_shape),
-                of((rows, _WORDS)),
+            self._lowered[key] = self._jitted.lower(
+                results,
+                of((kind.shape.rows, _WORDS)),
                 self._counts.type,
-                of((rows, self._vocabulary), dtype=np.float32),
+                logits,
                 self._masks.type,
                 of((biases, BIAS.itemsize // 4)),
             )
-        return self._lowered[rows, biases]
+        return self._lowered[key]
 
     def warm_up(self) -> None:
         """Compile what it needs beside the programs of `lower`."""
         self._counts.warm_up()
         self._masks.warm_up()
 
-    def launch(self, step: Step, logits: jax.Array, results: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+    def launch(self, step: Step, logits: Any, results: Any) -> tuple[Any, jax.Array | None]:
         """The next results, and a report of the best tokens if a row wants them."""
         if not step.repeats:
             self._send(step)
@@ -82,15 +84,15 @@ class Sampler:
         )
         return results, report if self._has_top else None
 
-    def read(self, step: Step, report: np.ndarray) -> list[tuple[Request, TopLogprobs]]:
-        """For the rows that made a token and want the best ones."""
+    def read(self, step: Step, report: np.ndarray) -> list[tuple[Request, list[TopLogprobs]]]:
+        """For the rows that made a token and want the best ones: at that token, and after each draft."""
         counts = [(request.extras or NO_EXTRAS).top_logprobs for request in _requests(step)]
-        most = max(counts)
+        most, width = max(counts), 1 + step.kind.drafts
+        found = as_dicts(report[: len(counts) * width], most)
+        chains = (found[first : first + width] for first in range(0, len(found), width))
         return [
-            (row.request, best if count == most else dict(islice(best.items(), count)))
-            for row, count, best in zip(
-                step.rows, counts, as_dicts(report[: len(counts)], most), strict=False
-            )
+            (row.request, chain if count == most else [dict(islice(best.items(), count)) for best in chain])
+            for row, count, chain in zip(step.rows, counts, chains, strict=False)
             if count and not row.is_abandoned
         ]
 
@@ -114,8 +116,8 @@ class Sampler:
             self._devices.replicate(as_words(options)),
             bool(own["top_count"].any()),
         )
-        if (key := (rows, len(self._biases.array))) not in self._compiled:
-            self._compiled[key] = self.lower(*key).compile()
+        if (key := (rows, step.kind.drafts, len(self._biases.array))) not in self._compiled:
+            self._compiled[key] = self.lower(step.kind, key[-1]).compile()
         self._program = self._compiled[key]
 
 
@@ -131,7 +133,12 @@ def _copy_fields(records: np.ndarray, rows: Sequence[Any]) -> None:
             records[name] = np.array(column, OPTIONS[name])
 
 
-def _pick(
+def plain_types(vocabulary: int, limits: Limits, devices: Devices, kind: StepKind) -> tuple[Any, Any]:
+    of = partial(jax.ShapeDtypeStruct, sharding=devices.sharding())
+    return of(limits.results_shape, np.int32), of((kind.shape.rows, vocabulary), np.float32)
+
+
+def pick_each(
     ops: Operators,
     is_processed: bool,
     results: jax.Array,
@@ -145,6 +152,15 @@ def _pick(
     tokens, logprobs, counts = ops.pick_tokens(
         logits, options, masks=masks, biases=biases, counts=counts, processed=is_processed
     )
-    # Of one size, so that one program takes any to the host.
-    report = jnp.pad(as_report(tokens, logprobs), [(0, results.shape[-1] - len(tokens)), (0, 0), (0, 0)])
-    return results_with(tokens[:, 0], logprobs[:, 0], results), options + _IS_POSITION, counts, report
+    report = padded_report(tokens, logprobs, results)
+    return results_with(tokens[:, 0], logprobs[:, 0], results), options + is_field("position"), counts, report
+
+
+def padded_report(tokens: jax.Array, logprobs: jax.Array, results: jax.Array) -> jax.Array:
+    """Of one size, so that one program takes any to the host."""
+    return jnp.pad(as_report(tokens, logprobs), [(0, results.shape[-1] - len(tokens)), (0, 0), (0, 0)])
+
+
+def is_field(name: str) -> np.ndarray:
+    """A row of options that has 1 in the word of that integer field."""
+    return as_words(np.array([tuple(each == name for each in OPTIONS.names or ())], OPTIONS))

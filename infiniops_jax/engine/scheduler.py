@@ -7,7 +7,7 @@ The device runs steps in order, so a page that is released can go to the very ne
 import math
 import operator
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from typing import NamedTuple
 from infiniops_jax.engine.pool import PagePool, page_digest, pages_for
 from infiniops_jax.engine.request import Call, TopLogprobs
 from infiniops_jax.engine.shapes import Limits, StepKind, StepShape, bucket
+from infiniops_jax.engine.speculation.plan import DraftPlan
 from infiniops_jax.engine.waiting import Progress, WaitingQueue
 
 # A call is first given room for at most this many new tokens a request.
@@ -44,6 +45,7 @@ class Step(NamedTuple):
     # The rows whose prompts it scores, each with the positions whose logits that takes: index, start, end.
     scored: Sequence[tuple[int, int, int]] = ()
     is_constrained: bool = False  # A grammar picks among the tokens of a row.
+    draft_plan: DraftPlan = DraftPlan()
 
     @property
     def shape(self) -> StepShape:
@@ -57,6 +59,8 @@ class Totals:
     queried_tokens: int = 0  # Of the requests that have started, each time that they did.
     cached_tokens: int = 0  # Those of them whose pages were there.
     preemptions: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Scheduler:
@@ -65,6 +69,7 @@ class Scheduler:
     def __init__(self, pool: PagePool, limits: Limits, prefix_caching: bool, totals: Totals) -> None:
         self.pool, self._limits, self._prefix_caching, self._totals = pool, limits, prefix_caching, totals
         self._page_size = limits.page_size
+        self._lookahead = 0  # A page's contents also depend on this many tokens after it.
         self.waiting = WaitingQueue()
         self.running: list[Progress] = []  # Oldest first. Only the last can be within its prompt.
         self._may_need_sampler: set[Progress] = set()  # Of those.
@@ -98,42 +103,19 @@ class Scheduler:
         self.drop_ended()
         self._make_way_for_awaited()
         self._provide_pages()
-        rows = self.running
-        counts = [progress.length - progress.stored for progress in rows]
-        budget = self._limits.max_tokens - sum(counts)
-        while (
-            budget > 0 and not self._leaves_other_answers(self._limits.max_tokens - budget) and self._admit()
-        ):
-            counts.append(rows[-1].length - rows[-1].stored)
-            budget -= counts[-1]
+        counts = self._fill_step()
         self.pool.drop_released()
         if not counts:
             return None
-        step = self._repeated() if self._repeatable else self._new_step(counts, max(-budget, 0))
-        self._repeatable = not step.shape.tokens and step.new_tokens == len(rows)
+        step = self._next_step(counts)
+        self._repeatable = not step.shape.tokens and step.new_tokens == len(self.running)
         self._last_decode = None if step.shape.tokens else step
         self._unrecorded.append(step)
         return step
 
     def record(self, step: Step, tokens: Sequence[int], logprobs: Sequence[float]) -> list[Progress]:
         """Take the oldest step's results, a row each. Gives the requests that got a token or ended."""
-        updated, page_size = [], self._page_size
-        last = None if step.new_tokens == len(step.rows) else step.rows[-1]
-        for progress, end, token, logprob in zip(step.rows, step.ends, tokens, logprobs, strict=False):
-            request, is_finite = progress.request, math.isfinite(logprob)
-            if not is_finite and progress.shares_pages:
-                self._quarantine(progress)
-            if progress.is_abandoned or progress is last or request.finish_reason:
-                continue
-            updated.append(progress)
-            if is_finite:
-                request.add(token, logprob)
-            else:
-                request.fail_on_logprob(logprob)
-            if request.error:
-                self.pool.forget(progress.digests[progress.borrowed :])
-            elif progress.shares_pages and (end + 1) % page_size == 0 and progress.pages:
-                self._publish(progress, first=end // page_size)
+        updated = self._take_results(step, tokens, logprobs)
         self._unrecorded.popleft()
         self.drop_ended()
         return updated
@@ -159,10 +141,52 @@ class Scheduler:
         for progress in ended:
             self._release(progress)
 
-    def _new_step(self, counts: list[int], excess: int) -> Step:
-        """`counts` are the tokens that each row lacks, and they are `excess` more than a step takes."""
-        rows, limits = self.running.copy(), self._limits
-        counts[-1] -= excess
+    def forms_of(self, kind: StepKind, all_of_them: bool) -> list[StepKind]:
+        """What to compile for a step of this kind: the likely forms, or all."""
+        return [kind]
+
+    def _take_results(self, step: Step, tokens: Sequence[int], logprobs: Sequence[float]) -> list[Progress]:
+        within_prompt = None if step.new_tokens == len(step.rows) else step.rows[-1]
+        return self._add_tokens(zip(step.rows, tokens, logprobs, strict=False), within_prompt)
+
+    def _add_tokens(
+        self, results: Iterable[tuple[Progress, int, float]], within_prompt: Progress | None = None
+    ) -> list[Progress]:
+        """Gives a row for each token that counted."""
+        updated, page_size, lookahead = [], self._page_size, self._lookahead
+        for progress, token, logprob in results:
+            request, is_finite = progress.request, math.isfinite(logprob)
+            if not is_finite and progress.shares_pages:
+                self._quarantine(progress)
+            if progress.is_abandoned or progress is within_prompt or request.finish_reason:
+                continue
+            updated.append(progress)
+            if is_finite:
+                request.add(token, logprob)
+            else:
+                request.fail_on_logprob(logprob)
+            if request.error:
+                self.pool.forget(progress.digests[progress.borrowed :])
+            elif progress.shares_pages and len(request.tokens) % page_size == lookahead and progress.pages:
+                self._publish(progress, first=len(request.tokens) // page_size - 1)
+        return updated
+
+    def _fill_step(self) -> list[int]:
+        """Start what fits. Gives the tokens that each row of the step lacks."""
+        rows, most = self.running, self._limits.max_tokens
+        counts = [progress.length - progress.stored for progress in rows]
+        total = sum(counts)
+        while total < most and not self._leaves_other_answers(total) and self._admit():
+            counts.append(rows[-1].length - rows[-1].stored)
+            total += counts[-1]
+        return counts
+
+    def _next_step(self, counts: list[int]) -> Step:
+        return self._repeated() if self._repeatable else self._new_step(counts)
+
+    def _new_step(self, counts: list[int], may_decode: bool = True) -> Step:
+        rows, limits = self.running[: len(counts)], self._limits
+        counts[-1] -= max(sum(counts) - limits.max_tokens, 0)
         if counts[0] == 1:
             counts[-1] -= limits.overhang(len(rows), sum(counts), counts[-1])
         starts, indices_before = [p.stored for p in rows], [p.row_index for p in rows]
@@ -174,7 +198,7 @@ class Scheduler:
             has_extras = any(row.request.extras for row in rows[:new_tokens])
             is_constrained = any(row.request.grammar for row in rows[:new_tokens])
 
-        shape = limits.shape(len(rows), sum(counts), self.longest, may_decode=not scored)
+        shape = limits.shape(len(rows), sum(counts), self.longest, may_decode and not scored)
         if self._last_decode and not shape.tokens:
             steps_left = max([progress.request.max_length - progress.length for progress in rows])
             shape = limits.draining(shape, self._last_decode.shape.rows, steps_left)
@@ -243,9 +267,7 @@ class Scheduler:
 
     def _provide_pages(self) -> None:
         """Give each decoding row room for its next token. If need be, preempt the newest not awaited."""
-        page_size = self._page_size
-        short = [progress for progress in self.running if progress.length > len(progress.pages) * page_size]
-        if not short:
+        if not (short := self._short_of_pages()):
             return
         if not self.waiting:
             # Within the table's reach, or the step at which it widens would depend on the pool's size.
@@ -259,6 +281,10 @@ class Scheduler:
                 self._preempt(min(reversed(self.running), key=lambda other: other.call.is_awaited))
             if progress.pages:
                 self._extend(progress, progress.length)
+
+    def _short_of_pages(self) -> list[Progress]:
+        page_size = self._page_size
+        return [progress for progress in self.running if progress.length > len(progress.pages) * page_size]
 
     def _leaves_other_answers(self, tokens: int) -> bool:
         """Whether a prompt's other answers start a step later, to spare much padding in one of `tokens`.
@@ -330,7 +356,7 @@ class Scheduler:
     def _release(self, progress: Progress) -> None:
         self.running.remove(progress)
         self._may_need_sampler.discard(progress)
-        self.pool.withdraw(progress.pages[progress.stored // self._page_size :])
+        self.pool.withdraw(progress.pages[(progress.stored - self._lookahead) // self._page_size :])
         self.pool.release(progress.pages)
         del progress.pages[:]
         self._repeatable = False
@@ -349,9 +375,10 @@ class Scheduler:
             return []
         tokens, digests, size = progress.request.tokens, progress.digests, self._page_size
         root = b"" if self._prefix_caching else progress.request.group
-        for start in range(len(digests) * size, len(tokens) - size + 1, size):
+        span = size + self._lookahead
+        for start in range(len(digests) * size, len(tokens) - span + 1, size):
             digests.append(
-                page_digest(digests[-1] if digests else root, tokens[start : start + size].tobytes())
+                page_digest(digests[-1] if digests else root, tokens[start : start + span].tobytes())
             )
         return digests
 

@@ -30,6 +30,8 @@ class StepKind(NamedTuple):
     shape: StepShape
     samples: bool
     gives_logits: bool = False  # It leaves them to the sampler, and so does not sample.
+    drafts: int = 0  # The tokens that a decode step drafts and verifies for each row.
+    is_catch_up: bool = False  # It runs only a draft model, on tokens that this has missed.
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Limits:
     pool_growth: int = 2  # Each size of the pool compiles every step again.
     busy_pool_growth: int = 2  # While calls overlap. More are then likely to come.
     compiles_ahead: bool = False  # That pays where the host's cores are idle during a step.
+    max_drafts: int = 0  # Of a row in one step.
 
     @classmethod
     def of_cpu(cls, page_size: int) -> Self:
@@ -106,7 +109,12 @@ class Limits:
     @property
     def results_shape(self) -> tuple[int, int, int]:
         """Of `DeviceState.results`."""
-        return self.steps_per_report, 2, self.max_rows
+        return self.steps_per_report, 2, self.max_rows * (1 + self.max_drafts)
+
+    @property
+    def spare_pages(self) -> int:
+        """Past a sequence's end, for drafts. The device verifies as many in every row, whatever its limit."""
+        return -(-(1 + self.max_drafts) // self.page_size) if self.max_drafts else 0
 
     @property
     def scored_tokens(self) -> int:
@@ -132,7 +140,7 @@ class Limits:
 
     def shape(self, rows: int, tokens: int, longest: int, may_decode: bool = True) -> StepShape:
         """For a step of `tokens` in all, whose table must have room for `longest` tokens a row."""
-        table_width = self.table_reach(longest) // self.page_size
+        table_width = self.table_reach(longest) // self.page_size + self.spare_pages
         if rows == tokens and may_decode:
             return StepShape(self.row_sizes[bisect_left(self.row_sizes, rows)], 0, table_width)
         tokens = self.padded_tokens(tokens)

@@ -34,12 +34,13 @@ class StepMemory(NamedTuple):
         return self.free_bytes // 5
 
     def row_bytes(self, limits: Limits) -> int:
-        """A decode step's logits, another step's, and the sampler's counts."""
-        return 3 * limits.max_rows * self.logit_bytes
+        """A decode step's logits, another step's, and the sampler's counts. Each draft has logits too."""
+        return (3 + 2 * limits.max_drafts) * limits.max_rows * self.logit_bytes
 
     def step_bytes(self, limits: Limits) -> int:
         """Prompts are scored once the activations have been freed."""
-        passing = max(limits.max_tokens * self.token_bytes, limits.scored_tokens * self.logit_bytes)
+        tokens = max(limits.max_tokens, limits.max_rows * (1 + limits.max_drafts))
+        passing = max(tokens * self.token_bytes, limits.scored_tokens * self.logit_bytes)
         return passing + self.row_bytes(limits)
 
 

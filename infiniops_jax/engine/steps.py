@@ -58,9 +58,7 @@ class StepFunctions:
         """For the sampler. It also gives the hidden states in blocks, if all devices have the same."""
         _, batch = _prefill_batch(like, state, packed)
         logits, hidden, caches = infiniops_jax.fuse(self._logits)(weights, batch, state.caches)
-        padded = jnp.pad(hidden, [(0, -len(hidden) % block), (0, 0)])
-        blocks = None if varying_axes(hidden) else jnp.split(padded, len(padded) // block)
-        return state._replace(caches=caches), logits, blocks
+        return state._replace(caches=caches), logits, in_blocks(hidden, block)
 
     def decode_logits(
         self, weights: list[jax.Array], state: DeviceState, inputs: DecodeInputs, _logits: jax.Array
@@ -82,7 +80,7 @@ class StepFunctions:
         positions: jax.Array,
     ) -> tuple[jax.Array, jax.Array, list[Cache]]:
         logits, _, caches = self._logits(arrays, batch, caches)
-        tokens, logprobs = _pick(self.ops, logits, sampling, positions)
+        tokens, logprobs = pick(self.ops, logits, sampling, positions)
         return tokens.astype(jnp.int32), logprobs, caches
 
     def _logits(
@@ -93,6 +91,12 @@ class StepFunctions:
         hidden, kv = self.model.forward(weights, batch.tokens, batch.positions, kv)
         logits = self.model.logits(weights, batch.last_of_each(self.ops, hidden)).astype(jnp.float32)
         return logits, hidden, kv.caches
+
+
+def in_blocks(hidden: jax.Array, block: int) -> list[jax.Array] | None:
+    """For the scorer, if all devices have the same."""
+    padded = jnp.pad(hidden, [(0, -len(hidden) % block), (0, 0)])
+    return None if varying_axes(hidden) else jnp.split(padded, len(padded) // block)
 
 
 def _prefill_batch(
@@ -113,7 +117,7 @@ def _resolve(tokens: jax.Array, state: DeviceState) -> jax.Array:
     return jnp.where(tokens < 0, state.results[0, 0].take(~tokens, mode="clip"), tokens)
 
 
-def _pick(
+def pick(
     ops: Operators, logits: jax.Array, sampling: SamplingInputs | None, positions: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     if sampling is None:

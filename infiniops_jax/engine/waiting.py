@@ -21,6 +21,10 @@ class Progress:
         self.stored = 0  # Tokens whose keys and values the planned steps store.
         self.length = len(request.tokens)  # With the tokens that those steps make.
         self.row_index = 0  # In the last step.
+        # With speculation, the device keeps its last token and its true length in this slot.
+        self.slot = -1
+        self.pending_drafts = 0  # In unread steps. `stored` and `length` count a draft once it has held.
+        self.draft_lag = 0  # How many of the last stored tokens a draft model has not seen, at most.
 
 
 class WaitingQueue:

@@ -52,9 +52,11 @@ class Completion:
         else:
             text = self._detokenizer().decode(tokens) if self._vocabulary else None
         logprobs, top = request.logprobs.tolist(), self.top_logprobs(0, len(tokens))
-        return Result(
-            tokens, text, logprobs, request.finish_reason, request.error, top, *self.prompt_scores()
+        ending, drafts = (
+            (request.finish_reason, request.error),
+            (request.draft_tokens, request.accepted_tokens),
         )
+        return Result(tokens, text, logprobs, *ending, top, *self.prompt_scores(), *drafts)
 
     def top_logprobs(self, start: int, end: int) -> list[dict[int, float]] | None:
         return self.request.top_logprobs[start:end] if self.params.top_logprobs else None

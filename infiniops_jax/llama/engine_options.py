@@ -1,9 +1,10 @@
 """The engine's options, checked, and the engine that they give for a model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
-import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from infiniops_jax.engine import kv_cache
@@ -14,11 +15,16 @@ from infiniops_jax.engine.pool import pages_for
 from infiniops_jax.engine.probe import probe
 from infiniops_jax.engine.protocol import Model, check_members
 from infiniops_jax.engine.runner import Runner
+from infiniops_jax.engine.scheduler import Scheduler
 from infiniops_jax.engine.shapes import Limits
 from infiniops_jax.engine.sizing import StepMemory, choose_limits, default_limits
+from infiniops_jax.engine.speculation.runner import SpeculativeRunner
+from infiniops_jax.engine.speculation.scheduler import SpeculativeScheduler
+from infiniops_jax.engine.speculation.setup import Drafted, Speculation, with_draft, with_ngrams
 from infiniops_jax.engine.steps import StepFunctions
 from infiniops_jax.engine.weights import PlacedWeights
 from infiniops_jax.llama.checks import require_choice, require_count
+from infiniops_jax.llama.speculative_config import SpeculativeConfig
 from infiniops_jax.ops import _fp8
 
 
@@ -35,6 +41,7 @@ class EngineOptions:
     prefix_caching: bool = True
     logprobs_mode: str = "raw_logprobs"
     implementation: str | None = None
+    speculative_config: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         require_choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", *_fp8.FORMATS, "float16", "bfloat16"))
@@ -55,6 +62,10 @@ class EngineOptions:
             )
         check_implementation(self.implementation)
 
+    @cached_property
+    def drafting(self) -> SpeculativeConfig | None:
+        return None if self.speculative_config is None else SpeculativeConfig.of(self.speculative_config)
+
     @property
     def processed_logprobs(self) -> bool:
         return self.logprobs_mode == "processed_logprobs"
@@ -70,35 +81,59 @@ class EngineOptions:
 
 
 def build_engine(
-    model: Model, weights: Any, devices: Devices, options: EngineOptions
+    model: Model, weights: Any, devices: Devices, options: EngineOptions, draft: tuple[Any, Any, bool] | None
 ) -> tuple[Engine, Runner, Limits, int]:
-    """The last is how many tokens the KV cache may hold."""
+    """`draft` has the arguments of `with_draft`. The last result is how many tokens the KV cache may hold."""
     local_model, specs = _sharded(model, weights, devices.size)
     placed = PlacedWeights(weights, specs, devices)
-    layout = probe(local_model, placed, devices)
-    if (name := options.kv_cache_dtype) != "auto":
-        layout = replace(layout, dtypes=(jnp.dtype(_fp8.FORMATS.get(name, name)),) * len(layout.layers))
+    cache_dtype = None if (name := options.kv_cache_dtype) == "auto" else _fp8.FORMATS.get(name, name)
+    layout = probe(local_model, placed, devices).stored_as(cache_dtype)
+    steps = StepFunctions(local_model, placed.tree, layout, Operators(options.implementation))
+    speculation = None
+    if config := options.drafting:
+        target = Drafted(steps, placed, devices, cache_dtype)
+        lookup = config.prompt_lookup_min, config.prompt_lookup_max
+        speculation = with_draft(target, *draft) if draft else with_ngrams(target, *lookup)
 
+    limits, least_tokens, most_tokens = _sizes(steps, placed, devices, options, speculation)
+    least, most = (
+        pages_for(each, limits.page_size) + limits.spare_pages for each in (least_tokens, most_tokens)
+    )
+    parts = steps, placed, devices, limits, options.processed_logprobs
+    runner = SpeculativeRunner(*parts, speculation) if speculation else Runner(*parts)
+    scheduler: Any = Scheduler
+    if config and speculation:
+        costs = speculation.costs if config.adaptive else None
+        scheduler = partial(SpeculativeScheduler, speculation.drafter, costs)
+    return Engine(runner, limits, least, most, options.prefix_caching, scheduler), runner, limits, most_tokens
+
+
+def _sizes(
+    steps: StepFunctions,
+    weights: PlacedWeights,
+    devices: Devices,
+    options: EngineOptions,
+    speculation: Speculation | None,
+) -> tuple[Limits, int, int]:
+    """With the tokens that the pool holds at first, and at most."""
     page_size = pick_page_size(options.implementation)
-    memory = StepMemory.of(placed.local_shapes(), model.vocab_size, devices)
+    layout = steps.layout.joined(speculation.drafter.layouts if speculation else ())
+    memory = StepMemory.of(weights.local_shapes(), steps.model.vocab_size, devices)
+    defaults = default_limits(options.implementation, steps.layout, devices, page_size)
     limits = choose_limits(
-        default_limits(options.implementation, layout, devices, page_size),
+        replace(defaults, max_drafts=options.drafting.num_speculative_tokens if options.drafting else 0),
         options.max_num_seqs,
         options.max_num_batched_tokens,
         memory,
         pool_bytes=options.kv_cache_tokens and options.kv_cache_tokens * layout.token_bytes,
     )
-    limits = replace(limits, max_length=options.context_within(model.context_length))
+    limits = replace(limits, max_length=options.context_within(steps.model.context_length))
     reserved = memory.step_bytes(limits)
     if not (options.max_num_seqs or options.max_num_batched_tokens):
         reserved = min(reserved, memory.default_share)  # The sizes have shrunk, and the estimate is generous.
     most_tokens = kv_cache.pool_tokens(options.kv_cache_tokens, layout, devices, page_size, reserved)
     # Even an unused page costs memory, so the default pool starts small.
-    least_tokens = most_tokens if options.kv_cache_tokens else limits.least_pool_tokens
-    steps = StepFunctions(local_model, placed.tree, layout, Operators(options.implementation))
-    runner = Runner(steps, placed, devices, limits, options.processed_logprobs)
-    pages = pages_for(least_tokens, page_size), pages_for(most_tokens, page_size)
-    return Engine(runner, limits, *pages, options.prefix_caching), runner, limits, most_tokens
+    return limits, most_tokens if options.kv_cache_tokens else limits.least_pool_tokens, most_tokens
 
 
 def _sharded(model: Any, weights: Any, size: int) -> tuple[Model, Any]:

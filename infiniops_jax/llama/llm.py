@@ -14,6 +14,7 @@ from infiniops_jax.engine.thread import EngineThread, Ticket
 from infiniops_jax.engine.weights import device_of
 from infiniops_jax.llama.checks import require_count
 from infiniops_jax.llama.completion import Completion
+from infiniops_jax.llama.drafts import check_draft, load_draft
 from infiniops_jax.llama.engine_options import EngineOptions, build_engine
 from infiniops_jax.llama.handles import CompletedRequests, RequestHandle, all_results, stream_text
 from infiniops_jax.llama.loading import LoadedModel, load_checkpoint, load_tokenizer, save_checkpoint
@@ -54,6 +55,8 @@ class LLM:
             distribution that a token was drawn from, after the penalties, the temperature and the filters.
         implementation: The provider for the operators that it has. The rest, or with `None` all, get
             the best one for the device.
+        speculative_config: Turns on speculative decoding, with vLLM's keys, such as `{"method": "ngram"}` or
+            `{"method": "eagle3", "model": name, "num_speculative_tokens": 3}`. The answers stay the same.
 
     Attributes:
         model: The object with `forward` and `logits`. It holds no parameters.
@@ -83,6 +86,7 @@ class LLM:
         prefix_caching: bool = True,
         logprobs_mode: str = "raw_logprobs",
         implementation: str | None = None,
+        speculative_config: Mapping[str, Any] | None = None,
     ) -> None:
         options = EngineOptions(
             max_model_len=max_model_len,
@@ -94,10 +98,13 @@ class LLM:
             prefix_caching=prefix_caching,
             logprobs_mode=logprobs_mode,
             implementation=implementation,
+            speculative_config=speculative_config,
         )
         tokenizer = load_tokenizer(tokenizer)
-        loaded = load_checkpoint(model, revision, dtype, load_format, quantization, tokenizer, options)
-        self._start(loaded, options)
+        drafting = options.drafting
+        check = partial(check_draft, drafting, options, load_format) if drafting and drafting.model else None
+        loaded = load_checkpoint(model, revision, dtype, load_format, quantization, tokenizer, options, check)
+        self._start(loaded, options, load_format)
 
     @classmethod
     def from_model(
@@ -127,13 +134,15 @@ class LLM:
         self._start(LoadedModel(model, weights, devices, tokenizer, end_tokens), options)
         return self
 
-    def _start(self, loaded: LoadedModel, options: EngineOptions) -> None:
+    def _start(self, loaded: LoadedModel, options: EngineOptions, load_format: str = "auto") -> None:
         self.model, self.tokenizer, self._devices = loaded.model, loaded.tokenizer, loaded.devices
         self._round_weights = loaded.round_weights
         self.max_model_len = options.context_within(self.model.context_length)
         self._end_tokens = loaded.end_tokens.union(self.tokenizer.end_tokens if self.tokenizer else ())
+        drafting = options.drafting
+        draft = load_draft(drafting, loaded, options, load_format) if drafting and drafting.model else None
         self._engine, self._runner, self._limits, self.kv_cache_tokens = build_engine(
-            self.model, loaded.weights, self._devices, options
+            self.model, loaded.weights, self._devices, options, draft
         )
         self.max_num_seqs, self.max_num_batched_tokens = self._limits.max_rows, self._limits.max_tokens
         self._requests = RequestMaker(
@@ -159,8 +168,9 @@ class LLM:
             require_count("sequence_length", sequence_length, least=1)
         shapes = self._limits.all_shapes(int(sequence_length or 1))
         endings = (False, False), (True, False), (False, True)  # Greedy, sampled, and for the sampler.
-        kinds = [StepKind(shape, *ending) for shape in shapes for ending in endings]
         engine, runner = self._engine, self._runner
+        plain = [StepKind(shape, *ending) for shape in shapes for ending in endings]
+        kinds = [*dict.fromkeys(form for kind in plain for form in engine.scheduler.forms_of(kind, True))]
 
         def compile_from(index: int) -> None:
             engine.fill_pool()
@@ -306,6 +316,8 @@ class LLM:
             prefix_cache_queries=totals.queried_tokens,
             prefix_cache_hits=totals.cached_tokens,
             preemptions=totals.preemptions,
+            draft_tokens=totals.draft_tokens,
+            accepted_tokens=totals.accepted_tokens,
         )
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Result:
-    """One answer to one prompt. The last three fields are `None` unless the request asks for them."""
+    """One answer to one prompt. The further log-probabilities are `None` unless the request asks for them."""
 
     token_ids: list[int]  # The new tokens, the stop token included.
     text: str | None  # Without special tokens and end tokens. None without a tokenizer.
@@ -15,6 +15,8 @@ class Result:
     top_logprobs: list[dict[int, float]] | None = None  # At each new token: by id, best first.
     prompt_logprobs: list[float | None] | None = None  # Of each token of the prompt. The first is None.
     prompt_top_logprobs: list[dict[int, float] | None] | None = None
+    draft_tokens: int = 0  # With speculation, the drafts that were verified within the request's limit.
+    accepted_tokens: int = 0  # Those of them that held.
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Update:
 
 @dataclass(frozen=True)
 class Stats:
-    """How busy an `LLM` is. Each of `n` answers is a request. The last three count from its start."""
+    """How busy an `LLM` is. Each of `n` answers is a request. The last five count from its start."""
 
     running_requests: int
     waiting_requests: int
@@ -43,6 +45,8 @@ class Stats:
     prefix_cache_queries: int  # The tokens of the requests that have started.
     prefix_cache_hits: int  # Those of them that did not have to be computed.
     preemptions: int
+    draft_tokens: int = 0  # As in `Result`.
+    accepted_tokens: int = 0
 
 
 class PromptError(ValueError):
