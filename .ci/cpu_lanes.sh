@@ -25,6 +25,15 @@ compare_with_transformers() {
   install_requirements $1
   install_package -q
   OMP_NUM_THREADS=1 pytest -n auto --implementation cpu tests/parity "${@:2}"
+  compare_with_speculators
+}
+
+# It comes last, since speculators needs an older transformers. Its model needs few of its other requirements.
+compare_with_speculators() {
+  uv pip install -q --no-deps speculators==0.9.0 hs-connectors==0.9.0
+  uv pip install -q transformers==5.19.0 "datasets>=4,<=5.1.0" loguru psutil pydantic-settings rich
+  python -c "import speculators"  # The tests would skip.
+  OMP_NUM_THREADS=1 pytest --implementation cpu tests/parity/test_speculators.py
 }
 
 lane_parity_tiny() { compare_with_transformers "test parity" -m "not large"; }

@@ -150,6 +150,6 @@ def _how_to_convert(files: ModelFiles) -> str:
     commands.append(f'python -c "{_CONVERSION}" {shlex.quote(os.path.expanduser(folder))}')
     return (
         f"The draft {files.name!r} has no model.safetensors. A pytorch_model.bin is not read, because "
-        f"loading a pickle can run code. Convert it where torch is installed, and then pass {folder!r} "
-        "as the draft's `model`:\n" + "\n".join(f"  {command}" for command in commands)
+        f"loading a pickle can run code. Convert it, and then pass {folder!r} as the draft's `model`. "
+        f"With torch 2.6 or later, run: {' && '.join(commands)}"
     )

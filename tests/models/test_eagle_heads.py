@@ -26,13 +26,14 @@ VARIANTS = {
     "fusion bias": ("eagle_speculators", {"fusion_bias": True}, {}),
     "a target with factors": ("eagle", {}, GRANITE),
     "no depth": ("minicpm", {"mup_denominator": ..., "num_hidden_layers": 2}, MINICPM),
+    "no model type": ("minicpm_cpmcu", {"model_type": None}, MINICPM),
     "default layers": ("eagle3", {}, {"num_hidden_layers": 8}),
     "unsorted layers": ("eagle3_vllm", {LAYER_IDS: [2, 0, 1], "norm_before_fc": True, "logit_scale": 2}, {}),
     "the last state": ("eagle3_vllm", {"use_aux_hidden_state": False, "draft_vocab_size": ...}, {}),
     "another width": ("eagle3_vllm", {"hidden_size": 48, "target_hidden_size": 96, "fc_norm": True}, {}),
     "biases": ("eagle3_vllm", {"attention_bias": True, "mlp_bias": True, "partial_rotary_factor": 0.5}, {}),
     "a window": ("eagle3_speculators", SLIDING | {"norm_before_residual": False}, {}),
-    "early speculators": ("eagle3_speculators", {"norm_before_residual": ...}, {}),
+    "the default residual": ("eagle3_speculators", {"norm_before_residual": ...}, {}),
     "Qwen3": ("eagle3_speculators", {"model_type": "qwen3", "head_dim": 32, "norm_output": True}, {}),
 }
 

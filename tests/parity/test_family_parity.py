@@ -13,6 +13,7 @@ from made_families import FAMILIES, ORIGINAL, SETTINGS, make_family, multimodal_
 from measures import assert_16_bit_bound, assert_same_tokens, generate, load, random_prompts
 from safetensors.numpy import load_file, save_file
 
+from infiniops_jax import fuse
 from infiniops_jax.checkpoint.tensor_file import StoredTensor
 from infiniops_jax.llama import LLM, PackedKV
 from support.checkpoints import edit_config, edit_json
@@ -170,6 +171,26 @@ def test_minicpm_against_its_definition(made, rng):
         expected = minicpm_logprobs(made("minicpm"), prompt + result.token_ids[:-1])[-NEW:]
         assert result.token_ids == expected.argmax(-1).tolist()
         np.testing.assert_allclose(result.logprobs, expected.max(-1), atol=2e-4)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_embeddings_and_the_streams_are_transformers_hidden_states(made, prompts, name):
+    llm, tokens = LLM(made(name), dtype="float32", implementation="cpu"), np.array(prompts[0])
+    model, layers = llm.model, (2, 0, 1)
+
+    @jax.jit
+    @fuse
+    def states(weights):
+        kv = PackedKV(model, np.array([0, len(tokens)]), len(tokens))
+        hidden, _, streams = model.forward_with_streams(weights, tokens, np.arange(len(tokens)), kv, layers)
+        return [model.embed(weights, tokens), *streams, hidden]
+
+    reference, before_the_norm = load(made(name), "float32"), []
+    reference.model.norm.register_forward_pre_hook(lambda _, inputs: before_the_norm.extend(inputs))
+    with torch.no_grad():
+        first, second, last = reference(torch.tensor(tokens)[None], output_hidden_states=True).hidden_states
+    for ours, theirs in zip(states(llm.weights), [first, *before_the_norm, first, second, last], strict=True):
+        np.testing.assert_allclose(ours, theirs[0], atol=2e-5 * theirs.abs().max().item())
 
 
 @pytest.mark.parametrize(("name", "size"), [("llama", 4), ("gemma3", 1), ("granite", 1)])

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from itertools import product
 from typing import Any, NamedTuple
 
 from infiniops_jax.checkpoint.settings import Settings
@@ -13,7 +12,7 @@ from infiniops_jax.models.decoder import HEAD
 from infiniops_jax.models.eagle.eagle1 import Eagle1
 from infiniops_jax.models.eagle.eagle3 import Eagle3
 from infiniops_jax.models.eagle.head import Head, StoredNames
-from infiniops_jax.models.eagle.recognition import BODIES, FC_MODULES, FIRST_LAYERS
+from infiniops_jax.models.eagle.recognition import FC_MODULES, stored_location
 from infiniops_jax.models.llama import Llama, read_plain_config
 from infiniops_jax.models.metadata import QUANTIZATION_KEYS
 from infiniops_jax.models.minicpm import MiniCPM
@@ -44,7 +43,7 @@ def read_head(
     if raw.flag("parallel_drafting"):
         raw.refuse("parallel_drafting", "false, because a head drafts one token at a time")
     is_minicpm = _is_minicpm(raw, method)
-    body, first = _location(tensors)
+    body, first = stored_location(tensors)
     if is_minicpm:
         config = _minicpm_config(raw, first, target)
     else:
@@ -80,33 +79,24 @@ def read_head(
 
 
 def _flattened(whole: Settings) -> Settings:
-    """One object with every key. speculators nests the layer's config, and NVIDIA nests EAGLE's options."""
-    parts = [whole, whole.section("eagle_config")]
+    """One object with every key. speculators nests the layer's config, and vLLM's form may nest EAGLE's."""
+    parts = [whole.section("eagle_config"), whole]
     if whole.get("speculators_model_type") is not None:
         if not (layer := whole.section("transformer_layer_config")):
             whole.refuse("transformer_layer_config", "an object")
-        # Early versions of speculators had this option always on, and did not write it.
+        # vLLM's default for this format. speculators itself always writes the key.
         parts = [Settings(norm_before_residual=True), whole, layer]
-    raw = Settings({key: value for part in parts for key, value in part.items() if value is not None})
-    return Settings(
-        {**Llama.defaults, **raw, **({_LAYER_IDS: whole[_LAYER_IDS]} if whole.get(_LAYER_IDS) else {})}
-    )
+    given = {key: value for part in parts for key, value in part.items() if value is not None}
+    return Settings({**Llama.defaults, **given})
 
 
 def _is_minicpm(raw: Settings, method: str) -> bool:
-    named = any("MiniCPM" in name for name in raw.texts("architectures"))
-    model_type = raw.text("model_type") or ("minicpm" if named and method == "eagle" else "llama")
+    """MiniCPM's factors show it too, since its configs may have no `model_type`, or Llama's."""
+    model_type = raw.text("model_type") or "llama"
     known = _LLAMA_TYPES + (_MINICPM_TYPES if method == "eagle" else ())
     if model_type not in known:
         raw.refuse("model_type", f"one of {', '.join(known)} in this form of head")
-    return model_type in _MINICPM_TYPES
-
-
-def _location(tensors: Safetensors | RandomTensors) -> tuple[str, str]:
-    """The prefix of the body's tensors, and under it that of the first layer."""
-    places = list(product(BODIES, FIRST_LAYERS))
-    found = (place for place in places if f"{''.join(place)}post_attention_layernorm.weight" in tensors)
-    return next(found, places[0])
+    return method == "eagle" and (model_type in _MINICPM_TYPES or "scale_depth" in raw)
 
 
 def _llama_config(

@@ -1,14 +1,15 @@
 """Tells an EAGLE head's checkpoint from a whole model's."""
 
 import re
+from itertools import product
 
 from infiniops_jax.checkpoint.files import ModelFiles
 from infiniops_jax.checkpoint.settings import Settings
 from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
 
 TITLES = {"eagle": "an EAGLE head", "eagle3": "an EAGLE-3 head", "draft_model": "a whole model"}
-BODIES = "", "model."  # The prefixes that a head's tensors may have.
-FIRST_LAYERS = "layers.0.", "midlayer.", "eagle_layers.0.", "transformer."
+_BODIES = "", "model."  # The prefixes that a head's tensors may have.
+_FIRST_LAYERS = "layers.0.", "midlayer.", "eagle_layers.0.", "transformer."
 FC_MODULES = "fc", "fusion_fc"
 _CLASS = re.compile(r"^Eagle(3?)[A-Z]|ForCausalLMEagle(3?)$")
 
@@ -23,11 +24,19 @@ def declared_method(raw: Settings) -> str | None:
     return "eagle3" if raw.get("draft_vocab_size") is not None else None
 
 
+def stored_location(tensors: Safetensors | RandomTensors) -> tuple[str, str]:
+    """The prefix of the body's tensors, and under it that of the first layer."""
+    places = list(product(_BODIES, _FIRST_LAYERS))
+    found = (place for place in places if f"{''.join(place)}post_attention_layernorm.weight" in tensors)
+    return next(found, places[0])
+
+
 def stored_method(tensors: Safetensors | RandomTensors) -> str | None:
     """`None` if these are no head's tensors."""
-    if any(f"{body}{layer}hidden_norm.weight" in tensors for body in BODIES for layer in FIRST_LAYERS):
+    body, layer = stored_location(tensors)
+    if f"{body}{layer}hidden_norm.weight" in tensors:
         return "eagle3"
-    return "eagle" if any(f"{body}{fc}.weight" in tensors for body in BODIES for fc in FC_MODULES) else None
+    return "eagle" if any(f"{body}{fc}.weight" in tensors for fc in FC_MODULES) else None
 
 
 def refuse_a_head(files: ModelFiles, tensors: Safetensors | RandomTensors | None = None) -> None:
