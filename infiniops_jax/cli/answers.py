@@ -62,6 +62,12 @@ def footer(job: Job, slot: Slot, result: Result) -> str:
     return logprob_tables(result, prompt, job.llm.tokenizer)
 
 
+def acceptance(drafted: int, accepted: int) -> str:
+    if not drafted:
+        return "No tokens were drafted"
+    return f"Accepted {accepted:,} of {drafted:,} draft tokens ({accepted / drafted:.0%})"
+
+
 def _shortened(text: str) -> str:
     line = " ".join(text[:200].split())
     return line if len(line) <= 50 else f"{line[:47]}..."
@@ -100,10 +106,11 @@ class OrderedPrinter:
 
 
 class Summary:
-    """The warnings and errors that stderr gets at the end of a job."""
+    """The counts, warnings and errors that stderr gets at the end of a job."""
 
-    def __init__(self, job: Job, is_plain: bool) -> None:
+    def __init__(self, job: Job, is_plain: bool, speculates: bool) -> None:
         self._job, self._total = job, job.plan.answer_count
+        self._speculates, self._drafted, self._accepted = speculates, 0, 0
         self._is_plain_pipe = is_plain and not sys.stdout.isatty()
         self._cut: dict[str, list[Slot]] = defaultdict(list)
         self._several_lines: list[Slot] = []
@@ -111,6 +118,8 @@ class Summary:
         self.errors: dict[Slot, str] = {}
 
     def add(self, slot: Slot, result: Result) -> None:
+        self._drafted += result.draft_tokens
+        self._accepted += result.accepted_tokens
         if result.finish_reason == "error":
             self.errors[slot] = str(result.error)
         elif result.finish_reason == "length" and result.token_ids:  # With none, it was only scored.
@@ -121,6 +130,8 @@ class Summary:
                 self._several_lines.append(slot)
 
     def say(self) -> None:
+        if self._speculates:
+            terminal.log(acceptance(self._drafted, self._accepted))
         for limit, slots in self._cut.items():
             terminal.say(f"warning: {self._answers(slots)} cut at {limit}{self._places(slots)}.")
         if slots := self._several_lines:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from infiniops_jax.cli.answers import acceptance
 from infiniops_jax.cli.flags import add_load_format_flag, add_model_flags, load_model, positive
 from infiniops_jax.llama import LLM
 from infiniops_jax.llama.sampling_params import OFF
@@ -24,13 +25,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> int:
     llm = load_model(flags, load_format=flags.load_format, prefix_caching=False)
     rates = measure(llm, flags.batch_size, flags.input_len, flags.output_len)
+    stats, speculates = llm.stats(), flags.speculative_config is not None
     if flags.json:
         settings = {name: getattr(flags, name) for name in ("model", "batch_size", "input_len", "output_len")}
-        print(json.dumps(settings | rates))
+        counts = {"draft_tokens": stats.draft_tokens, "accepted_tokens": stats.accepted_tokens}
+        print(json.dumps(settings | rates | (counts if speculates else {})))
     else:
         for name, rate in rates.items():
             if rate is not None:
                 print(f"{name.split('_')[0]:8}{rate:12,.1f} tokens/s")
+        if speculates:
+            print(acceptance(stats.draft_tokens, stats.accepted_tokens))
     return 0
 
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import jax
 
+from infiniops_jax.checkpoint.json_text import parse_json
 from infiniops_jax.cli.interrupts import Interrupts
 from infiniops_jax.llama import LLM
 from infiniops_jax.llama.loading import DTYPE_NAMES, QUANTIZATIONS
+from infiniops_jax.llama.speculative_config import SpeculativeConfig
 from infiniops_jax.ops import _fp8
 from infiniops_jax.providers import PROVIDERS
 
@@ -64,6 +66,12 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="devices to shard the model over",
     )
+    parser.add_argument(
+        "--speculative-config",
+        type=_speculative_config,
+        metavar="JSON",
+        help='draft tokens ahead, as in {"method": "ngram"} or {"model": "a draft\'s hub name or folder"}',
+    )
 
 
 def add_load_format_flag(parser: argparse.ArgumentParser) -> None:
@@ -88,6 +96,7 @@ def load_model(flags: argparse.Namespace, **settings: Any) -> LLM:
             max_num_seqs=flags.max_num_seqs,
             max_num_batched_tokens=flags.max_num_batched_tokens,
             implementation=flags.implementation,
+            speculative_config=flags.speculative_config,
             **settings,
         )
 
@@ -104,6 +113,21 @@ def _keep_compiled_steps() -> None:
         return  # A read-only home is no reason to stop.
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def _speculative_config(text: str) -> dict[str, Any]:
+    expected = """must be a JSON object such as '{"method": "ngram"}'"""
+    try:
+        config = parse_json(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{expected}, got {text!r:.200}: {error}") from None
+    if not isinstance(config, dict):
+        raise argparse.ArgumentTypeError(f"{expected}, got {text!r:.200}")
+    try:
+        SpeculativeConfig.of(config)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return config
 
 
 def positive(text: str) -> int:

@@ -76,7 +76,7 @@ def _load(plan: Plan, done: Set[Slot], flags: argparse.Namespace) -> tuple[Job, 
             "It needs --json or --output, and token_ids in a .jsonl file."
         )
     job = Job(llm, plan, done, flags)
-    return job, Summary(job, is_plain)
+    return job, Summary(job, is_plain, speculates=flags.speculative_config is not None)
 
 
 def _log_defaults(job: Job) -> None:

@@ -21,7 +21,11 @@ _COUNTERS = {
     "prefix_cache_queries": "Tokens that were looked for in the prefix cache.",
     "prefix_cache_hits": "Tokens that were found there.",
     "preemptions": "Times that a request gave up its pages.",
+    "draft_tokens": "Tokens that were drafted, and then verified.",
+    "accepted_tokens": "Draft tokens that were accepted.",
 }
+# The fields of `Stats` whose metrics have other names in vLLM.
+_RENAMED = {name: f"spec_decode_num_{name}" for name in ("draft_tokens", "accepted_tokens")}
 
 
 class Metrics:
@@ -53,9 +57,8 @@ class Metrics:
         yield CounterMetricFamily(_PREFIX + "generated_tokens", "Tokens of answers.", self.new_tokens)
         if stats := self._stats():
             for family, meanings in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
-                yield from (
-                    family(_PREFIX + name, text, getattr(stats, name)) for name, text in meanings.items()
-                )
+                for name, text in meanings.items():
+                    yield family(_PREFIX + _RENAMED.get(name, name), text, getattr(stats, name))
 
     def response(self) -> Response:
         return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)

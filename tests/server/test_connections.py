@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing, suppress
 
 import pytest
 
+from infiniops_jax.llama import LLM
 from infiniops_jax.server import limits
 from infiniops_jax.server.access import KEY_VARIABLE, Access
 from support.servers import (
@@ -198,6 +199,17 @@ def test_metrics_count_what_was_served(server):
         }
         metrics = own.metrics()
     assert {name: metrics[name] for name in expected} == expected
+
+
+def test_metrics_count_the_drafts(folder):
+    body = {"prompt": "ab", "max_tokens": 9, "ignore_eos": True}
+    config = {"model": folder, "num_speculative_tokens": 1, "adaptive": False}
+    options = SMALL | {"max_num_seqs": 1, "max_model_len": 32, "implementation": "cpu"}
+    with serving(LLM(folder, speculative_config=config, **options)) as own:
+        assert own.call(COMPLETIONS, body)[0] == 200
+        metrics = own.metrics()
+    # The prompt's step gives one token, and each later step gives the draft and one more.
+    assert [metrics[f"spec_decode_num_{name}_tokens_total"] for name in ("draft", "accepted")] == [4, 4]
 
 
 def test_mixed_traffic_loses_no_request_and_leaks_no_page(server):
