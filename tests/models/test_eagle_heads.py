@@ -125,16 +125,21 @@ def test_a_copy_of_the_targets_table_is_not_kept(implementation, tmp_path):
     assert kept(edited, table) == (True, False)
 
 
-def test_a_head_takes_the_targets_dtype_whatever_it_is_stored_in(implementation, tmp_path):
-    target = write_checkpoint(tmp_path / "target")
-    head = write_head(tmp_path / "head", target, "eagle", "float16")
-    loaded, draft = load_pair(target, head, dtype="float32", implementation=implementation)
-    assert draft.weights.embedding is None  # It is the target's, rounded.
+def test_a_rounded_copy_of_the_table_is_a_copy(implementation, tmp_path):
+    target, head = written(tmp_path, "eagle", {"dtype": "float16"})
+    assert load_pair(target, head, implementation=implementation)[1].weights.embedding is None
+
+
+@pytest.mark.providers("cpu", "cuda")
+@pytest.mark.parametrize(("form", "changes"), [("eagle", {}), ("eagle3", {LAYER_IDS: [0, 1, 2]})])
+def test_a_head_runs_in_the_targets_16_bits(implementation, tmp_path, form, changes):
+    target, head = written(tmp_path, form, changes | {"dtype": "float16"})
     loaded, draft = load_pair(target, head, dtype="bfloat16", implementation=implementation)
-    assert {leaf.dtype.name for leaf in jax.tree.leaves(draft.weights)} == {"bfloat16"}
-    expected = defined_logits(target, head)
-    error = head_logits(loaded, draft, TOKENS, STEPS) - expected
-    assert np.linalg.norm(error) < 0.05 * np.linalg.norm(expected)
+    floats = jax.tree.leaves(draft.weights._replace(target_ids=None))
+    assert {leaf.dtype.name for leaf in floats} == {"bfloat16"}
+    ours, expected = head_logits(loaded, draft, TOKENS, STEPS), defined_logits(target, head)
+    drafted = np.isfinite(expected)
+    assert np.linalg.norm(ours[drafted] - expected[drafted]) < 0.05 * np.linalg.norm(expected[drafted])
 
 
 @pytest.mark.parametrize("form", FORMS)
