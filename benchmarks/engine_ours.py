@@ -16,11 +16,11 @@ def versions() -> str:
     return f"infiniops_jax {version('infiniops_jax')} with jax {jax.__version__}"
 
 
-def load(model: str, prefix_caching: bool = False) -> LLM:
+def load(model: str, prefix_caching: bool = False, **options: Any) -> LLM:
     if reason := providers.CUDA.describe()["reason"]:  # The defaults would then time another provider.
         raise RuntimeError(f"The benchmark needs the cuda provider, which cannot run here: {reason}")
     with config_folder(model) as folder:
-        llm = LLM(folder, load_format="dummy", prefix_caching=prefix_caching)
+        llm = LLM(folder, load_format="dummy", prefix_caching=prefix_caching, **options)
     jax.block_until_ready(llm.weights)  # Drawing them is part of the start-up.
     return llm
 

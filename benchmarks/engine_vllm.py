@@ -18,7 +18,7 @@ def versions() -> str:
 
 
 @contextmanager
-def started(model: str, prefix_caching: bool = False) -> Iterator[Generate]:
+def started(model: str, prefix_caching: bool = False, **options: Any) -> Iterator[Generate]:
     def generate(prompts: list[list[int]], count: int, temperature: float = 0.0, **sampling: Any) -> None:
         params = SamplingParams(max_tokens=count, ignore_eos=True, temperature=temperature, **sampling)
         results = llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
@@ -33,6 +33,7 @@ def started(model: str, prefix_caching: bool = False) -> Iterator[Generate]:
             kv_cache_memory_bytes=MODELS[model].cache_gib << 30,
             # With the cache's size given, this is only how much of the card must be free at the start.
             gpu_memory_utilization=0.05,
+            **options,
         )
         try:
             yield generate

@@ -32,6 +32,7 @@ def blocks(page, language):
         "models.md",
         "sampling.md",
         "batching.md",
+        "speculation.md",
         "own-model.md",
         "training.md",
     ],
@@ -118,6 +119,7 @@ CALLS = {
         *attention("float16", 8, window_size=(1, 1), softcap=9.0),
         *attention(alibi_slopes=ones(2, dtype="float32")),
     ],
+    "Attention with a `tree_mask`": attention(tree_mask=ones(1, 1, dtype=bool))[:1],
     "Attention on fp8": [
         *attention(cache_dtype="float8_e5m2", k_scale=2.0),
         attention(block_table=FIRST[None])[0],

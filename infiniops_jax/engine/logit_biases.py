@@ -21,6 +21,7 @@ class LogitBiases:
 
     Attributes:
         array: The words of the `BIAS` records that were last sent, with padding.
+        first_records: The first `LEAST` of them.
     """
 
     LEAST = 4096
@@ -28,6 +29,7 @@ class LogitBiases:
     def __init__(self, devices: Devices) -> None:
         self._devices = devices
         self.array: jax.Array
+        self.first_records: jax.Array
         self.free()
 
     def free(self) -> None:
@@ -46,9 +48,10 @@ class LogitBiases:
         *firsts, total = accumulate(counts, initial=0)
         if self._sent is None or list(records) != list(before):
             padding = np.zeros(bucket(total, self.LEAST, _GROWTH) - total, BIAS)
-            self.array = self._devices.replicate(
-                np.concatenate([*map(as_words, [*records.values(), padding])])
-            )
+            words = np.concatenate([*map(as_words, [*records.values(), padding])])
+            self.array = self.first_records = self._devices.replicate(words)
+            if len(words) > self.LEAST:
+                self.first_records = self._devices.replicate(words[: self.LEAST])
         self._sent = records
         return firsts, counts
 

@@ -127,7 +127,11 @@ class Runner:
         self.weights.require_alive()  # On several devices, a deleted buffer crashes jaxlib.
         self._run(step, run, helpers)
         self._unreported += 1
-        if not step.repeats or self._unreported == self._limits.steps_per_report:
+        if (
+            not step.repeats
+            or step.draft_plan.may_be_last
+            or self._unreported == self._limits.steps_per_report
+        ):
             self._send_report()
 
     def _run(self, step: Step, run: jax.stages.Compiled, helpers: Sequence[jax.stages.Compiled]) -> None:
@@ -174,6 +178,7 @@ class Runner:
                     self._logits = new_logits()
             self.state, self._inputs, self._logits = run(weights, self.state, self._inputs, self._logits)
             logits = self._logits
+        self._sampler.prepare(step)
         self.state = self.state._replace(
             results=self._launch_sampler(step, logits, hidden, self.state.results)
         )

@@ -6,7 +6,7 @@ Its program is apart from the model's step, so that the host can work out gramma
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,14 @@ from infiniops_jax.ops.pick_tokens import BIAS, OPTIONS, as_words
 
 _WORDS = OPTIONS.itemsize // 4
 OperandTypes = Callable[[StepKind], tuple[Any, Any]]
+
+
+class SamplerTables(NamedTuple):
+    """The operands of `pick_tokens` that hold a step's options."""
+
+    options: Any
+    counts: Any
+    biases: Any
 
 
 class Sampler:
@@ -57,16 +65,26 @@ class Sampler:
         """Any thread may compile it, and then it need not be compiled again."""
         if (key := (kind.shape.rows, kind.drafts, biases)) not in self._lowered:
             results, logits = self._types(kind)
-            of = partial(jax.ShapeDtypeStruct, dtype=np.int32, sharding=self._devices.sharding())
+            options, counts, records = self.table_types(kind, biases)
             self._lowered[key] = self._jitted.lower(
-                results,
-                of((kind.shape.rows, _WORDS)),
-                self._counts.type,
-                logits,
-                self._masks.type,
-                of((biases, BIAS.itemsize // 4)),
+                results, options, counts, logits, self._masks.type, records
             )
         return self._lowered[key]
+
+    def table_types(self, kind: StepKind, biases: int = LogitBiases.LEAST) -> SamplerTables:
+        of = partial(jax.ShapeDtypeStruct, dtype=np.int32, sharding=self._devices.sharding())
+        return SamplerTables(
+            of((kind.shape.rows, _WORDS)), self._counts.type, of((biases, BIAS.itemsize // 4))
+        )
+
+    def tables(self) -> SamplerTables:
+        """Of the step that was last prepared, for its drafts. They have the least room for biases."""
+        return SamplerTables(self._options, self._counts.table, self._biases.first_records)
+
+    def prepare(self, step: Step) -> None:
+        """Send its options, before `launch`."""
+        if not step.repeats:
+            self._send(step)
 
     def warm_up(self) -> None:
         """Compile what it needs beside the programs of `lower`."""
@@ -75,8 +93,6 @@ class Sampler:
 
     def launch(self, step: Step, logits: Any, results: Any) -> tuple[Any, jax.Array | None]:
         """The next results, and a report of the best tokens if a row wants them."""
-        if not step.repeats:
-            self._send(step)
         if step.is_constrained:
             self._masks.fill([request.grammar for request in _requests(step) if request.grammar])
         results, self._options, self._counts.table, report = self._program(

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+from infiniops_jax.engine.draft_plan import DraftPlan
 from infiniops_jax.engine.pool import PagePool, page_digest, pages_for
 from infiniops_jax.engine.request import Call, TopLogprobs
 from infiniops_jax.engine.shapes import Limits, StepKind, StepShape, bucket
-from infiniops_jax.engine.speculation.plan import DraftPlan
 from infiniops_jax.engine.waiting import Progress, WaitingQueue
 
 # A call is first given room for at most this many new tokens a request.

@@ -7,9 +7,9 @@ first token.
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
+from infiniops_jax.engine.draft_plan import CatchUp
 from infiniops_jax.engine.scheduler import Step
 from infiniops_jax.engine.shapes import Limits, StepKind
-from infiniops_jax.engine.speculation.plan import CatchUp
 from infiniops_jax.engine.waiting import Progress
 
 _DRAFTING_LAG = 1  # A draft model's first pass reads the last stored token too.

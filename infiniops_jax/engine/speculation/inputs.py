@@ -11,9 +11,9 @@ from jax.sharding import Sharding
 
 from infiniops_jax.engine import batch_inputs
 from infiniops_jax.engine.batch_inputs import SamplingInputs, block_table, padded, sampling_inputs
+from infiniops_jax.engine.draft_plan import CatchUp
 from infiniops_jax.engine.scheduler import Step
 from infiniops_jax.engine.shapes import StepKind
-from infiniops_jax.engine.speculation.plan import CatchUp
 from infiniops_jax.engine.waiting import Progress
 
 _IN_SLOT = -1

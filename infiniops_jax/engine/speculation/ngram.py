@@ -1,5 +1,6 @@
 """Drafts what followed an earlier occurrence of a sequence's last tokens."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -12,6 +13,8 @@ from infiniops_jax.engine.speculation import history
 from infiniops_jax.engine.speculation.drafter import Caches, Drafter, Pick, Sequences
 from infiniops_jax.engine.speculation.protocol import Target
 from infiniops_jax.engine.speculation.stored import Stored
+
+_HINDSIGHT_TOKENS = 32768  # The host searches so many in 0.1 ms.
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,15 @@ class NgramDrafter(Drafter):
         # A match near the end repeats its period.
         drafts = tokens_at(end + 1 + jnp.arange(count, dtype=jnp.int32) % (newest - end).clip(1))
         return jnp.where(length >= self.shortest, drafts, -1), caches
+
+    def would_have_held(self, tokens: "array[int]") -> bool:
+        """Whether the first draft was the last of `tokens`, had there been one. It runs on the host."""
+        size, text = tokens.itemsize, tokens[-_HINDSIGHT_TOKENS:].tobytes()
+        for length in range(self.longest, self.shortest - 1, -1):
+            suffix = text[-size * (length + 1) : -size]
+            if (start := text.rfind(suffix, 0, -2 * size)) >= 0:
+                return text.startswith(text[-size:], start + len(suffix))
+        return False
 
     def follow(
         self,

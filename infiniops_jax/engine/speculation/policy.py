@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, Self
 import jax
 
 _HOPED_ACCEPTANCE = 0.8  # Before there are counts.
-_DECAY = 0.95  # Of the counts, at each step.
+_DECAY = 0.9  # Of the counts, at each step.
 _LEAST_GAIN = 1.02
 # A paused engine spends this share of its time on single steps that try drafts again.
-_PROBING_SHARE = 0.005
+_PROBING_SHARE = 0.007
 _LEAST_STEPS_BETWEEN_PROBES = 16
 
 
@@ -80,9 +80,11 @@ class FixedPolicy:
 class AdaptivePolicy(FixedPolicy):
     """It drafts the count that should give the most tokens for the time, which may be none."""
 
-    def __init__(self, most_drafts: int, costs: StepCosts) -> None:
+    def __init__(self, most_drafts: int, costs: StepCosts, probes: bool) -> None:
+        """Without `probes`, the caller observes what would have held in the steps that draft nothing."""
         super().__init__(most_drafts)
-        self._costs = costs
+        self._costs, self._probes = costs, probes
+        self._possible: dict[int, list[int]] = {}
         # Each count compiles steps of its own, so there are few: for 7 they are 7, 3 and 1.
         self._counts = [most_drafts >> halvings for halvings in range(most_drafts.bit_length())]
         self.reset()
@@ -94,11 +96,11 @@ class AdaptivePolicy(FixedPolicy):
         self._plain_steps = 0
 
     def possible_counts(self, rows: int) -> list[int]:
-        hoped = self._gains(rows, [_HOPED_ACCEPTANCE] * self._most_drafts)
-        if max(hoped.values()) < _LEAST_GAIN:
-            return []
-        most = self._gains(rows, [1.0] * self._most_drafts)
-        return [count for count in sorted(hoped, key=lambda n: -hoped[n]) if most[count] >= _LEAST_GAIN]
+        if rows not in self._possible:
+            hoped, most = (self._gains(rows, [rate] * self._most_drafts) for rate in (_HOPED_ACCEPTANCE, 1.0))
+            counts = [count for count in sorted(hoped, key=lambda n: -hoped[n]) if most[count] >= _LEAST_GAIN]
+            self._possible[rows] = counts if max(hoped.values()) >= _LEAST_GAIN else []
+        return self._possible[rows]
 
     def choose(self, rows: int) -> tuple[int, bool]:
         if not (possible := self.possible_counts(rows)):
@@ -109,8 +111,8 @@ class AdaptivePolicy(FixedPolicy):
             return best, False
         self._plain_steps += 1
         probe = min(possible)
-        loss = self._costs.over_plain(rows, probe) - 1
-        if self._plain_steps <= max(_LEAST_STEPS_BETWEEN_PROBES, loss / _PROBING_SHARE):
+        loss = 2 * (self._costs.over_plain(rows, probe) - 1)  # As much again for catching up or switching.
+        if not self._probes or self._plain_steps <= max(_LEAST_STEPS_BETWEEN_PROBES, loss / _PROBING_SHARE):
             return 0, False
         self._decay(_DECAY**self._plain_steps)
         self._plain_steps = 0

@@ -14,9 +14,10 @@ from infiniops_jax.engine.programs import StepKey, never_inline, refill
 from infiniops_jax.engine.sampler import Sampler
 from infiniops_jax.engine.shapes import Limits, StepKind
 from infiniops_jax.engine.speculation.inputs import CatchUpInputs, ChunkInputs, input_types
+from infiniops_jax.engine.speculation.picking import pick_chains
 from infiniops_jax.engine.speculation.setup import Speculation
 from infiniops_jax.engine.speculation.state import Slots, SpeculativeState, Verified
-from infiniops_jax.engine.speculation.steps import Arrays, SpeculativeSteps, pick_chains
+from infiniops_jax.engine.speculation.steps import Arrays, SpeculativeSteps
 from infiniops_jax.engine.steps import StepFunctions
 from infiniops_jax.engine.weights import PlacedWeights
 
@@ -79,7 +80,7 @@ class SpeculativePrograms:
             return [lower(step, state, (1,), inputs), refill.lower(inputs, packed)]
         outputs = self._outputs(kind)
         return [
-            lower(step, (state, whole), (1, 3), inputs, outputs),
+            lower(step, (state, whole), (1, 3), inputs, outputs, self.sampler.table_types(kind)),
             refill.lower(inputs, packed),
             jax.jit(partial(jax.tree.map, jnp.zeros_like, outputs), out_shardings=devices.sharding()).lower(),
             self.sampler.lower(kind),

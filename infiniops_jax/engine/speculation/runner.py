@@ -67,12 +67,14 @@ class SpeculativeRunner(Runner):
             self.state = run(arrays, self.state, inputs)
         elif step.shape.tokens:
             self.state, outputs, hidden = run(arrays, self.state, inputs)
+            self._sampler.prepare(step)
             self._pick(step, outputs, hidden)
         else:
             if self._logits is None or self._logits[1].drafts.shape != (step.shape.rows, step.kind.drafts):
                 self._logits = None  # So that the two are not held together.
                 self._logits = helpers[1]()
-            self.state, self._logits = run(arrays, self.state, inputs, self._logits)
+            self._sampler.prepare(step)
+            self.state, self._logits = run(arrays, self.state, inputs, self._logits, self._sampler.tables())
             self._pick(step, self._logits, None)
 
     def _pick(self, step: Step, outputs: Any, hidden: Sequence[jax.Array] | None) -> None:

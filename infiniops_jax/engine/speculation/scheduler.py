@@ -7,13 +7,14 @@ A row's `stored` and `length` count one token for each unread step, so they are 
 import math
 from collections.abc import Sequence
 
+from infiniops_jax.engine.draft_plan import DraftPlan
 from infiniops_jax.engine.pool import PagePool, pages_for
 from infiniops_jax.engine.request import Call
 from infiniops_jax.engine.scheduler import Scheduler, Step, Totals
 from infiniops_jax.engine.shapes import Limits, StepKind
 from infiniops_jax.engine.speculation.catch_up import CatchUpPlanner
 from infiniops_jax.engine.speculation.drafter import Drafter
-from infiniops_jax.engine.speculation.plan import DraftPlan
+from infiniops_jax.engine.speculation.ngram import NgramDrafter
 from infiniops_jax.engine.speculation.policy import AdaptivePolicy, FixedPolicy, StepCosts
 from infiniops_jax.engine.speculation.state import NOT_DRAFTED
 from infiniops_jax.engine.waiting import Progress
@@ -37,7 +38,10 @@ class SpeculativeScheduler(Scheduler):
         """Without `costs`, it always drafts the full count."""
         super().__init__(pool, limits, prefix_caching, totals)
         self._lookahead, self._is_adaptive = drafter.lookahead, costs is not None
-        self._policy = AdaptivePolicy(limits.max_drafts, costs) if costs else FixedPolicy(limits.max_drafts)
+        self._ngrams = drafter if isinstance(drafter, NgramDrafter) and costs else None
+        self._policy = FixedPolicy(limits.max_drafts)
+        if costs:
+            self._policy = AdaptivePolicy(limits.max_drafts, costs, probes=not self._ngrams)
         self._catch_ups = CatchUpPlanner(limits) if drafter.catches_up else None
         self._free_slots = list(reversed(range(limits.max_rows)))
         self._started = 0  # The rows that have started since the last step was planned.
@@ -48,6 +52,16 @@ class SpeculativeScheduler(Scheduler):
         if not (self.running or self.waiting):  # So a lone call's steps do not depend on earlier calls.
             self._policy.reset()
         super().add(call)
+
+    def plan(self) -> Step | None:
+        # Steps past the true end would hold up the last tokens, and the next call.
+        if len(self._unrecorded) > 1 and self._may_have_ended():
+            return None
+        return super().plan()
+
+    def _may_have_ended(self) -> bool:
+        rows = self.running
+        return all(p.length + p.pending_drafts >= p.request.max_length for p in rows) and not self.waiting
 
     def forms_of(self, kind: StepKind, all_of_them: bool) -> list[StepKind]:
         if kind.shape.tokens:
@@ -81,7 +95,7 @@ class SpeculativeScheduler(Scheduler):
         return step._replace(
             kind=step.kind._replace(drafts=drafts),
             repeats=step.repeats and bool(is_same),
-            draft_plan=DraftPlan(decoding, continuing, may_draft, catch_ups),
+            draft_plan=DraftPlan(decoding, continuing, may_draft, catch_ups, self._may_have_ended()),
         )
 
     def _choose_drafts(self, step: Step) -> tuple[int, list[bool]]:
@@ -96,7 +110,11 @@ class SpeculativeScheduler(Scheduler):
 
     def _take_results(self, step: Step, tokens: Sequence[int], logprobs: Sequence[float]) -> list[Progress]:
         if not (drafts := step.kind.drafts):
-            return super()._take_results(step, tokens, logprobs)
+            updated = super()._take_results(step, tokens, logprobs)
+            if self._ngrams and updated and self._policy.possible_counts(len(step.rows)):
+                row = updated[len(updated[0].request.tokens) % len(updated)]  # They take turns.
+                self._policy.observe(1, [self._ngrams.would_have_held(row.request.tokens)])
+            return updated
         updated, outcomes = [], []
         for index, (progress, may_draft) in enumerate(zip(step.rows, step.draft_plan.may_draft, strict=True)):
             places = slice(index * (1 + drafts), (index + 1) * (1 + drafts))

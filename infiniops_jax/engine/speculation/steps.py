@@ -1,9 +1,4 @@
-"""The functions that run on the device when the engine speculates.
-
-A token is drawn from the seed and its position alone. So a draft is verified by drawing the target's own
-token there and comparing, and the answer is the one that plain steps give. Drafts are drawn with the same
-random numbers, which makes them agree far more often than independent draws would.
-"""
+"""The functions that run on the device when the engine speculates."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -14,13 +9,13 @@ import jax.numpy as jnp
 
 import infiniops_jax
 from infiniops_jax.engine.batch_inputs import SamplingInputs, unpack
-from infiniops_jax.engine.operators import Operators
 from infiniops_jax.engine.paged_kv import DecodeBatch, PagedKV, PrefillBatch
 from infiniops_jax.engine.protocol import kv_scales_of
-from infiniops_jax.engine.sampler import is_field, padded_report
+from infiniops_jax.engine.sampler import SamplerTables
 from infiniops_jax.engine.speculation.draft_model import ModelDrafter
 from infiniops_jax.engine.speculation.drafter import Drafter, Sequences
 from infiniops_jax.engine.speculation.inputs import CatchUpInputs, ChunkInputs, VerifyInputs
+from infiniops_jax.engine.speculation.picking import plain_picker, sampler_picker
 from infiniops_jax.engine.speculation.protocol import Target
 from infiniops_jax.engine.speculation.state import NOT_DRAFTED, Slots, SpeculativeState, Verified, accept
 from infiniops_jax.engine.speculation.stored import Chains, Chunks, Stored
@@ -43,9 +38,8 @@ class SpeculativeSteps:
     context_length: int
 
     def prefill(self, like: ChunkInputs, arrays: Arrays, state: SpeculativeState, packed: jax.Array) -> Any:
-        state, picked, rows, _ = infiniops_jax.fuse(partial(self._read, True))(
-            arrays, state, _parts(like, packed)
-        )
+        read = infiniops_jax.fuse(partial(self._read, True))
+        state, picked, rows, _ = read(arrays, state, _parts(like, packed))
         return _advanced(state, rows, picked)
 
     def prefill_logits(
@@ -56,14 +50,20 @@ class SpeculativeSteps:
         return state, (logits, rows), in_blocks(hidden, block)
 
     def verify(self, drafts: int, arrays: Arrays, state: SpeculativeState, inputs: VerifyInputs) -> Any:
-        state, picked, rows = infiniops_jax.fuse(partial(self._verify, True, drafts))(arrays, state, inputs)
+        state, picked, rows = infiniops_jax.fuse(partial(self._verify, drafts))(arrays, state, inputs, None)
         return _advanced(state, rows, picked)
 
     def verify_logits(
-        self, drafts: int, arrays: Arrays, state: SpeculativeState, inputs: VerifyInputs, _outputs: Any
+        self,
+        drafts: int,
+        arrays: Arrays,
+        state: SpeculativeState,
+        inputs: VerifyInputs,
+        _outputs: Any,
+        tables: SamplerTables,
     ) -> Any:
         """The outputs of the step before are donated, so that these have their addresses."""
-        state, logits, rows = infiniops_jax.fuse(partial(self._verify, False, drafts))(arrays, state, inputs)
+        state, logits, rows = infiniops_jax.fuse(partial(self._verify, drafts))(arrays, state, inputs, tables)
         return state, (logits, rows)
 
     def catch_up(
@@ -89,28 +89,29 @@ class SpeculativeSteps:
         state, picked, states, hidden = self._run_target(arrays, state, batch, ending, chunks, before.states)
         states = None if states is None else states[batch.last_tokens, None]
         no_drafts = jnp.zeros((len(positions), 0), jnp.int32)
-        return (
-            state,
-            picked,
-            Verified(inputs.slots, positions, inputs.last_positions, no_drafts, states),
-            hidden,
-        )
+        rows = Verified(inputs.slots, positions, inputs.last_positions, no_drafts, states)
+        return state, picked, rows, hidden
 
     def _verify(
-        self, picks: bool, count: int, arrays: Arrays, state: SpeculativeState, inputs: VerifyInputs
+        self,
+        count: int,
+        arrays: Arrays,
+        state: SpeculativeState,
+        inputs: VerifyInputs,
+        tables: SamplerTables | None,
     ) -> Any:
         before, table = state.slots.take(inputs.slots), inputs.block_table
         positions = before.lengths.clip(0)[:, None] + jnp.arange(1 + count, dtype=jnp.int32)
         newest, drafts = before.tokens[:, None], jnp.zeros((len(table), 0), jnp.int32)
         if count:
-            drafts, state = self._draft(count, arrays, state, inputs, before, positions)
+            drafts, state = self._draft(count, arrays, state, inputs, before, tables)
         chains = Chains(jnp.hstack([newest, jnp.where(drafts < 0, newest, drafts)]), before.lengths, table)
         # A model may have no position past its context, and tokens there are never kept.
         clipped = positions.ravel().clip(max=self.context_length - 1)
         batch = DecodeBatch(chains.tokens.ravel(), clipped, before.lengths, table)
 
         sampling = jax.tree.map(lambda each: each.repeat(1 + count, 0), inputs.sampling)
-        ending = (sampling, positions.ravel()) if picks else None
+        ending = None if tables else (sampling, positions.ravel())
         state, picked, states, _ = self._run_target(arrays, state, batch, ending, chains, before.states)
         states = None if states is None else states.reshape(*positions.shape, -1)
         return state, picked, Verified(inputs.slots, positions[:, 0], inputs.last_positions, drafts, states)
@@ -122,16 +123,12 @@ class SpeculativeSteps:
         state: SpeculativeState,
         inputs: VerifyInputs,
         before: Slots,
-        positions: jax.Array,
+        tables: SamplerTables | None,
     ) -> tuple[jax.Array, SpeculativeState]:
-        may_draft, vocabulary = inputs.may_draft > 0, self.plain.model.vocab_size
-
-        def pick_draft(place: int, logits: jax.Array, ids: jax.Array | None) -> jax.Array:
-            return _pick_draft(self.plain.ops, vocabulary, logits, ids, inputs.sampling, positions[:, place])
-
-        rows = Sequences(
-            before.tokens, jnp.where(may_draft, before.lengths, -1), before.states, inputs.block_table
-        )
+        may_draft, given = inputs.may_draft > 0, (self.plain.ops, self.plain.model.vocab_size, before.lengths)
+        pick_draft = sampler_picker(*given, tables) if tables else plain_picker(*given, inputs.sampling)
+        lengths = jnp.where(may_draft, before.lengths, -1)
+        rows = Sequences(before.tokens, lengths, before.states, inputs.block_table)
         target = self._target(arrays)
         drafts, caches = self.drafter.draft(arrays.draft, target, rows, state.draft_caches, count, pick_draft)
         drafts = jnp.where(may_draft[:, None] & (drafts >= 0), drafts, NOT_DRAFTED)
@@ -161,39 +158,6 @@ class SpeculativeSteps:
         return Target(self.plain.model, self.plain.tree.join(arrays.target))
 
 
-def pick_chains(
-    ops: Operators,
-    is_processed: bool,
-    carried: tuple[jax.Array, Slots],
-    options: jax.Array,
-    counts: jax.Array,
-    outputs: tuple[jax.Array, Verified],
-    masks: jax.Array,
-    biases: jax.Array,
-) -> Any:
-    """The sampler's program. It picks a place at a time, since penalties count the tokens before."""
-    logits, rows = outputs
-    holds, picked = jnp.ones(len(options), bool), []
-
-    @infiniops_jax.fuse
-    def pick_at(place: int, logits: jax.Array, options: jax.Array, counts: jax.Array) -> Any:
-        own = logits.reshape(len(options), -1, logits.shape[1])[:, place]
-        return ops.pick_tokens(
-            own, options, masks=masks, biases=biases, counts=counts, processed=is_processed
-        )
-
-    for place in range(1 + rows.drafts.shape[1]):
-        own = jnp.where(is_field("position"), rows.positions[:, None] + place, options)
-        own = jnp.where(is_field("counts_row") & ~holds[:, None], -1, own)
-        *found, counts = pick_at(place, logits, own, counts)
-        picked.append(found)
-        if place < rows.drafts.shape[1]:
-            holds &= rows.drafts[:, place] == found[0][:, 0]
-    tokens, logprobs = (jnp.stack(each, 1).reshape(len(logits), -1) for each in zip(*picked, strict=True))
-    report = padded_report(tokens, logprobs, carried[0])
-    return accept(*carried, rows, tokens[:, 0], logprobs[:, 0]), options, counts, report
-
-
 def _parts(like: Any, packed: jax.Array) -> Any:
     # The barrier has XLA copy the parts out, so that no operator notices when `packed` moves.
     return jax.lax.optimization_barrier(unpack(like, packed))
@@ -204,19 +168,3 @@ def _advanced(
 ) -> SpeculativeState:
     results, slots = accept(state.results, state.slots, rows, picked[0].astype(jnp.int32), picked[1])
     return state._replace(results=results, slots=slots)
-
-
-def _pick_draft(
-    ops: Operators,
-    vocabulary: int,
-    logits: jax.Array,
-    ids: jax.Array | None,
-    sampling: SamplingInputs | None,
-    positions: jax.Array,
-) -> jax.Array:
-    logits = logits.astype(jnp.float32) if ids is not None else logits[:, :vocabulary].astype(jnp.float32)
-    if ids is not None and sampling is not None:  # A token's random numbers go with its id.
-        ruled_out = jnp.full((len(logits), vocabulary), -jnp.inf, jnp.float32)
-        logits, ids = ruled_out.at[:, ids].set(logits, mode="drop"), None
-    tokens = pick(ops, logits, sampling, positions)[0].astype(jnp.int32)
-    return tokens if ids is None else ids.take(tokens, mode="clip")

@@ -24,3 +24,4 @@ class DraftPlan(NamedTuple):
     continuing_rows: int = 0  # It has their lengths. They include those that decode.
     may_draft: Sequence[bool] = ()  # For each row, if the step drafts.
     catch_ups: Sequence[CatchUp] = ()  # They run before the step.
+    may_be_last: bool = False  # If all drafts so far hold, every request ends with it.
