@@ -59,6 +59,37 @@ def time_decode(
     return timed(chain, normal(sum(work.queries), *work.heads.q_shape), caches) / layers
 
 
+def time_appends(
+    attend: Callable[..., tuple[jax.Array, ...]],
+    work: Workload,
+    cache_shape: tuple[int, ...],
+    wrap: Callable[..., Any],
+) -> float:
+    """As `time_decode`, for an `attend` that also returns the caches. `wrap` gets the chain of calls."""
+    layers, rounds = decode_layers(work.lengths, work.heads), 4  # Or returning the caches would set the pace.
+
+    def chain(q: jax.Array, caches: list[list[jax.Array]]) -> tuple[jax.Array, list[list[jax.Array]]]:
+        appended = []
+        for cache in caches:
+            q, *cache = attend(q, *cache)
+            appended.append(cache)
+        return q, appended
+
+    @partial(jax.jit, donate_argnums=0)
+    def repeat(state: Any) -> Any:
+        return jax.lax.fori_loop(0, rounds, lambda _, state: wrap(chain)(*state), state)
+
+    caches = [[normal(*cache_shape) for _ in "kv"] for _ in range(layers)]
+    state = normal(sum(work.queries), *work.heads.q_shape), caches
+
+    def launch() -> jax.Array:
+        nonlocal state
+        state = repeat(state)
+        return state[0]
+
+    return seconds(launch, jax.block_until_ready) / (layers * rounds)
+
+
 def time_prefill(
     attend: Callable[..., jax.Array],
     work: Workload,

@@ -6,14 +6,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax_timing import time_decode, time_gemm, time_prefill
-from workloads import HEADS, KV_HEADS, Workload, block_table, bounds, serve
+from jax_timing import normal, time_appends, time_decode, time_gemm, time_prefill
+from workloads import HEADS, KV_HEADS, TREE_NODES, Workload, block_table, bounds, serve
 
 import infiniops_jax as ops
 from infiniops_jax import providers
 
 _WINDOW = 1024
 _FP8_SCALES = {"k_scale": np.full(KV_HEADS, 0.5, np.float32), "v_scale": np.full(KV_HEADS, 2, np.float32)}
+_NODES = np.arange(1, TREE_NODES + 1)  # Of a binary tree, in which `n // 2` is the parent of `n`.
+_TREE = np.any([_NODES[:, None] >> steps == _NODES for steps in range(TREE_NODES.bit_length())], 0)
 # The dtype of the keys and values, and the arguments.
 OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "": ("bfloat16", {}),
@@ -22,6 +24,7 @@ OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "fp8 e4m3": ("float8_e4m3fn", _FP8_SCALES),
     "fp8 e5m2": ("float8_e5m2", _FP8_SCALES),
     "1k window": ("bfloat16", {"window_size": (_WINDOW - 1, 0)}),
+    "tree": ("bfloat16", {"tree_mask": _TREE}),
 }
 
 
@@ -52,6 +55,27 @@ def decode(work: Workload, implementation: str = "cuda") -> float:
 
     read = [min(length, _WINDOW) for length in work.lengths] if "window_size" in options else work.lengths
     return time_decode(attend, work, (*kv_axes, *work.heads.kv_shape), dtype, read)
+
+
+def step(work: Workload) -> float:
+    """The attention of a Qwen3 layer under `fuse`: the Q and K norms, RoPE and an append come first."""
+    (table, kv_axes), heads = _layout(work, "cuda"), work.heads
+    batch, count = len(work.queries), work.queries[0]
+    lengths = np.array(work.lengths, np.int32) - count
+    positions = (lengths[:, None] + np.arange(count, dtype=np.int32)).ravel()
+    new, weight = normal(batch * count, *heads.kv_shape), normal(heads.size)
+    angles = normal(max(work.lengths), heads.size, dtype="float32")
+
+    def attend(q: jax.Array, k_cache: jax.Array, v_cache: jax.Array) -> tuple[jax.Array, ...]:
+        q, k = ops.rms_norm(q, weight), ops.rms_norm(new, weight)
+        q, k = ops.rotary_embedding(positions, q, k, heads.size, angles, True)
+        q, k, v = (x.reshape(batch, count, -1, heads.size) for x in (q, k, new))
+        out, *caches = ops.flash_attn_with_kvcache(
+            q, k_cache, v_cache, k, v, cache_seqlens=lengths, block_table=table, causal=True
+        )
+        return out.reshape(-1, *heads.q_shape), *caches
+
+    return time_appends(attend, work, (*kv_axes, *heads.kv_shape), ops.fuse)
 
 
 def _varlen(work: Workload, table: np.ndarray | None, implementation: str) -> Callable[..., jax.Array]:
@@ -86,6 +110,7 @@ def gemm(work: Workload) -> float:
 
 _BY_KIND: dict[str, Callable[..., Any]] = {
     "decode": decode,
+    "step": step,
     "prefill": prefill,
     "chunked": chunked,
     "gemm": gemm,

@@ -13,6 +13,7 @@ import numpy as np
 
 HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
 PAGE_SIZE = 16
+TREE_NODES = 32
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,10 @@ def _with(option: str, work: Workload, base: Workload | None = None, fraction: f
     return _variant(option, work, base, option=option, **left)
 
 
+def _with_queries(count: int, work: Workload) -> Workload:
+    return _variant(f"{count} queries", work, queries=[count] * len(work.lengths))
+
+
 def _gemm(m: int, k: int, n: int) -> Workload:
     read, name = 2 * k * n, f"gemm {m}x{k}x{n}"
     return Workload("gemm", name, read / 1e9, "GB/s", read, m * read, sizes=(m, k, n))
@@ -127,6 +132,10 @@ MAIN_DECODES = [
     decode_work("ragged", _RAGGED),
 ]
 MAIN_PREFILLS = [_prefill("1x2k", [2048]), _prefill("8x1k", [1024] * 8), _PROMPT, _prefill("1x32k", [32768])]
+_CHAINS = [_with_queries(TREE_NODES, work) for work in (_SHORT, _BATCH)]
+_STEPS = [
+    replace(work, kind="step", name=work.name.replace("decode", "fused step")) for work in (_SHORT, _BATCH)
+]
 _GEMMS = [
     _gemm(m, *shape)
     for shape in [(4096, 4096), (14336, 4096), (4096, 28672), (4096, 50257)]
@@ -161,7 +170,11 @@ WORKLOADS = [
     _with("fp8 e4m3", _PROMPT),
     _with("1k window", _LONG, _SHORT, fraction=1 / 32),
     _with("1k window", _PROMPT, fraction=1 - (7 / 8) ** 2),
-    *(_variant(f"{count} queries", _BATCH, queries=[count] * 16) for count in (2, 4, 8, 16)),
+    *(_with_queries(count, _BATCH) for count in (2, 4, 8, 16)),
+    *_CHAINS,
+    *(_with("tree", work) for work in _CHAINS),
+    *(replace(step, base=work.name) for step, work in zip(_STEPS, (_SHORT, _BATCH), strict=True)),
+    *(_with_queries(count, step) for step in _STEPS for count in (4, 8, 16)),
     *(_variant("in a table for 128k keys", work, table_keys=131072) for work in (_SHORT, _BATCH)),
     *(_variant("paged", work, page_size=PAGE_SIZE) for work in MAIN_PREFILLS),
     _variant("pages of 1", _PROMPT, page_size=1),

@@ -64,6 +64,7 @@ GOOD = {
     ops.sample: {"logits": ones(2, 8), "key": ones(2, dtype="uint32")},
 }
 
+TREE = {"tree_mask": np.ones((1, 1), bool)}
 DENSE = {"block_table": None}
 FP8_CACHE = CACHE.astype("float8_e4m3fn")
 FP8_WRITE = {"key_cache": FP8_CACHE, "value_cache": FP8_CACHE, "kv_cache_dtype": "fp8"}
@@ -134,6 +135,13 @@ BAD = [
         for case in [
             ({"num_splits": 129}, ValueError, "`num_splits` must be from 0 to 128, got 129"),
             ({"num_splits": -1}, ValueError, "got -1"),
+            ({"tree_mask": ints([1])}, TypeError, "`tree_mask` must be bool, got int32"),
+            ({"tree_mask": np.ones((1, 1, 1), bool)}, ValueError, "[1, 1] or [2, 1, 1], got [1, 1, 1]"),
+            (TREE | {"q": ones(2, 65, 4, 8)}, ValueError, "`tree_mask` is for up to 64 queries, got 65"),
+            (TREE | {"window_size": (4, -1)}, ValueError, "`tree_mask` excludes `window_size`"),
+            (TREE | {"window_size": (-1, 0), "causal": True}, ValueError, "excludes `window_size`"),
+            (TREE | {"alibi_slopes": ones(4, dtype="f")}, ValueError, "`tree_mask` excludes `alibi_slopes`"),
+            (TREE | rotary(16, 4), ValueError, "`tree_mask` excludes `rotary_cos`"),
             ({"cache_batch_idx": ints(0, 1)}, ValueError, "`cache_batch_idx` is for a dense cache"),
             ({"cache_leftpad": ints(0, 0)}, ValueError, "`cache_leftpad` is for a dense cache"),
             (DENSE | {"cache_batch_idx": ints(4, 0)}, ValueError, "must be from 0 to 3, got 4"),

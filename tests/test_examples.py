@@ -21,6 +21,28 @@ def test_kv_cache_step(capsys):
     assert capsys.readouterr().out == "output: (2, 1, 8, 64)\nchanged in place: True\n"
 
 
+def test_tree_verify_gives_the_tokens_and_the_cache_of_plain_decoding():
+    example = runpy.run_path(str(EXAMPLES / "tree_verify.py"))
+    tokens, passes, caches = example["generate"](first_token=1, count=30)
+
+    embedding, projection, head = (np.asarray(example[name], float) for name in ("EMBEDDING", "QKV", "HEAD"))
+    expected, keys, values = [1], [], []
+    for position in range(len(tokens) - 1):
+        q, k, v = (embedding[expected[-1]] @ projection).reshape(3, 2, 16)
+        turn = np.exp(1j * position * 0.5 ** np.arange(8))
+        q, k = ((x[:, :8] + 1j * x[:, 8:]) * turn for x in (q, k))
+        keys, values = [*keys, k], [*values, v]
+        weights = np.exp((q * np.conj(keys)).real.sum(-1, keepdims=True) / 4)
+        mixed = (weights * values).sum(0) / weights.sum(0)
+        expected.append((mixed.ravel() @ head).argmax())
+    assert tokens == expected
+    assert len(set(tokens)) > 2
+    assert passes < 0.7 * len(tokens)
+    for cache, rows in zip(caches, (np.dstack([np.real(keys), np.imag(keys)]), values), strict=True):
+        stored = np.asarray(cache[...])[np.asarray(example["BLOCK_TABLE"][0])].reshape(-1, 2, 16)
+        np.testing.assert_allclose(stored[: len(rows)], rows, atol=1e-5)
+
+
 def test_llama_decode_gives_the_text_that_llm_gives(capsys, monkeypatch, checkpoint):
     monkeypatch.setattr(sys, "argv", ["llama_decode.py", "Hello", str(checkpoint)])
     runpy.run_path(str(EXAMPLES / "llama_decode.py"))

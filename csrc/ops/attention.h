@@ -36,6 +36,28 @@ struct AttentionMask {
   }
 };
 
+// Which of a sequence's last `queries` keys each query sees. It sees all the keys before those.
+struct TreeMask {
+  static constexpr int kMaxQueries = 64;
+
+  const uint8_t* visible;
+  int64_t sequence_stride, query_stride;
+  int queries;  // 0 if there is no mask.
+
+  static TreeMask Of(const Tensor& mask) {
+    if (!mask.present) return {};
+    return {mask.as<const uint8_t>(), mask.rank() == 3 ? mask.stride(0) : 0, mask.stride(-2),
+            static_cast<int>(mask.shape[-1])};
+  }
+
+  // The key of the first column. It is negative if there are fewer keys than queries.
+  INFINIOPS_HOST_DEVICE int FirstKey(int keys) const { return keys - queries; }
+
+  INFINIOPS_HOST_DEVICE const uint8_t* Row(int sequence, int query) const {
+    return visible + sequence * sequence_stride + query * query_stride;
+  }
+};
+
 // How a query's product with a key becomes a score: scaled, capped, biased, then masked.
 struct Scoring {
   float scale;
@@ -44,6 +66,7 @@ struct Scoring {
   int64_t slopes_per_sequence;
   AttentionMask mask;
   HeadScales k_scale, v_scale;
+  TreeMask tree;  // With one, `mask` has no limits, and there are no slopes.
 
   INFINIOPS_HOST_DEVICE float Slope(int sequence, int head) const {
     return slopes ? slopes[sequence * slopes_per_sequence + head] : 0.0f;
@@ -53,6 +76,7 @@ struct Scoring {
 // The outputs, the last five operands and the options that both operators have.
 struct AttentionOperator {
   Tensor out, lse, q, block_table, alibi_slopes, layer, k_scale, v_scale;
+  Tensor tree_mask;  // Only FlashAttnWithKvcache binds it.
   float softmax_scale = 1, softcap = 0;
   int64_t window_left = -1, window_right = -1;  // Negative for no limit.
 
@@ -71,7 +95,8 @@ struct AttentionOperator {
             alibi_slopes.rank() == 2 ? alibi_slopes.stride(0) : 0,
             mask(),
             HeadScales::Of(k_scale),
-            HeadScales::Of(v_scale)};
+            HeadScales::Of(v_scale),
+            TreeMask::Of(tree_mask)};
   }
 
   // `lse` with the axes of `out`: [(batch,) tokens, heads, 1].

@@ -77,6 +77,7 @@ struct FlashAttnWithKvcache : AttentionOperator {
     bind.OptionalInput("cache_batch_idx", cache_batch_idx);
     bind.OptionalInput("cache_leftpad", cache_leftpad);
     BindLast(bind);
+    bind.OptionalInput("tree_mask", tree_mask);
     bind.Option("rotary_interleaved", rotary_interleaved);
     bind.Option("num_splits", num_splits);
   }
@@ -114,6 +115,7 @@ struct FlashAttnWithKvcache : AttentionOperator {
     if (!InRange(num_splits, kMaxSplits + 1)) {
       return InvalidArgument("`num_splits` must be from 0 to ", kMaxSplits, ", got ", num_splits);
     }
+    if (tree_mask.present) INFINIOPS_TRY(ValidateTree());
     if (k.present || v.present) INFINIOPS_TRY(ValidateAppend());
     return rotary_cos.present || rotary_sin.present ? ValidateRotary() : Status();
   }
@@ -133,6 +135,19 @@ struct FlashAttnWithKvcache : AttentionOperator {
                              k_cache.shape);
     }
     return {};
+  }
+
+  Status ValidateTree() const {
+    const int64_t batch = q.shape[0], queries = q.shape[1];
+    if (queries > TreeMask::kMaxQueries) {
+      return InvalidArgument("`tree_mask` is for up to ", TreeMask::kMaxQueries, " queries, got ",
+                             queries);
+    }
+    if (window_left >= 0 || window_right >= 0 || alibi_slopes.present || rotary_cos.present) {
+      return InvalidArgument("`tree_mask` excludes a window, `alibi_slopes` and `rotary_cos`");
+    }
+    return Expect("tree_mask", tree_mask, DType::kBytes1,
+                  tree_mask.rank() == 3 ? Shape{batch, queries, queries} : Shape{queries, queries});
   }
 
   Status ValidateAppend() const {

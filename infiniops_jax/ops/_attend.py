@@ -44,6 +44,7 @@ def attend(
     queries: Any,
     keys: jax.Array,
     slopes: jax.Array | None,
+    tree_mask: jax.Array | None = None,
     *,
     k_scale: jax.Array | None,
     v_scale: jax.Array | None,
@@ -59,6 +60,9 @@ def attend(
     visible = key < keys
     visible &= behind <= window_left if window_left >= 0 else True
     visible &= -behind <= window_right if window_right >= 0 else True
+    if tree_mask is not None and tree_mask.size:
+        column = key - (keys - queries)
+        visible &= (column < 0) | tree_mask[:, column.clip(0, rows - 1)]
 
     # A weight of 0 does not silence a NaN, in the result or in a gradient.
     used = used_keys(key, queries, keys, window_left)[:, None, None]

@@ -105,6 +105,32 @@ KVCACHE = {
         (_HEADS,),
         _CACHES,
     ),
+    "tree_verify": Example(
+        lambda d: {
+            "q": d.floats(2, 5, 4, d.head_size),
+            **{name: d.floats(2, 11, 2, d.head_size) for name in _CACHES},
+            **{name: d.floats(2, 5, 2, d.head_size) for name in "kv"},
+            "cache_seqlens": d.ints(7, 2),
+            "tree_mask": d.ints(2, 2, 5, 5).astype(bool),
+        },
+        dict.fromkeys(("q", "k", "v", *_CACHES), _BATCH_AND_HEADS)
+        | dict.fromkeys(("cache_seqlens", "tree_mask"), sharded(data=0)),
+        (_BATCH_AND_HEADS,),
+        _CACHES,
+    ),
+    "paged_tree_verify": Example(
+        lambda d: {
+            "q": d.floats(2, 3, 4, d.head_size),
+            **{name: d.floats(7, d.page_size, 2, d.head_size) for name in _CACHES},
+            **{name: d.floats(2, 3, 2, d.head_size) for name in "kv"},
+            "cache_seqlens": d.ints(3 * d.page_size - 2, 2),
+            "block_table": d.distinct(7, 2, 3),
+            "tree_mask": d.ints(2, 3, 3).astype(bool),
+        },
+        dict.fromkeys(("q", "k", "v", *_CACHES), _HEADS),
+        (_HEADS,),
+        _CACHES,
+    ),
     "windowed_fp8_append": Example(
         lambda d: {
             "q": d.floats(2, 1, 4, d.head_size),

@@ -66,11 +66,13 @@ def as_query_heads(batch: Batch, lse_axis: int) -> list[jax.Array]:
     return [part(out, out.ndim - 2), *rest]
 
 
-def slopes_by_sequence(batch: Batch, sequences: int) -> jax.Array | None:
-    """`[members, sequences, heads]`, or `None` if the operand serves every sequence as it is."""
-    slopes = batch["alibi_slopes"]
-    if slopes is None or slopes.ndim == 1:
+def by_sequence(batch: Batch, name: str, rank: int, sequences: int) -> jax.Array | None:
+    """An operand with `rank` axes for each sequence, as `[members, sequences, ...]`.
+
+    It is `None` if the operand serves every sequence as it is.
+    """
+    if batch[name] is None or batch[name].ndim == rank:
         return None
-    slopes = batch.stacked("alibi_slopes")
-    slopes = slopes[:, None] if slopes.ndim == 2 else slopes
-    return jnp.broadcast_to(slopes, (batch.size, sequences, slopes.shape[-1]))
+    operand = batch.stacked(name)
+    operand = operand[:, None] if operand.ndim == rank + 1 else operand
+    return jnp.broadcast_to(operand, (batch.size, sequences, *operand.shape[2:]))

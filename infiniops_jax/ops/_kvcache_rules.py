@@ -7,17 +7,18 @@ import jax.numpy as jnp
 
 from infiniops_jax._primitive import Application, Axes, Batch, Split
 from infiniops_jax.ops._attention import BY_HEAD, is_local
-from infiniops_jax.ops._folding import Pool, as_query_heads, slopes_by_sequence
+from infiniops_jax.ops._folding import Pool, as_query_heads, by_sequence
 from infiniops_jax.ops._sharded_rows import ShardedRows
 
 CACHES = ("k_cache", "v_cache")
-QUERY_SIDE = ("q", "alibi_slopes")  # What an append does not depend on.
+_BY_QUERY_HEAD = ("q", "alibi_slopes")
+NOT_IN_APPEND = (*_BY_QUERY_HEAD, "tree_mask")
 _LENGTHS = ("cache_seqlens", "cache_leftpad")
 _PLACES = ("cache_batch_idx", "block_table")
 
 
 def batched(batch: Batch) -> list[jax.Array] | None:
-    if batch.maps_only(*QUERY_SIDE):
+    if batch.maps_only(*_BY_QUERY_HEAD):
         return as_query_heads(batch, lse_axis=1)
     if batch.maps("layer", "rotary_cos", "rotary_sin", "k_scale", "v_scale"):
         return None
@@ -31,8 +32,9 @@ def batched(batch: Batch) -> list[jax.Array] | None:
         changes[name] = jax.lax.collapse(pool.locate(batch.stacked(name)), 0, 2)
     elif not batch.maps(*CACHES) or batch["layer"] is not None or pool.items != sequences:
         changes["cache_batch_idx"] = (pool.first[:, None] + jnp.arange(sequences, dtype=jnp.int32)).ravel()
-    if (slopes := slopes_by_sequence(batch, sequences)) is not None:
-        changes["alibi_slopes"] = jax.lax.collapse(slopes, 0, 2)
+    for name, rank in (("alibi_slopes", 1), ("tree_mask", 2)):
+        if (operand := by_sequence(batch, name, rank, sequences)) is not None:
+            changes[name] = jax.lax.collapse(operand, 0, 2)
     results, outputs = batch.bind(**changes, **pool.operands), 1 + batch["return_lse"]
     caches = [cache.reshape(batch["k_cache"].shape) for cache in results[outputs:]]
     return [*map(batch.parted, results[:outputs]), *caches]
@@ -56,6 +58,7 @@ def axes(q: Any, k_cache: Any, cache_batch_idx: Any, block_table: Any, return_ls
         **dict.fromkeys(("k_scale", "v_scale"), ("heads",)),
         "block_table": (batch, None),
         "alibi_slopes": (batch, "heads"),
+        "tree_mask": (batch, None, None),
     }
     return Axes(names, [tokens, (batch, "heads", None)] if return_lse else [tokens])
 
@@ -82,7 +85,8 @@ def _append_of_whole_batch(shard: Application, mesh_axes: tuple[str, ...]) -> Ap
     queries = shard["q"].shape[1] if is_local(**shard.options) else 1
     k = gathered["k"]
     q = jnp.zeros((len(k), queries, *k.shape[2:]), k.dtype)
-    return shard.replace(**gathered, q=q, alibi_slopes=None, window_left=0, window_right=0, return_lse=False)
+    one_key = {"window_left": 0, "window_right": 0, "alibi_slopes": None, "tree_mask": None}
+    return shard.replace(**gathered, **one_key, q=q, return_lse=False)
 
 
 def _on_own_rows(shard: Application, split: Split) -> list[jax.Array]:

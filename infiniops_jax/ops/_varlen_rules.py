@@ -9,7 +9,7 @@ from infiniops_jax import providers
 from infiniops_jax._primitive import Axes, Batch
 from infiniops_jax.ops._attend import sound_sequences
 from infiniops_jax.ops._attention import BY_HEAD
-from infiniops_jax.ops._folding import Pool, as_query_heads, slopes_by_sequence
+from infiniops_jax.ops._folding import Pool, as_query_heads, by_sequence
 from infiniops_jax.ops._indexing import MAX_INDEX
 
 
@@ -33,7 +33,7 @@ def batched(batch: Batch) -> list[jax.Array] | None:
     queries, keys = (jnp.where(sound, jnp.diff(bounds), 0) for bounds in (query_bounds, key_bounds))
     if (changes := _join_keys(batch, pool, key_bounds, keys)) is None:
         return None
-    if (slopes := slopes_by_sequence(batch, sound.shape[1])) is not None:
+    if (slopes := by_sequence(batch, "alibi_slopes", 1, sound.shape[1])) is not None:
         changes["alibi_slopes"] = _with_fillers(slopes)
     ends, first_rows = _running_totals(queries), jnp.arange(batch.size, dtype=jnp.int32)[:, None] * total_q
     out, *lse = batch.bind(q=batch.joined("q"), cu_seqlens_q=(first_rows + ends).ravel(), **changes)

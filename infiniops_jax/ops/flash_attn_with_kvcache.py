@@ -15,6 +15,7 @@ from infiniops_jax.ops._rotary import rotate_pairs
 
 _PADDING = -1
 _MAX_SPLITS = 128
+_MAX_TREE_QUERIES = 64
 
 
 def flash_attn_with_kvcache(
@@ -41,6 +42,7 @@ def flash_attn_with_kvcache(
     layer: Operand | None = None,
     k_scale: Operand | None = None,
     v_scale: Operand | None = None,
+    tree_mask: Operand | None = None,
     implementation: str | None = None,
 ) -> Any:
     """Append to a KV cache and attend to it, as FlashAttention-2's `flash_attn_with_kvcache` does.
@@ -79,6 +81,9 @@ def flash_attn_with_kvcache(
         layer: Says that the caches have a leading layer axis, and picks one. It may be traced.
         k_scale: What fp8 keys are multiplied by: a scalar, or float32 `[kv_heads]`. 1 by default.
         v_scale: The same for the values. Other dtypes ignore both.
+        tree_mask: bool `[batch, queries, queries]` or `[queries, queries]`, for up to 64 queries. Query
+            `i` sees every key before the last `queries`, and of those the `j`-th if `tree_mask[i, j]`.
+            It replaces `causal`, and excludes a window, `alibi_slopes` and `rotary_cos`.
         implementation: Who runs it. `None` picks the best one for the device.
 
     Returns:
@@ -92,6 +97,7 @@ def flash_attn_with_kvcache(
         check, axes, layer, k_cache=k_cache, v_cache=v_cache
     )
     q = attention.check_queries(check, q, ("batch", "queries"), k_cache)
+    causal = check.static_flag("causal", causal) and tree_mask is None
     options = attention.check_scores(check, q, softmax_scale, causal, window_size, softcap) | {
         "rotary_interleaved": check.static_flag("rotary_interleaved", rotary_interleaved),
         "num_splits": check.static_int("num_splits", num_splits),
@@ -102,6 +108,7 @@ def flash_attn_with_kvcache(
 
     k, v = _check_append(check, q, k, v, cache_seqlens, k_cache)
     cos, sin = _check_rotary_tables(check, q, k, rotary_cos, rotary_sin)
+    tree_mask = _check_tree(check, q, tree_mask, options, alibi_slopes=alibi_slopes, rotary_cos=cos)
     rows, pads, table = _check_layout(check, batch, k_cache, cache_batch_idx, cache_leftpad, block_table)
     capacity = k_cache.shape[-3] * (table.array.shape[1] if table else 1)
     lengths, known = _check_lengths(check, batch, cache_seqlens, capacity)
@@ -139,6 +146,7 @@ def flash_attn_with_kvcache(
         "alibi_slopes": attention.check_slopes(check, alibi_slopes, batch, heads),
         "layer": layer,
         **_fp8.check_scales(check, k_cache, k_scale, v_scale),
+        "tree_mask": tree_mask,
     }
     written = () if k is None else ("k_cache", "v_cache")
     return as_result(_OPERATOR(implementation, operands, written=written, **options))
@@ -173,6 +181,29 @@ def _check_rotary_tables(
         0 < cos.shape[1] <= most, f"`rotary_cos` must have from 1 to {most} columns, got {cos.shape[1]}"
     )
     return cos, sin
+
+
+def _check_tree(
+    check: Checks, q: jax.Array, tree_mask: Any, options: dict[str, Any], **excluded: Any
+) -> jax.Array | None:
+    if tree_mask is None:
+        return None
+    mask = check.of_dtype("tree_mask", check.array("tree_mask", tree_mask), [jnp.dtype(bool)])
+    batch, queries = q.shape[:2]
+    check.require(
+        queries <= _MAX_TREE_QUERIES, f"`tree_mask` is for up to {_MAX_TREE_QUERIES} queries, got {queries}"
+    )
+    check.require(
+        mask.shape in ((queries, queries), (batch, queries, queries)),
+        f"`tree_mask` must be {[queries] * 2} or {[batch, queries, queries]}, got {list(mask.shape)}",
+    )
+    window = (options["window_left"], options["window_right"]) if attention.is_local(**options) else None
+    for name, value in {"window_size": window, **excluded}.items():
+        check.require(
+            value is None,
+            f"`tree_mask` excludes `{name}`, which takes a query's position from its index, not its depth",
+        )
+    return mask
 
 
 def _check_layout(
@@ -240,6 +271,7 @@ def _definition(
     block_table: jax.Array | None,
     alibi_slopes: jax.Array | None,
     layer: jax.Array | None,
+    tree_mask: jax.Array | None,
     rotary_interleaved: bool,
     num_splits: int,
     return_lse: bool,
@@ -270,18 +302,25 @@ def _definition(
         written = [k_cache, v_cache]
 
     def one_sequence(
-        q: jax.Array, row: jax.Array, length: jax.Array, pad: jax.Array, fits: jax.Array, slopes: Any
+        q: jax.Array,
+        row: jax.Array,
+        length: jax.Array,
+        pad: jax.Array,
+        fits: jax.Array,
+        slopes: Any,
+        tree: Any,
     ) -> list[jax.Array]:
         key, keys = jnp.arange(capacity), jnp.where(fits, length - pad + new_tokens, 0)
         where = locate(row, pad + key, page_size)
         own = take_or_nan(k_cache, layer, *where), take_or_nan(v_cache, layer, *where)
         used = used_keys(key, queries, keys, scoring["window_left"])
         bad = ~fits | layer_is_bad(layer, k_cache) | jnp.any(used & ~in_range(where[0], pages))
-        results = attend(q, *own, queries, keys, slopes, **scoring)
+        results = attend(q, *own, queries, keys, slopes, tree, **scoring)
         return [jnp.where(bad & (length != _PADDING), jnp.nan, result) for result in results]
 
     slopes = None if alibi_slopes is None else jnp.broadcast_to(alibi_slopes, (batch, heads))
-    out, lse = jax.vmap(one_sequence)(q, table, lengths, pads, fits, slopes)
+    trees = None if tree_mask is None else jnp.broadcast_to(tree_mask, (batch, queries, queries))
+    out, lse = jax.vmap(one_sequence)(q, table, lengths, pads, fits, slopes, trees)
     return [out, lse, *written] if return_lse else [out, *written]
 
 
@@ -299,7 +338,7 @@ _OPERATOR = Operator(
     axes=rules.axes,
     batched=rules.batched,
     resident=rules.CACHES,
-    ignores=dict.fromkeys(rules.CACHES, rules.QUERY_SIDE),
+    ignores=dict.fromkeys(rules.CACHES, rules.NOT_IN_APPEND),
     on_shard=rules.on_shard,
     differentiable=False,
     examples=_attention_examples.KVCACHE,

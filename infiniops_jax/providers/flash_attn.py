@@ -82,6 +82,8 @@ class FlashAttnProvider(NativeProvider):
         q, table, cos = (call.operands.get(name) for name in ("q", "block_table", "rotary_cos"))
         k = call.operands["k" if call.operator == _VARLEN else "k_cache"]
         assert q is not None
+        if call.operands.get("tree_mask") is not None:
+            return "it has no `tree_mask`"
         if k.dtype not in (jnp.float16, jnp.bfloat16):
             return f"it takes float16 and bfloat16, got {k.dtype}"
         if q.shape[-1] % PACKET:

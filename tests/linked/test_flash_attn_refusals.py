@@ -29,6 +29,7 @@ def trace(case, **changes):
         (VarlenCase(lengths=((2, 5),), page_size=256), "its LSE is unreliable with `block_table`"),
         (KvcacheCase(lengths=(5,), new_tokens=1, rotary_pairs=12), "`rotary_cos` must have a multiple of 8"),
         (KvcacheCase(lengths=(5,), new_tokens=0, rotary_pairs=8), "it rotates queries only together"),
+        (KvcacheCase(lengths=(5,), queries=2, tree="shared"), "it has no `tree_mask`"),
     ],
     ids=lambda value: value if isinstance(value, str) else type(value).__name__,
 )

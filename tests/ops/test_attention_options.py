@@ -26,6 +26,7 @@ SMOKE = {
         leftpad=(70, 5),
         causal=True,
     ),
+    "kvcache-wide": KvcacheCase(lengths=(700, 0, 33), queries=5, new_tokens=5, group=7, causal=True),
     "varlen-biases": VarlenCase(lengths=((70, 300), (0, 4), (5, 2)), padding=3, head_size=128, **EVERY_BIAS),
     **{
         f"kvcache-{name}": KvcacheCase(
@@ -85,6 +86,26 @@ def test_window_edges_across_tiles_when_lengths_differ(run_and_check, window_siz
     shared = {"window_size": window_size, "page_size": 16, "dtype": "float16", "kv_heads": 1}
     run_and_check(VarlenCase(lengths=((130, 257), (200, 65), (1, 64), (64, 1)), **shared))
     run_and_check(KvcacheCase(lengths=(1000, 128, 65, 3), queries=18, **shared))
+
+
+@pytest.mark.providers("cpu", "cuda")
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"queries": 17, "group": 1, "new_tokens": 70, "rotary_pairs": 20},
+        {"queries": 4, "group": 7, "head_size": 128, "lengths": (5000,)},
+        {"queries": 8, "group": 8, "head_size": 128, "lengths": (700, 63, 64, 0) * 9},
+        {"queries": 8, "group": 5, "head_size": 256, "dtype": "float16", **EVERY_BIAS},
+        {"queries": 16, "group": 4, "head_size": 40, "fp8": "float8_e4m3fn", "rotary_pairs": 8},
+        {"queries": 3, "group": 16, "head_size": 136, "fp8": "float8_e5m2", "scales": "per head"},
+    ],
+    ids=lambda changes: f"{changes['queries']}x{changes['group']}",
+)
+def test_17_to_64_rows_for_a_kv_head(run_and_check, changes):
+    case = KvcacheCase(
+        lengths=(1500, 0, -1, 61, 125), new_tokens=changes["queries"], page_size=16, causal=True
+    )
+    run_and_check(replace(case, **changes))
 
 
 @pytest.mark.providers("cpu", "cuda", "flash_attn")

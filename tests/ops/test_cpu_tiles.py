@@ -56,8 +56,8 @@ def test_a_nan_stays_in_its_row_and_column(run, normal, rows, trans_b):
 @pytest.mark.parametrize("options", [{"causal": True}, EVERY_BIAS], ids=["causal", "biases"])
 @pytest.mark.parametrize(
     ("group", "queries"),
-    # Up to 8 rows stream the keys. More have bands of rows, in tiles of up to 192.
-    [(1, 1), (2, 1), (3, 1), (5, 1), (2, 4), (3, 3), (33, 1), (4, 48), (7, 28)],
+    # Up to 32 rows stream the keys. More have bands of rows, in tiles of up to 192.
+    [(1, 1), (2, 1), (3, 1), (5, 1), (2, 4), (3, 3), (4, 8), (33, 1), (4, 48), (7, 28)],
 )
 def test_attention_with_one_and_several_splits(run_and_check, group, queries, options):
     lengths = (255, 256, 1023, 1024, 4500)
@@ -70,7 +70,7 @@ def test_attention_with_one_and_several_splits(run_and_check, group, queries, op
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("head_size", [1, 23, 255])
 def test_attention_with_odd_head_sizes(run_and_check, dtype, head_size):
-    lengths = ((1, 2100), (9, 1100), (131, 140))
+    lengths = ((1, 2100), (17, 1100), (131, 140))
     run_and_check(VarlenCase(lengths=lengths, dtype=dtype, head_size=head_size, causal=True))
 
 

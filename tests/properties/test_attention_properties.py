@@ -3,7 +3,7 @@
 import pytest
 
 from infiniops_jax import flash_attn_varlen_func, flash_attn_with_kvcache
-from support.attention_draws import kvcache_cases, varlen_cases
+from support.attention_draws import kvcache_cases, tree_cases, varlen_cases
 
 pytestmark = pytest.mark.attention
 
@@ -14,6 +14,16 @@ def test_kvcache(for_all, run, implementation, limits, paged, append):
     @for_all(kvcache_cases(implementation, paged, append), examples=20)
     def _(case):
         arguments = limits.fit(case).arguments()
+        limits.check_kvcache(run(flash_attn_with_kvcache, **arguments), **arguments)
+
+
+@pytest.mark.providers("cpu", "cuda", "xla")
+@pytest.mark.parametrize("append", [False, True], ids=["read", "append"])
+@pytest.mark.parametrize("paged", [False, True], ids=["dense", "paged"])
+def test_tree_mask(for_all, run, implementation, limits, paged, append):
+    @for_all(tree_cases(implementation, paged, append), examples=10)
+    def _(case):
+        arguments = case.arguments()
         limits.check_kvcache(run(flash_attn_with_kvcache, **arguments), **arguments)
 
 

@@ -22,6 +22,25 @@ def fp8_scale(rng, kind, kv_heads):
     return {"float": float(scales[0]), "scalar": scales[0], "one": scales[:1], "per head": scales}.get(kind)
 
 
+def random_tree(rng, nodes):
+    """Each node sees itself and its ancestors."""
+    mask = np.eye(nodes, dtype=bool)
+    for node in range(1, nodes):
+        mask[node] |= mask[rng.integers(node)]
+    return mask
+
+
+def tree_mask(rng, kind, batch, queries):
+    """`kind` is "shared", "per sequence", or "arbitrary", which is no tree and has an empty row."""
+    if kind == "shared":
+        return random_tree(rng, queries)
+    if kind == "per sequence":
+        return np.stack([random_tree(rng, queries) for _ in range(batch)])
+    mask = rng.random((batch, queries, queries)) < 0.5
+    mask[np.arange(batch), rng.integers(queries, size=batch)] = False
+    return mask
+
+
 @dataclass(frozen=True, kw_only=True)
 class AttentionCase:
     dtype: str = "bfloat16"
@@ -102,6 +121,7 @@ class KvcacheCase(AttentionCase):
     batch_idx: bool = False
     leftpad: tuple[int, ...] | None = None
     num_splits: int = 0
+    tree: str | None = None  # A kind of `tree_mask`.
 
     def arguments(self):
         rng, batch = np.random.default_rng(self.seed), len(self.lengths)
@@ -120,6 +140,8 @@ class KvcacheCase(AttentionCase):
             arguments |= {"k": self._tokens(rng, batch, new), "v": self._tokens(rng, batch, new)}
         if self.rotary_pairs:
             arguments |= self._rotary(rng, arguments["k"])
+        if self.tree:
+            arguments["tree_mask"] = tree_mask(rng, self.tree, batch, self.queries)
 
         olds = lengths.clip(0)
         ends = np.where(lengths == PADDING, 0, lengths + new)

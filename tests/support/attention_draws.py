@@ -1,5 +1,7 @@
 """Hypothesis strategies for attention cases, aimed at the edges of the kernels' tiles."""
 
+from dataclasses import replace
+
 import numpy as np
 from hypothesis import strategies as st
 
@@ -9,6 +11,7 @@ from support.kvcache import PADDING
 
 SHORT = st.integers(0, 40) | near(16, 32, 64, 128, 192, 256) | st.integers(0, 300)
 LONG = near(512, 1024, 2048) | st.integers(300, 5000)  # Long enough for the keys to be split.
+QUERIES = one_of(1, 1, 1, 2, 3, 4, 5, 16, 17, 35)
 WINDOW_BOUNDS = st.just(-1) | st.integers(0, 20) | near(16, 64, 128) | one_of(300, 1000, 2**31 - 1)
 WINDOWS = st.just((-1, -1)) | st.tuples(WINDOW_BOUNDS, WINDOW_BOUNDS)
 CUDA_HEAD_SIZES = one_of(64, 128, 256) | st.integers(1, 32).map(lambda packets: 8 * packets)
@@ -49,9 +52,9 @@ def _most_keys(shared, queries):
 
 
 @st.composite
-def kvcache_cases(draw, implementation, paged, append, keys=SHORT | LONG):
+def kvcache_cases(draw, implementation, paged, append, keys=SHORT | LONG, queries=QUERIES):
     shared = draw(_shared(implementation, paged))
-    queries = draw(one_of(1, 1, 1, 2, 3, 4, 5, 16, 17, 35))
+    queries = draw(queries)
     batch = draw(one_of(1, 2, 3, 4, 7))
     keys = keys.map(lambda count: min(count, _most_keys(shared, queries)))
 
@@ -82,6 +85,15 @@ def kvcache_cases(draw, implementation, paged, append, keys=SHORT | LONG):
         queries=queries,
         num_splits=draw(one_of(0, 0, 0, 1, 2, 3, 7, 32, 128)),
     )
+
+
+@st.composite
+def tree_cases(draw, implementation, paged, append, keys=SHORT | LONG):
+    case = draw(
+        kvcache_cases(implementation, paged, append, keys, one_of(8, 32, 33, 64) | st.integers(1, 64))
+    )
+    tree = draw(one_of("arbitrary", "per sequence", "shared"))
+    return replace(case, tree=tree, window_size=(-1, -1), alibi=None, rotary_pairs=0)
 
 
 @st.composite

@@ -17,13 +17,17 @@ class ScoringOptions:
     window_size: tuple[int, int] = (-1, -1)
     softcap: float = 0.0
     alibi_slopes: np.ndarray | None = None
+    tree_mask: np.ndarray | None = None  # Only `flash_attn_with_kvcache` has it.
     tanh_error: float = 0.0  # No option: that of a provider whose tanh is coarser than float32.
 
     def distances(self, queries, keys):
         """[queries, keys]: how far each key is to the right of each query. The last two line up."""
         return np.arange(keys) - np.arange(keys - queries, keys)[:, None]
 
-    def visible(self, queries, keys):
+    def visible(self, queries, keys, sequence=0):
+        if self.tree_mask is not None:
+            tree = self.tree_mask[sequence] if self.tree_mask.ndim == 3 else self.tree_mask
+            return np.hstack([np.ones((queries, keys), bool), tree])[:, queries:]
         left, right = self.window_size
         right, distances = 0 if self.causal else right, self.distances(queries, keys)
         return ((left < 0) | (distances >= -left)) & ((right < 0) | (distances <= right))
@@ -73,7 +77,7 @@ class ExpectedRows:
 
     def attend(self, rows, q, k, v, scoring, sequence):
         """Fill `rows` from one sequence. A key that is lost, as on a bad page, is given as NaN."""
-        visible = scoring.visible(len(q), len(k))
+        visible = scoring.visible(len(q), len(k), sequence)
         lost = np.isnan(k).any((1, 2)) | np.isnan(v).any((1, 2))
         nan_queries = np.isnan(q.astype(np.float32)).any((1, 2))
         spoilt = (visible & (lost | nan_queries[:, None])).any(-1)
@@ -101,6 +105,8 @@ class ExpectedRows:
 
         self.spoil(rows[spoilt])
         self.may_be_nan[rows] = spoilt.any() or nan_queries.any()  # NaN may spread within its sequence.
+        if scoring.tree_mask is not None:  # Even a key that it hides from every query is read.
+            self.may_be_nan[rows] |= lost.any()
 
     def _rounded(self, x):
         return x.astype(self.dtype).astype(np.float32)

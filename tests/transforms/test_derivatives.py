@@ -241,6 +241,21 @@ def test_decode_gradients_ignore_unused_slots_and_padding_rows(implementation, n
 
 
 @pytest.mark.providers("xla")
+def test_gradients_follow_a_tree_mask(implementation, normal):
+    tree = np.array([[1, 0, 1], [0, 0, 0], [1, 1, 0]], bool)
+
+    def function(q, k, v):
+        return [ops.flash_attn_with_kvcache(q, k, v, tree_mask=tree, implementation=implementation)]
+
+    def formula(q, k, v):
+        weights = np.exp(np.einsum("qhd,kd->hqk", q[0], k[0, :, 0]) / 2) * np.hstack([np.ones((3, 2)), tree])
+        return [np.einsum("hqk,kd->qhd", weights / weights.sum(-1, keepdims=True), v[0, :, 0])[None]]
+
+    points = [normal("float32", 1, *shape, 4) for shape in [(3, 2), (5, 1), (5, 1)]]
+    check_derivatives(function, formula, points, normal)
+
+
+@pytest.mark.providers("xla")
 def test_prefill_gradients_ignore_padding_and_empty_sequences(implementation, normal):
     bounds = np.int32([0, 3, 4, 4, 6]), np.int32([0, 2, 2, 3, 6])
 

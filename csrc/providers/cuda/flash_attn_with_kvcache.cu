@@ -37,21 +37,37 @@ KvcachePlan PlanOf(const FlashAttnWithKvcache& op) {
                      op.rotary_cos.present);
 }
 
+template <bool kIsWide>
+Status DecodeAs(const FlashAttnWithKvcache& op, const AttentionFold* fold, const Context& context) {
+  return IsFloat8(op.k_cache.dtype) ? attention::Decode<true, kIsWide>(op, fold, context)
+                                    : attention::Decode<false, kIsWide>(op, fold, context);
+}
+
 Status Decode(const FlashAttnWithKvcache& op, const AttentionFold* fold, const Context& context) {
-  return IsFloat8(op.k_cache.dtype) ? attention::Decode<true>(op, fold, context)
-                                    : attention::Decode<false>(op, fold, context);
+  const bool is_wide = PlanOf(op).decode.rows > DecodePlan::kNarrowRows || op.tree_mask.present;
+  return is_wide ? DecodeAs<true>(op, fold, context) : DecodeAs<false>(op, fold, context);
+}
+
+// Hopper's attention takes more launches, but less time for each sequence. With one split, a row's
+// bits must not depend on the batch, so neither may the choice.
+bool RunsOnHopper(const FlashAttnWithKvcache& op, const KvcachePlan& plan, const Device& device) {
+  constexpr int64_t kMostWideTiles = 512;
+  if (!device.wgmma || !plan.has_many_rows) return false;
+  return plan.decode.rows > DecodePlan::kWideRows || op.num_splits == 1 ||
+         op.q.shape[0] * plan.decode.query_tiles.value > kMostWideTiles;
 }
 
 }  // namespace
 
 Status Run(const FlashAttnWithKvcache& op, const Context& context) {
   const KvcachePlan plan = PlanOf(op);
-  if (context.device.wgmma && plan.has_many_rows) return RunOnHopper(op, plan, context);
+  if (RunsOnHopper(op, plan, context.device)) return RunOnHopper(op, plan, context);
   return Decode(op, nullptr, context);
 }
 
-bool Takes(const AttentionFold& fold, const Device&) {
-  return !PlanOf(fold.attention).has_many_rows &&
+bool Takes(const AttentionFold& fold, const Device& device) {
+  const KvcachePlan plan = PlanOf(fold.attention);
+  return plan.decode.rows <= DecodePlan::kWideRows && !RunsOnHopper(fold.attention, plan, device) &&
          attention::CanFoldHeads(fold, fold.attention.q, fold.attention.k);
 }
 

@@ -2,6 +2,7 @@
 
 namespace infiniops::cuda::attention {
 
-template Status Decode<true>(const FlashAttnWithKvcache&, const AttentionFold*, const Context&);
+template Status Decode</*fp8=*/true, /*wide=*/false>(const FlashAttnWithKvcache&,
+                                                     const AttentionFold*, const Context&);
 
 }  // namespace infiniops::cuda::attention

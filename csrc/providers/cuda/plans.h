@@ -89,7 +89,7 @@ inline int64_t GroupSize(int64_t heads, int64_t kv_heads) {
 // The division of a decode attention call into query tiles and shards. attention/decode.cuh
 // explains the terms.
 struct DecodePlan {
-  static constexpr int kTileRows = 16;
+  static constexpr int kNarrowRows = 16, kWideRows = 64;  // The most in each kind of query tile.
   // Two blocks on each of up to 256 SMs. It bounds the workspace, whatever the block table's size.
   static constexpr int kMaxBlocks = 512;
 
@@ -100,8 +100,8 @@ struct DecodePlan {
 
   DecodePlan(int64_t queries, int64_t heads, int64_t kv_heads)
       : rows(queries * GroupSize(heads, kv_heads)),
-        tile_rows(Divisor::Of(std::min(rows, kTileRows))),
-        row_tiles(Divisor::Of(CeilDiv(rows, kTileRows))),
+        tile_rows(Divisor::Of(std::min(rows, kWideRows))),
+        row_tiles(Divisor::Of(CeilDiv(rows, kWideRows))),
         query_tiles(Divisor::Of(kv_heads * row_tiles.value)) {}
 
   // As many shards as fill the GPU in one wave, but at most `limit`, unless that is 0.
@@ -181,7 +181,7 @@ struct TaskBounds {
 struct KvcachePlan {
   DecodePlan decode;
   TaskBounds tasks;
-  // With more rows than one decode block takes, each row tile would read the cache again.
+  // Whether Hopper's attention may take the call. For fewer rows, decode is always faster.
   bool has_many_rows;
   int64_t rotated_query_bytes;  // They follow the tasks' part of the workspace.
 
@@ -189,7 +189,7 @@ struct KvcachePlan {
               int64_t capacity, bool rotary)
       : decode(queries, heads, kv_heads),
         tasks(TaskBounds::OfCached(batch, queries, capacity, heads, kv_heads, head_size)),
-        has_many_rows(decode.rows > DecodePlan::kTileRows),
+        has_many_rows(decode.rows > DecodePlan::kNarrowRows),
         rotated_query_bytes(rotary ? 2 * batch * queries * heads * head_size : 0) {}
 
   int64_t WorkspaceBytes() const {

@@ -88,6 +88,7 @@ void GroupHeadsAsQueries(FlashAttnWithKvcache& call) {
 
 Status MakePlan(const FlashAttnWithKvcache& op, const Context& context,
                 Plan<FlashAttnWithKvcache>& plan) {
+  if (op.tree_mask.present) return InvalidArgument("the library has no `tree_mask`");
   INFINIOPS_TRY(ExpectPages(op.block_table, op.k_cache));
   INFINIOPS_TRY(ExpectPackets({&op.out, &op.q, &op.k, &op.v, &op.k_cache, &op.v_cache}));
   const CachedSequences sequences = op.sequences();

@@ -111,6 +111,15 @@ class AttentionCall {
     return Select(keys < first, Splat(-kInfinity), Select(keys < end, scores, Splat(-kInfinity)));
   }
 
+  // The first key that a tree mask could hide.
+  int FirstTreeKey(const Tile& tile) const { return scoring.tree.FirstKey(tile.sequence->keys); }
+
+  // `key` is FirstTreeKey or later.
+  bool TreeHides(const Tile& tile, int row, int key) const {
+    const int query = (tile.first_row + row) / group;
+    return !scoring.tree.Row(tile.sequence->index, query)[key - FirstTreeKey(tile)];
+  }
+
   // Merges the later partials into the first, in order, and stores the results.
   void Finish(const Tile& tile, PartialTile* partials, int count) const {
     PartialTile& whole = partials[0];

@@ -11,7 +11,8 @@
 
 namespace infiniops::cpu {
 
-constexpr int kFewRows = 8;
+// Up to about here, this kernel measured faster than ManyRows, which fills its lanes with rows.
+constexpr int kFewRows = 32;
 
 // The kernel for a tile of up to kFewRows rows. `T` is the type of K and V.
 template <class T>
@@ -37,7 +38,9 @@ class FewRows {
                          call_.HeadOffset<T>(/*value=*/false, head), call_.head_size,
                          scores_[index].of_keys + place, kBlockKeys);
       });
-      for (size_t index = 0; index < sums_.row_sum.size(); ++index) UpdateSoftmax(index);
+      const bool has_tree_keys = first + count > call_.FirstTreeKey(tile_);
+      for (size_t index = 0; index < sums_.row_sum.size(); ++index)
+        UpdateSoftmax(index, has_tree_keys);
       ForEachStep([&](int place, int head, int index, auto rows) {
         int real = kStreams;  // Skips the padding: 0 times an infinity in V would be NaN.
         while (keys_[place + real - 1] == kNoKey) --real;
@@ -89,8 +92,17 @@ class FewRows {
     }
   }
 
+  // The keys that the tree mask hides from the row become padding.
+  Ints WithoutHidden(Ints keys, int row) const {
+    const int first = std::max(call_.FirstTreeKey(tile_), 0);
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (keys[lane] >= first && call_.TreeHides(tile_, row, keys[lane])) keys[lane] = kNoKey;
+    }
+    return keys;
+  }
+
   // One step of the online softmax: replaces a row's scores by weights, and rescales its sums.
-  void UpdateSoftmax(int index) {
+  void UpdateSoftmax(int index, bool has_tree_keys) {
     float* const scores = scores_[index].of_keys;
     const int row = index % tile_.rows, padded = RoundUp(places_, kLanes);
     std::fill(scores + places_, scores + padded, 0.0f);
@@ -102,6 +114,7 @@ class FewRows {
     for (int place = 0; place < padded; place += kLanes) {
       Ints keys;
       std::memcpy(&keys, keys_ + place, sizeof keys);
+      if (has_tree_keys) keys = WithoutHidden(keys, row);
       const Floats adjusted =
           call_.Adjust(Load(scores + place), keys, position, Ints{} + first, Ints{} + end, slope);
       Store(scores + place, adjusted);

@@ -33,7 +33,7 @@ class ManyRows {
       count = std::min(kBlockKeys, range.end - first);
       if (!WidenBlock(first, count)) return sums_.Poison();
       ForEachTile<kTileBands>(bands_.size(), [&](int band, auto bands) {
-        AttendBlock<bands>(band, {first, first + count});
+        AttendBlock<bands>(band, {first, first + count}, range.end);
       });
     }
     for (size_t band = 0; band < bands_.size(); ++band) StoreBand(band);
@@ -102,8 +102,21 @@ class ManyRows {
     });
   }
 
+  // One head's keys lie too far apart for the CPU's own prefetcher.
+  void Prefetch(KeyRange keys) const {
+    const int bytes = call_.head_size * SizeOf(call_.cache_dtype);
+    for (int key = keys.first; key < keys.end; ++key) {
+      const int slot = tile_.sequence->slots.Find(key);
+      if (slot == SequenceSlots::kBad) return;
+      for (bool value : {false, true}) {
+        const uintptr_t row = AddressOf(call_.KeyOrValue<char>(value, slot, tile_.first_head));
+        for (int line = 0; line < bytes; line += kLineBytes) PrefetchChunk<char>(row + line);
+      }
+    }
+  }
+
   template <int kBands>
-  void AttendBlock(int first_band, KeyRange block) {
+  void AttendBlock(int first_band, KeyRange block, int end_key) {
     Band* const bands = &bands_[first_band];
     const Band &earliest = bands[0], &latest = bands[kBands - 1];
     const int count = std::min(block.end, latest.end_keys[kLanes - 1]) - block.first;
@@ -114,6 +127,8 @@ class ManyRows {
       Floats sums[kScalars][kBands] = {};
       AddOuterProducts<kKeyStride, 1>(FloatsOf(&block_[key]), &queries_[first_band * width_],
                                       width_, call_.head_size, sums);
+      if (first_band == 0)
+        Prefetch({block.end + key, std::min(block.end + key + kScalars, end_key)});
       ForEachSum(sums, [&](Floats sum, int s, int b) { scores[b * kBlockKeys + key + s] = sum; });
     }
     for (int b = 0; b < kBands; ++b)
@@ -149,6 +164,12 @@ class ManyRows {
       for (int i = 0; i < count; ++i) {
         scores[i] = call_.Adjust(scores[i], Ints{} + (first_key + i), band.positions,
                                  band.first_keys, band.end_keys, band.slopes);
+      }
+    }
+    const int row = (&band - bands_.data()) * kLanes;
+    for (int i = std::max(call_.FirstTreeKey(tile_) - first_key, 0); i < count; ++i) {
+      for (int lane = 0; lane < std::min(kLanes, tile_.rows - row); ++lane) {
+        if (call_.TreeHides(tile_, row + lane, first_key + i)) scores[i][lane] = -kInfinity;
       }
     }
     // Two chains, since each maximum waits for the one before.

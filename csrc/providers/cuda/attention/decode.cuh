@@ -1,7 +1,8 @@
 // Decode attention for sm_80 and later: split-KV (flash-decoding) with a Stream-K schedule. It is
 // bound by the time to read K and V.
 //
-//   query tile   up to 16 query rows of one KV head. Ordinary decode has one for each KV head.
+//   query tile   the query rows of one KV head that a block takes. A narrow one has up to 16, as in
+//                ordinary decode. A wide one has up to 64, and takes tree masks.
 //   shard        an equal part of the whole batch's keys. It may cover several sequences.
 //   split        the keys of one sequence that lie in one shard.
 //
@@ -10,7 +11,8 @@
 // straight to the output. The splits of any other go to the workspace, for DecodeMergeKernel.
 #pragma once
 
-#include "providers/cuda/attention/decode_block.cuh"
+#include "providers/cuda/attention/decode_narrow.cuh"
+#include "providers/cuda/attention/decode_wide.cuh"
 
 namespace infiniops::cuda::attention {
 
@@ -18,9 +20,8 @@ template <class T, class Tile>
 __global__ void __maxnreg__(Tile::kRegisters)
     DecodeKernel(const __grid_constant__ DecodeParams<T, typename Tile::Cache> params) {
   params.early.Begin();
-  DecodeBlock<T, Tile>{params,
-                       QueryTile(params.plan, params.plan.query_tiles.Remainder(blockIdx.x))}
-      .Run();
+  using Block = std::conditional_t<Tile::kIsWide, WideBlock<T, Tile>, NarrowBlock<T, Tile>>;
+  Block{params, QueryTile(params.plan, params.plan.query_tiles.Remainder(blockIdx.x))}.Run();
 }
 
 inline EarlyReads EarlyReadsOf(const FlashAttnWithKvcache& op, const AttentionFold* fold,
@@ -82,26 +83,35 @@ Status LaunchDecode(const FlashAttnWithKvcache& op, const AttentionFold* fold,
   INFINIOPS_TRY((Launch<DecodeKernel<T, Tile>>(context, decode, params)));
   if (!merges) return {};
 
-  LaunchShape merge{CeilDiv(plan.ShardRows() * head_size / 4, kMergeThreads), dim3(kMergeThreads)};
+  const int rounds = CeilDiv(plan.tile_rows.value, DecodePlan::kNarrowRows);
+  LaunchShape merge{CeilDiv(plan.ShardRows() * head_size / 4, kMergeThreads * rounds),
+                    dim3(kMergeThreads)};
   merge.blocks_y = shards - 1;
   if (sharding.splits_freely) merge.carveout = CarveoutOfNeighbours(context);
-  return Launch<DecodeMergeKernel<T, Tile::kKeys>>(
+  return Launch<DecodeMergeKernel<T, Tile::kKeys, Tile::kIsWide>>(
       context, merge,
-      DecodeMergeParams<T>{sharding, plan, outputs, workspace, Divisor::Of(head_size / 4)});
+      DecodeMergeParams<T>{sharding, plan, outputs, workspace, Divisor::Of(head_size / 4), rounds});
 }
 
 // `fold` is null, or the fold that `op` belongs to.
-template <bool kFloat8>
+template <bool kFloat8, bool kIsWide>
 Status Decode(const FlashAttnWithKvcache& op, const AttentionFold* fold, const Context& context) {
   const auto launch = [&](auto type, auto cache, auto dim) {
-    using Tile = DecodeTile<typename decltype(cache)::type, decltype(dim)::value>;
-    return LaunchDecode<typename decltype(type)::type, Tile>(op, fold, context);
+    using T = typename decltype(type)::type;
+    using Cache = typename decltype(cache)::type;
+    constexpr int kDim = decltype(dim)::value;
+    using Tile = std::conditional_t<kIsWide, WideTile<T, Cache, kDim>, NarrowTile<Cache, kDim>>;
+    return LaunchDecode<T, Tile>(op, fold, context);
   };
   return DispatchAttention<kFloat8>(launch, op.q, op.k_cache, op.v_cache, op.out, op.k, op.v);
 }
 
-// In a file of its own, so that it compiles beside the rest.
-extern template Status Decode<true>(const FlashAttnWithKvcache&, const AttentionFold*,
-                                    const Context&);
+// In files of their own, so that they compile beside the rest.
+extern template Status Decode<true, false>(const FlashAttnWithKvcache&, const AttentionFold*,
+                                           const Context&);
+extern template Status Decode<false, true>(const FlashAttnWithKvcache&, const AttentionFold*,
+                                           const Context&);
+extern template Status Decode<true, true>(const FlashAttnWithKvcache&, const AttentionFold*,
+                                          const Context&);
 
 }  // namespace infiniops::cuda::attention

@@ -5,9 +5,10 @@
 
 namespace infiniops::cuda::attention {
 
-// For one warp, whose part of a tile starts at `key` and is loading into `part`. It applies RoPE to
-// the new tokens among those keys, and writes them there in the cache's dtype, so that no warp has
-// to read them back from the cache. The first query tile of each KV head also writes the cache.
+// For the warps of one ring, whose keys from `key` on are loading into the stage `part`. It applies
+// RoPE to the new tokens among those keys, and writes them there in the cache's dtype, so that no
+// warp has to read them back from the cache. The first query tile of each KV head also writes the
+// cache.
 template <class Tile, class T, class Cache>
 __device__ __forceinline__ void AppendNewTokens(const DecodeParams<T, Cache>& params,
                                                 const QueryTile& rows, int layer,
@@ -18,9 +19,12 @@ __device__ __forceinline__ void AppendNewTokens(const DecodeParams<T, Cache>& pa
   const auto& caches = params.caches;
   const auto& sequence = split.sequence;
   const int lane = threadIdx.x % kWarpSize, packet = lane % kPackets, head = rows.kv_head;
-  const int end_row = min(sequence.keys - key, Tile::kWarpKeys);
+  const int end_row = min(sequence.keys - key, Tile::kRingKeys);
+  constexpr int kWarps = Tile::kRingKeys / Tile::kWarpKeys;
+  const int skipped = kWarps > 1 ? WarpIndex() * kRowsAtOnce : 0;
 #pragma unroll 1
-  for (int first = max(sequence.cached_keys - key, 0); first < end_row; first += kRowsAtOnce) {
+  for (int first = max(sequence.cached_keys - key, 0) + skipped; first < end_row;
+       first += kWarps * kRowsAtOnce) {
     const int row = first + lane / kPackets, token = key + row - sequence.cached_keys;
     const int slot =
         params.sharding.sequences.Slots(split.index, sequence).Find(key + min(row, end_row - 1));
@@ -42,7 +46,7 @@ __device__ __forceinline__ void AppendNewTokens(const DecodeParams<T, Cache>& pa
     if (row < end_row && slot != SequenceSlots::kBad) {  // The loader has zeroed a bad slot's row.
       if (is_read && rows.first == 0) caches.Store(stored, layer, slot, head, packet);
       stored.k.Store(part.Channels(row, packet * kPacketChannels));
-      stored.v.Store(part.Skip(Tile::kWarpKeys).Channels(row, packet * kPacketChannels));
+      stored.v.Store(part.Skip(Tile::kRingKeys).Channels(row, packet * kPacketChannels));
     }
     __syncwarp();
   }

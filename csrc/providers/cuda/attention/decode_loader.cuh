@@ -14,6 +14,7 @@ class DecodeLoader {
   using Shared = typename Tile::Shared;
   using Params = DecodeParams<T, Cache>;
   static constexpr int kWarpKeys = Tile::kWarpKeys;
+  static constexpr int kSectorChannels = 32 / sizeof(T), kRowSectors = Tile::kDim / kSectorChannels;
 
  public:
   __device__ __forceinline__ DecodeLoader(const Params& params, const typename Tile::Shard& shard,
@@ -39,11 +40,12 @@ class DecodeLoader {
     // The next page lookup goes first, or it would wait several microseconds behind these copies.
     Advance();
     const bool is_read = lane_key < at.keys && slot != SequenceSlots::kBad;
-    if (at.key < at.keys) {
+    // A wide tile's warps read all of a tile of keys, so the parts past the end must be zeros.
+    if (Tile::kIsWide || at.key < at.keys) {
       const bool is_new = is_read && lane_key >= at.cached_keys;
       const int source = is_read ? slot : SequenceSlots::kBad;
       FillKeysAndValues<kWarpKeys, /*may leave=*/true>(
-          keys, keys.Skip(kWarpKeys), k_, v_, is_new ? kLeaveRow : source, params_.head_size);
+          keys, keys.Skip(Tile::kRingKeys), k_, v_, is_new ? kLeaveRow : source, params_.head_size);
     }
     ptx::CommitCopies();
     return lane_key < at.keys && !is_read;
@@ -81,10 +83,30 @@ class DecodeLoader {
     if (begins_split && (params_.prefetches_queries || has_waited_)) PrefetchQueries();
   }
 
-  // Requested any later, the queries would wait behind all the keys that are in flight. So would
-  // the first new key and value, which follow them as two more rows.
+  // Requested any later, the queries would wait behind all the keys that are in flight.
   __device__ __forceinline__ void PrefetchQueries() {
-    constexpr int kSectorChannels = 32 / sizeof(T), kRowSectors = Tile::kDim / kSectorChannels;
+    if constexpr (Tile::kIsWide) {
+#pragma unroll 1
+      for (unsigned sector = threadIdx.x; sector < rows_.count * kRowSectors;
+           sector += Tile::kThreads) {
+        const int row = rows_.first + sector / kRowSectors;
+        const int channel = sector % kRowSectors * kSectorChannels;
+        if (channel < params_.head_size)
+          ptx::PrefetchToL1(params_.q.At(cursor_.sequence, rows_.kv_head, row) + channel);
+      }
+      const auto& folded = params_.folded;
+      if (folded.positions && threadIdx.x < folded.tokens) {
+        const int token = cursor_.sequence * folded.tokens + threadIdx.x;
+        ptx::PrefetchToL1(folded.positions + int64_t{token} * folded.position_stride);
+      }
+    } else {
+      PrefetchThroughSink();
+    }
+  }
+
+  // The faster way, which needs shared memory. The first new key and value follow the queries as
+  // two more rows.
+  __device__ __forceinline__ void PrefetchThroughSink() {
     sink_ = sink_ + 1 == Tile::kSinks ? 0 : sink_ + 1;
     const uint32_t sink =
         ptx::SharedAddress(ptx::DynamicShared()) + Tile::kSinksAt + sink_ * Tile::kSinkBytes;

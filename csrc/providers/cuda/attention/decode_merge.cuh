@@ -41,8 +41,8 @@ struct QueryTile {
 
   __device__ __forceinline__ QueryTile(const DecodePlan& plan, int index) {
     kv_head = plan.row_tiles.Quotient(index);
-    first = plan.row_tiles.Remainder(index) * DecodePlan::kTileRows;
-    count = min(plan.rows - first, DecodePlan::kTileRows);
+    first = plan.row_tiles.Remainder(index) * DecodePlan::kWideRows;
+    count = min(plan.rows - first, DecodePlan::kWideRows);
   }
 };
 
@@ -54,6 +54,7 @@ struct DecodeMergeParams {
   AttentionOutputs<T> outputs;
   DecodeWorkspace workspace;
   Divisor row_columns;  // A column is four channels.
+  int rounds;           // The most columns that a thread takes.
 };
 
 constexpr int kMergeThreads = 128;
@@ -61,44 +62,50 @@ constexpr int kMergeThreads = 128;
 // blockIdx.y names a border between two shards. A sequence with many splits crosses many borders,
 // and the blocks of those borders divide its columns among them. That leaves several lanes for each
 // column, which divide its splits. All this indexing is done while the decode kernel still runs.
-template <class T, int kTileKeys>
-__global__ void __launch_bounds__(kMergeThreads)
+// With the rows of a wide tile, a grid that took all columns in one round would need several waves.
+template <class T, int kTileKeys, bool kIsWide>
+__global__ void __launch_bounds__(kMergeThreads, kIsWide ? 8 : 0)
     DecodeMergeKernel(const __grid_constant__ DecodeMergeParams<T> params) {
   using Shard = DecodeShard<kTileKeys>;
   constexpr int kMaxLanes = 8;
   ptx::AllowNextKernel();  // The decode kernel has waited for all that this one reads early.
   const DecodePlan& plan = params.plan;
   const Shard shard(params.sharding, blockIdx.y + 1);
+  const int rounds = kIsWide ? params.rounds : 1;
   int border = 0, splits = 0, lanes = 0;
   if (shard.left > 0 && shard.first_tile > 0) {
     const int tiles_after =
         Shard::TilesOf(params.sharding.sequences.Get(shard.sequence)) - shard.first_tile;
     border = (shard.first_tile - 1) / shard.size;  // Among this sequence's.
     splits = border + 1 + CeilDiv(tiles_after, shard.size);
-    lanes = min(1 << (31 - __clz(splits - 1)), kMaxLanes);
+    lanes = min(1 << (31 - __clz(max((splits - 1) / rounds, 1))), kMaxLanes);
   }
   const int columns = plan.ShardRows() * params.row_columns.value;
   // Consecutive warps' work goes to different blocks, since many busy warps on one SM would queue.
-  const int warp = (WarpIndex() * gridDim.x + blockIdx.x) * (splits - 1) + border;
+  int warp = (WarpIndex() * gridDim.x + blockIdx.x) * (splits - 1) + border;
   if (warp * kWarpSize >= columns * lanes || splits == 0) {
     if (blockIdx.x == 0 && blockIdx.y == 0) ptx::WaitForPreviousKernel();
     return;
   }
 
-  const int wanted = (warp * kWarpSize + threadIdx.x % kWarpSize) / lanes;
-  const int column = min(wanted, columns - 1), shard_row = params.row_columns.Quotient(column);
-  const int channel = 4 * params.row_columns.Remainder(column);
-  const int query_tile = plan.tile_rows.Quotient(shard_row);
-  const int row = plan.tile_rows.Remainder(shard_row), first_shard = blockIdx.y - border;
-  const QueryTile rows(plan, query_tile);
-  const bool stores = wanted < columns && row < rows.count && threadIdx.x % lanes == 0;
-  const auto target = params.outputs.At(shard.sequence, rows.kv_head, rows.first + row, channel);
-  const PartialResult merged =
-      MergeSplits</*in flight=*/5, kMaxLanes>(splits, lanes, [&](int split) {
-        const int block = (first_shard + split) * plan.query_tiles.value + query_tile;
-        return params.workspace.At(block, split == 0, row, channel);
-      });
-  if (stores) merged.Store(target);
+#pragma unroll 1
+  do {
+    const int wanted = (warp * kWarpSize + threadIdx.x % kWarpSize) / lanes;
+    const int column = min(wanted, columns - 1), shard_row = params.row_columns.Quotient(column);
+    const int channel = 4 * params.row_columns.Remainder(column);
+    const int query_tile = plan.tile_rows.Quotient(shard_row);
+    const int row = plan.tile_rows.Remainder(shard_row), first_shard = blockIdx.y - border;
+    const QueryTile rows(plan, query_tile);
+    const bool stores = wanted < columns && row < rows.count && threadIdx.x % lanes == 0;
+    const auto target = params.outputs.At(shard.sequence, rows.kv_head, rows.first + row, channel);
+    const PartialResult merged =
+        MergeSplits</*in flight=*/kIsWide ? 8 : 5, kMaxLanes>(splits, lanes, [&](int split) {
+          const int block = (first_shard + split) * plan.query_tiles.value + query_tile;
+          return params.workspace.At(block, split == 0, row, channel);
+        });
+    if (stores) merged.Store(target);
+    warp += kMergeThreads / kWarpSize * gridDim.x * (splits - 1);
+  } while (kIsWide && warp * kWarpSize < columns * lanes);
 }
 
 }  // namespace infiniops::cuda::attention

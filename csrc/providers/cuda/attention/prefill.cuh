@@ -5,7 +5,7 @@
 // read, with one barrier a tile. Keys that no row of the block sees are never loaded.
 #pragma once
 
-#include "providers/cuda/attention/operands.cuh"
+#include "providers/cuda/attention/store_rows.cuh"
 #include "providers/cuda/attention/warp_attention.cuh"
 
 namespace infiniops::cuda::attention {
@@ -73,41 +73,6 @@ __device__ __forceinline__ PackedSequences::Bounds FindSequence(const PackedSequ
   }
   tile -= FirstTile<Tile>(sequence, sequences.FirstQuery(sequence), group);
   return sequences.Get(sequence, tail);
-}
-
-// Writes a warp's rows through shared memory, so that each lane stores 16 adjacent bytes.
-template <class T, class Tile, class Attention>
-__device__ __forceinline__ void StoreRows(const Attention& attention,
-                                          typename Tile::SharedQueries staging,
-                                          const AttentionOutputs<T>& outputs, int head_size,
-                                          int kv_head, int first_row, int rows) {
-  constexpr int kChunkChannels = Tile::SharedQueries::kChunkChannels;
-  const int lane = threadIdx.x % kWarpSize;
-  __syncwarp();
-#pragma unroll
-  for (int row = 0; row < Tile::kWarpRows; row += 8) {
-    const int tile = row / 16, half = row / 8 % 2;
-#pragma unroll
-    for (int block = 0; block < Tile::kDim / 8; ++block) {
-      const float2 pair = attention.Pair(tile, half, block);
-      staging.template Pair<typename Tile::Cache>(row, block) = PackPair<T>(pair.x, pair.y);
-    }
-    if (lane % 4 == 0 && row + lane / 4 < rows) {
-      outputs.StoreLse(0, kv_head, first_row + row + lane / 4, attention.lse[tile][half]);
-    }
-  }
-  __syncwarp();
-#pragma unroll
-  for (int row = 0; row < Tile::kWarpRows; row += 4) {
-    if (row + lane / 8 >= rows) break;
-    T* const target = outputs.out.At(0, kv_head, first_row + row + lane / 8);
-#pragma unroll
-    for (int chunk = 0; chunk < Tile::kDim / kChunkChannels; chunk += 8) {
-      if ((chunk + lane % 8) * kChunkChannels >= head_size) break;
-      reinterpret_cast<uint4*>(target)[chunk + lane % 8] =
-          staging.template At<uint4>(staging.Address(lane / 8, lane % 8, row, chunk));
-    }
-  }
 }
 
 template <class T, class Tile>
@@ -199,8 +164,8 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerSm)
   ptx::WaitForCopies<0>();
   attention.Finish(__syncthreads_or(finder.poisoned),
                    kIsFloat8<Cache> ? params.scoring.v_scale[kv_head] : 1.0f);
-  StoreRows<T, Tile>(attention, queries, params.outputs, params.head_size, kv_head, packed_row,
-                     rows_left);
+  StoreRows<T, Tile>(attention, queries, params.outputs, params.head_size, /*sequence=*/0, kv_head,
+                     packed_row, rows_left);
 #endif
 }
 

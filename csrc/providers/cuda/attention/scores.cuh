@@ -1,6 +1,7 @@
 // From the products of queries and keys to scores: scale, softcap, ALiBi and mask.
 #pragma once
 
+#include "providers/cuda/attention/tree.cuh"
 #include "providers/cuda/elements.cuh"
 
 namespace infiniops::cuda::attention {
@@ -16,6 +17,11 @@ inline Scoring InBase2(Scoring scoring) {
 struct QueryScoring {
   int position;
   float slope;
+};
+
+// The same in a kernel that takes tree masks.
+struct TreeQueryScoring : QueryScoring {
+  const uint64_t* hidden;  // The row's word of HiddenKeys, which is read only if there is a mask.
 };
 
 // The scale, softcap, ALiBi and mask of one KV head in one sequence. Without `kOptions` there is no
@@ -36,6 +42,16 @@ struct HeadScoring {
   }
   __device__ __forceinline__ int EndKey(int position) const {
     return scoring.mask.EndKey(position, keys);
+  }
+
+  // As EndKey, but it also stops where a tree mask starts.
+  __device__ __forceinline__ int EndOfSeenKeys(int position) const {
+    return scoring.tree.queries ? scoring.tree.FirstKey(keys) : EndKey(position);
+  }
+
+  // Whether a tree mask could hide any of `count` keys from `first` on.
+  __device__ __forceinline__ bool MeetsTree(int first, int count) const {
+    return scoring.tree.queries && first > scoring.tree.FirstKey(keys) - count;
   }
 
   // Whether a score that is not masked is just its product times a positive `scale`.
@@ -83,6 +99,17 @@ struct HeadScoring {
         const int first = FirstKey(query.position) - lane_key;
         return [=](float x, int key) { return key >= first ? x : -INFINITY; };
       });
+    }
+    if constexpr (std::is_same_v<decltype(query_of(0, 0)), TreeQueryScoring>) {
+      if (MeetsTree(first_key, 8 * kBlocks)) {
+        for_each_row([&](TreeQueryScoring query) {
+          const uint64_t hidden = *query.hidden;
+          const int column = lane_key - scoring.tree.FirstKey(keys);
+          return [=](float x, int key) {
+            return HiddenFrom(hidden, column + key / 32 * 32) >> key % 32 & 1 ? -INFINITY : x;
+          };
+        });
+      }
     }
     for_each_row([&](QueryScoring query) {
       const int end = EndKey(query.position) - lane_key;

@@ -3,6 +3,7 @@
 
 #include "providers/cuda/attention/hopper/task.cuh"
 #include "providers/cuda/attention/operands.cuh"
+#include "providers/cuda/attention/tree.cuh"
 #include "providers/cuda/ptx/tma.cuh"
 
 namespace infiniops::cuda::attention::hopper {
@@ -115,7 +116,10 @@ struct SharedMemory {
   static constexpr int kKeysAt = QueryRing::kBytes, kValuesAt = kKeysAt + KeyRing::kBytes;
   static constexpr int kStagingAt = kValuesAt + KeyRing::kBytes;
   static constexpr int kItemsAt = kStagingAt + Shape::kConsumerWarps * kWarpStagingBytes;
-  static constexpr int kBarriersAt = kItemsAt + kItems * sizeof(WorkItem);
+  // A work item's tree mask is loaded with its queries, and may be read after they are released.
+  static constexpr int kTrees = Shape::kQueryStages + 1;
+  static constexpr int kTreesAt = kItemsAt + kItems * sizeof(WorkItem);
+  static constexpr int kBarriersAt = kTreesAt + kTrees * sizeof(HiddenKeys);
   static constexpr int kKeyBarriersAt = kBarriersAt + QueryRing::kBarrierBytes;
   static constexpr int kValueBarriersAt = kKeyBarriersAt + KeyRing::kBarrierBytes;
   static constexpr int kItemBarriersAt = kValueBarriersAt + KeyRing::kBarrierBytes;
@@ -140,6 +144,9 @@ struct SharedMemory {
   }
   static __device__ __forceinline__ WorkItem& ItemAt(unsigned index) {
     return reinterpret_cast<WorkItem*>(Base() + kItemsAt)[index % kItems];
+  }
+  static __device__ __forceinline__ HiddenKeys& TreeAt(unsigned index) {
+    return reinterpret_cast<HiddenKeys*>(Base() + kTreesAt)[index % kTrees];
   }
   // The loaders get their work items through these. Consumers get theirs with the queries.
   static __device__ __forceinline__ Ring<1, 0> Items() { return {0, Address(kItemBarriersAt)}; }

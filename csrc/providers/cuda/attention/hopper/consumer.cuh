@@ -88,7 +88,7 @@ class Consumer {
     key_ = first_key_ + (steps - 1) * kKeys;
     first_plain_key_ =
         Uniform(scoring.OnlyScales() ? scoring.FirstKey(Position(item, 15)) : INT_MAX);
-    last_plain_key_ = Uniform(scoring.EndKey(Position(item, 0)) - kKeys);
+    last_plain_key_ = Uniform(scoring.EndOfSeenKeys(Position(item, 0)) - kKeys);
     const int end_key = scoring.EndKey(Position(item, 63 - 16 * (warp_ % 4)));
     is_short_ = kShortKeys < kKeys && Uniform(end_key) - key_ <= kShortKeys;
     return true;
@@ -176,14 +176,16 @@ class Consumer {
     float scale = scale_;
     if (__builtin_expect(key_ < first_plain_key_ || key_ > last_plain_key_, 0)) {
       const WorkItem& item = Shared::ItemAt(items_ - 1);
-      scale =
-          HeadScoring<true>(params_.scoring, item.kv_head, item.keys)
-              .Apply(scores, key_, [&](int, int half) {
-                const int row = Softmax::Row(0, half);
-                const int head = params_.q.Head(item.kv_head, item.first_row + 16 * warp_ + row);
-                return QueryScoring{Position(item, row),
-                                    item.keys > 0 ? params_.scoring.Slope(item.sequence, head) : 0};
-              });
+      scale = HeadScoring<true>(params_.scoring, item.kv_head, item.keys)
+                  .Apply(scores, key_, [&](int, int half) {
+                    const int row = Softmax::Row(0, half);
+                    const int head =
+                        params_.q.Head(item.kv_head, item.first_row + 16 * warp_ + row);
+                    const int position = Position(item, row);
+                    return TreeQueryScoring{
+                        {position, item.keys > 0 ? params_.scoring.Slope(item.sequence, head) : 0},
+                        &Shared::TreeAt(items_ - 1).of_query[position - item.position]};
+                  });
     }
     grew_ = false;
     softmax_.UpdateSoftmax(scores, scale, [&](int, int half, float factor) {

@@ -64,6 +64,11 @@ __device__ __forceinline__ void Schedule(const AttentionParams<T>& params) {
 
     Shared::Queries().WaitUntilEmpty(index);
     if (!ends) LoadQueries<T, Shape>(params, item, Shared::Queries().Buffer(index));
+    const TreeMask& tree = params.scoring.tree;
+    if (tree.queries && !ends &&
+        item.first_key + item.steps * Shape::kKeys > tree.FirstKey(item.keys)) {
+      Shared::TreeAt(index).Load(tree, item.sequence, lane, kWarpSize);
+    }
     Shared::Queries().Full(index).ExpectCopies();
     ArriveAsWarp(Shared::Queries().Full(index));
     if (ends) return;

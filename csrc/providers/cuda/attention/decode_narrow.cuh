@@ -1,4 +1,4 @@
-// The main loop of decode attention. decode.cuh explains the terms.
+// The main loop of decode attention for a narrow query tile. decode.cuh explains the terms.
 //
 // Each warp streams its part of every tile of keys through its own ring buffer in shared memory,
 // and the warps synchronise only between splits. Most of a short call's time goes to the
@@ -8,13 +8,14 @@
 
 #include "providers/cuda/attention/decode_append.cuh"
 #include "providers/cuda/attention/decode_loader.cuh"
+#include "providers/cuda/attention/decode_queries.cuh"
 #include "providers/cuda/attention/warp_attention.cuh"
 
 namespace infiniops::cuda::attention {
 
 // One thread block's work on its shard.
 template <class T, class Tile>
-struct DecodeBlock {
+struct NarrowBlock {
   using Cache = typename Tile::Cache;
   using Shared = typename Tile::Shared;
   using SharedQueries = SharedTile<T, Tile::kDim>;
@@ -106,8 +107,7 @@ struct DecodeBlock {
     const int busy_warp = (split.sequence.cached_keys - split.sequence.first_key) / Tile::kWarpKeys;
     const unsigned thread = (threadIdx.x - (busy_warp + 1) * kWarpSize) % Tile::kThreads;
 #pragma unroll 1
-    for (int row = thread / kPackets; row < DecodePlan::kTileRows;
-         row += Tile::kThreads / kPackets) {
+    for (int row = thread / kPackets; row < Tile::kRows; row += Tile::kThreads / kPackets) {
       Values values = {};
       const T* const head = params.q.At(split.index, rows.kv_head, rows.first + row);
       const int token = params.q.Token(rows.first + row);
@@ -122,15 +122,7 @@ struct DecodeBlock {
         if (has_packet) values = Values::Load(head, packet);
         values = params.folded.template Apply<kPackets>(kQueryHead, factors, values);
       }
-      if constexpr (kIsFloat8<Cache>) {
-        // In ChannelOrder, the even pairs of each 16 channels come before the odd ones.
-        const auto pairs = BitCast<uint4>(values);
-        const int channel = packet / 2 * 16 + packet % 2 * 4;
-        *reinterpret_cast<uint2*>(shared.Channels(row, channel)) = {pairs.x, pairs.z};
-        *reinterpret_cast<uint2*>(shared.Channels(row, channel + 8)) = {pairs.y, pairs.w};
-      } else {
-        values.Store(shared.Channels(row, packet * kPacketChannels));
-      }
+      SharedQueryPacket<T, Cache, Tile::kDim>{shared, row, packet}.Store(values);
     }
     ptx::WaitForPreviousKernel();
     __syncthreads();
