@@ -20,7 +20,7 @@ from engine_work import MODELS, Generate, require_lengths
 
 _RNG = np.random.default_rng(0)
 _ROUNDS, _PROMPT, _FIRST_TOKENS, _STEPS, _WHOLE_CALL = 3, 32, 16, 128, 256
-_STEP_BATCHES, _CALL_BATCHES = (1, 16), (1, 256)
+_STEP_BATCHES, _CALL_BATCHES = (1, 16, 64), (1, 256)
 _DRAFTS = {
     "eagle3": MODELS["8B"].config | {"num_hidden_layers": 1, "draft_vocab_size": 32000},
     "draft_model": MODELS["1B"].config,

@@ -83,6 +83,10 @@ try:
     llm.save_pretrained("saved")
 except RuntimeError as error:
     assert "sharded over several" in str(error)
+config = {"model": folder, "draft_tensor_parallel_size": 1, "adaptive": False}
+drafting = LLM(folder, tensor_parallel_size=2, kv_cache_tokens=128, speculative_config=config)
+(drafted,) = drafting.generate(json.loads(prompts)[:1], max_new_tokens=12, ignore_eos=True)
+assert drafted.token_ids == greedy[0].token_ids and drafted.accepted_tokens == 9
 print(json.dumps({"greedy": [vars(r) for r in greedy], "sampled": sampled, "pool": llm.kv_cache_tokens}))
 """
 

@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -87,8 +88,8 @@ def test_every_sampling_option_gives_the_plain_answer_in_one_batch(
 ):
     sampled = {"temperature": 0.8, "seed": 3}
     each = [
-        {"repetition_penalty": 1.05},
-        {"presence_penalty": 0.1, "frequency_penalty": -0.2, **sampled},
+        {"repetition_penalty": 1.8},
+        {"presence_penalty": 1.5, "frequency_penalty": 0.5, **sampled},
         {"regex": "[a-f]{12}x"},
         {"min_p": 0.2, "top_logprobs": 3, **sampled},
         {"logit_bias": {5: 2.5, 9: -100}, "top_logprobs": 1, "prompt_logprobs": True},
@@ -214,6 +215,18 @@ def test_a_token_that_overflows_fails_a_request_only_if_plain_steps_would(implem
     assert_same(results, answers(**SMALL)[0])
     assert [result.finish_reason for result in results] == ["error" if is_picked else "length", "length"]
     assert held_pages(llm) == 0
+
+
+@pytest.mark.providers("cpu")
+@pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle3"])
+def test_the_steps_trace_with_x64_and_without_rank_promotion(implementation, method, target):
+    with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
+        llm = LLM(target, speculative_config=config_for(method, target), **SMALL)
+        (greedy,) = llm.generate([[1, 2, 3] * 3], **LONG)
+        each = ({"top_logprobs": 1}, {"temperature": 1e-6})
+        assert all(
+            llm.generate([[1, 2, 3] * 3], **own, **LONG)[0].token_ids == greedy.token_ids for own in each
+        )
 
 
 @pytest.mark.providers("cpu", "cuda")

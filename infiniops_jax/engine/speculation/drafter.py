@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from infiniops_jax.engine.kv_cache import Cache, CacheLayout
 from infiniops_jax.engine.paged_kv import DecodeBatch
 from infiniops_jax.engine.speculation.protocol import Target
-from infiniops_jax.engine.speculation.stored import Stored
+from infiniops_jax.engine.speculation.stored import Stored, positions_from
 
 Caches = list[list[Cache]]  # For each of a drafter's layouts.
 # Gives the target's id of each row's draft at a place of the chain. It takes a draft's logits, and the
@@ -28,7 +28,7 @@ class Sequences(NamedTuple):
     def batch(self, tokens: jax.Array, offset: int) -> DecodeBatch:
         """For `[rows, n]` tokens, the first of which is `offset` after the newest."""
         lengths = jnp.where(self.lengths < 0, -1, self.lengths + offset)
-        positions = lengths.clip(0)[:, None] + jnp.arange(tokens.shape[1], dtype=jnp.int32)
+        positions = positions_from(lengths, tokens.shape[1])
         return DecodeBatch(tokens.ravel(), positions.ravel(), lengths, self.block_table)
 
 

@@ -35,13 +35,13 @@ class NgramDrafter(Drafter):
     ) -> tuple[jax.Array, Caches]:
         stored, newest = history.of_rows(caches[0], rows.block_table), rows.lengths[:, None]
         reach = stored.shape[1]
-        places = jnp.arange(reach, dtype=jnp.int32)
+        places = jnp.arange(reach, dtype=jnp.int32)[None]
 
         def tokens_at(positions: jax.Array) -> jax.Array:
             earlier = jnp.take_along_axis(stored, positions.clip(0), 1, mode="clip")
             return jnp.where(positions == newest, rows.tokens[:, None], earlier)
 
-        suffix = tokens_at(newest - jnp.arange(self.longest, dtype=jnp.int32))
+        suffix = tokens_at(newest - jnp.arange(self.longest, dtype=jnp.int32)[None])
         matches, length = places < newest, jnp.zeros_like(stored)  # Of the match that ends at each place.
         for back in range(min(self.longest, reach)):
             shifted = jnp.pad(stored[:, : reach - back], [(0, 0), (back, 0)], constant_values=-1)
@@ -49,7 +49,7 @@ class NgramDrafter(Drafter):
             length += matches
         length, end = jnp.divmod((length * reach + places).max(1, keepdims=True), reach)
         # A match near the end repeats its period.
-        drafts = tokens_at(end + 1 + jnp.arange(count, dtype=jnp.int32) % (newest - end).clip(1))
+        drafts = tokens_at(end + 1 + jnp.arange(count, dtype=jnp.int32)[None] % (newest - end).clip(1))
         return jnp.where(length >= self.shortest, drafts, -1), caches
 
     def would_have_held(self, tokens: "array[int]") -> bool:

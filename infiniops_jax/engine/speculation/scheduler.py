@@ -65,12 +65,12 @@ class SpeculativeScheduler(Scheduler):
 
     def forms_of(self, kind: StepKind, all_of_them: bool) -> list[StepKind]:
         if kind.shape.tokens:
-            catch_up = StepKind(kind.shape, samples=False, is_catch_up=True)
-            return [kind, catch_up] if self._catch_ups else [kind]
-        counts = self._policy.possible_counts(kind.shape.rows)
-        if all_of_them or self._is_adaptive:
-            counts = [*counts, 0]
-        return [kind._replace(drafts=count) for count in counts]
+            forms, missed = [kind], kind.shape
+        else:
+            counts = self._policy.possible_counts(kind.shape.rows) + [0] * (all_of_them or self._is_adaptive)
+            forms = [kind._replace(drafts=count) for count in counts]
+            missed = self._limits.shape(1, 2, 0)._replace(table_width=kind.shape.table_width)  # By a probe.
+        return [*forms, StepKind(missed, samples=False, is_catch_up=True)] if self._catch_ups else forms
 
     def _fill_step(self) -> list[int]:
         decoding = len(self.running) - (self._within_prompt is not None)

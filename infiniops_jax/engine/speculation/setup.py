@@ -48,7 +48,11 @@ def with_ngrams(target: Drafted, shortest: int, longest: int) -> Speculation:
 def with_draft(target: Drafted, model: Any, weights: Any, is_sharded: bool) -> Speculation:
     """`model` is an `EagleHead` or a `Model`. Unless it is sharded, every device runs all of it."""
     devices, ops = target.devices, target.steps.ops
-    model, specs = model.shard(weights, devices.size, AXIS) if is_sharded else (model, PartitionSpec())
+    specs = PartitionSpec()
+    if is_sharded:
+        model, specs = model.shard(weights, devices.size, AXIS)
+    elif devices.is_multi_process:  # Each process has loaded a copy.
+        weights = jax.tree.map(devices.replicate, weights)
     placed, shards = PlacedWeights(weights, specs, devices), devices.size if is_sharded else 1
     vocabulary, layers = target.steps.model.vocab_size, tuple(model.kv_layers)
     if not isinstance(model, EagleHead):

@@ -18,7 +18,7 @@ from infiniops_jax.engine.speculation.inputs import CatchUpInputs, ChunkInputs, 
 from infiniops_jax.engine.speculation.picking import plain_picker, sampler_picker
 from infiniops_jax.engine.speculation.protocol import Target
 from infiniops_jax.engine.speculation.state import NOT_DRAFTED, Slots, SpeculativeState, Verified, accept
-from infiniops_jax.engine.speculation.stored import Chains, Chunks, Stored
+from infiniops_jax.engine.speculation.stored import Chains, Chunks, Stored, positions_from
 from infiniops_jax.engine.steps import StepFunctions, in_blocks, pick
 
 
@@ -101,7 +101,7 @@ class SpeculativeSteps:
         tables: SamplerTables | None,
     ) -> Any:
         before, table = state.slots.take(inputs.slots), inputs.block_table
-        positions = before.lengths.clip(0)[:, None] + jnp.arange(1 + count, dtype=jnp.int32)
+        positions = positions_from(before.lengths, 1 + count)
         newest, drafts = before.tokens[:, None], jnp.zeros((len(table), 0), jnp.int32)
         if count:
             drafts, state = self._draft(count, arrays, state, inputs, before, tables)

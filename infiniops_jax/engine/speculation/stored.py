@@ -29,7 +29,9 @@ class Chunks(NamedTuple):
         A row that does not resume begins its sequence, or has that earlier position from the prefix cache.
         """
         batch = self._replace(starts=self.starts - 1).batch(page_size)
-        return batch._replace(slots=jnp.where((self._is_first() & ~self.resumes).any(1), -1, batch.slots))
+        return batch._replace(
+            slots=jnp.where((self._is_first() & ~self.resumes[None]).any(1), -1, batch.slots)
+        )
 
     def lagging(self, states: jax.Array, before: jax.Array) -> jax.Array:
         """For each token, the state of the position before. `before` has those for the rows' first."""
@@ -40,7 +42,7 @@ class Chunks(NamedTuple):
     def _is_first(self) -> jax.Array:
         """`[tokens, rows]`."""
         places = jnp.arange(len(self.tokens), dtype=jnp.int32)
-        return (places[:, None] == _bounds(self.counts)[:-1]) & (self.counts > 0)
+        return (places[:, None] == _bounds(self.counts)[None, :-1]) & (self.counts[None] > 0)
 
 
 class Chains(NamedTuple):
@@ -64,7 +66,7 @@ class Chains(NamedTuple):
 
     def _batch(self, starts: jax.Array, page_size: int) -> PrefillBatch:
         count, is_real = self.tokens.shape[1], starts >= 0
-        positions = starts.clip(0)[:, None] + jnp.arange(count, dtype=jnp.int32)
+        positions = positions_from(starts, count)
         pages = jnp.take_along_axis(self.block_table, positions // page_size, 1, mode="clip")
         slots = jnp.where(is_real[:, None], pages * page_size + positions % page_size, -1)
         queries, keys = _bounds(is_real * jnp.int32(count)), _bounds(is_real * (starts + count))
@@ -73,6 +75,11 @@ class Chains(NamedTuple):
 
 
 Stored = Chunks | Chains
+
+
+def positions_from(starts: jax.Array, count: int) -> jax.Array:
+    """`[rows, count]`. A row of padding has those from 0."""
+    return starts.clip(0)[:, None] + jnp.arange(count, dtype=jnp.int32)[None]
 
 
 def _bounds(counts: jax.Array) -> jax.Array:

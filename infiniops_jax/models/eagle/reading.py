@@ -136,7 +136,7 @@ def _eagle3(raw: Settings, target: TargetSizes, common: dict[str, Any]) -> Eagle
     has_own_width = reads_streams and "target_hidden_size" in raw
     _require_width(raw, "target_hidden_size" if has_own_width else "hidden_size", target)
     layers = _target_layers(raw, target.layers) if reads_streams else ()
-    flags = {key: raw.flag(key) for key in _EAGLE3_FLAGS}
+    flags: dict[str, Any] = {key: raw.flag(key) for key in _EAGLE3_FLAGS}
     if flags["fc_norm"] and flags["norm_before_fc"]:
         raw.refuse("fc_norm", "false beside `norm_before_fc`")
     for key in ("use_input_layernorm_in_first_layer", "use_last_layernorm"):  # NVIDIA's.
