@@ -100,7 +100,7 @@ def test_the_engine_s_sampler_takes_two_launches_and_has_its_workspace(launches)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 8, 64])
-@pytest.mark.parametrize("k", [8, 5632, 8192])
+@pytest.mark.parametrize("k", [8, 4096, 8192])
 def test_two_of_hopper_s_gemm_blocks_fit_an_sm(launches, rows, k):
     @ops.fuse
     def gated(x, weight, implementation):
@@ -160,7 +160,8 @@ def qwen3_layer(x, weight, caches, lengths, angles, implementation):
     ("device", "batch", "keys", "count", "early"),
     [
         (H100, 1, 256, 5, 5),
-        (H100, 2, 256, 5, 5),
+        (H100, 2, 256, 7, 5),
+        (H100, 8, 256, 7, 5),
         (H100, 1, 4096, 6, 5),
         (H100, 64, 256, 7, 5),
         (H100, 400, 256, 8, 5),
@@ -169,7 +170,7 @@ def qwen3_layer(x, weight, caches, lengths, angles, implementation):
     ],
 )
 def test_a_layer_s_launches(launches, device, batch, keys, count, early):
-    """Attention that may be split adds the merge, and a large batch the two norms."""
+    """Attention that may be split adds the merge, and a second row the two norms."""
     arrays = ones(batch, 128), ones(256, 128), ones(batch, keys, 1, 64), ones(batch, dtype="int32")
     caches = [jax.new_ref(arrays[2]) for _ in "kv"]
     kernels = launches(device, qwen3_layer, *arrays[:2], caches, arrays[3], ones(9, 64, dtype="float32"))
@@ -238,13 +239,33 @@ def test_no_fold_overwrites_what_it_reads(launches, reads_residual, count):
         ("float32", ops.gelu_tanh_and_mul, 2),
     ],
 )
-@pytest.mark.parametrize("rows", [1, 2])
-def test_a_gemm_folds_in_every_gate_and_no_float32_norm_weight(launches, rows, norm_dtype, gate, count):
+@pytest.mark.parametrize("trans_b", [False, True])
+def test_a_gemm_folds_in_every_gate_and_no_float32_norm_weight(launches, trans_b, norm_dtype, gate, count):
     @ops.fuse
     def mlp(x, scale, weight, implementation):
-        return gate(ops.gemm(ops.rms_norm(x, scale), weight, trans_b=True))
+        return gate(ops.gemm(ops.rms_norm(x, scale), weight, trans_b=trans_b))
 
-    assert len(launches(H100, mlp, ones(rows, 128), ones(128, dtype=norm_dtype), ones(256, 128))) == count
+    assert len(launches(H100, mlp, ones(1, 128), ones(128, dtype=norm_dtype), ones(128, 128))) == count
+
+
+@pytest.mark.parametrize(
+    ("format", "rows", "k", "count"),
+    [
+        (None, 1, 4096, 1),
+        (None, 1, 4104, 2),
+        (None, 2, 4096, 2),
+        *((format, rows, k, 1) for format in ("int4", "fp8") for rows, k in [(3, 8192), (4, 6144)]),
+        ("int4", 4, 8192, 2),
+        ("fp8", 5, 4096, 2),
+    ],
+)
+def test_a_norm_folds_only_where_that_is_faster(launches, format, rows, k, count):
+    @ops.fuse
+    def gated(x, weight, implementation):
+        return ops.silu_and_mul(ops.gemm(ops.rms_norm(x, None), weight, trans_b=bool(format)))
+
+    weight = quantized(format, 16, k) if format else ones(k, 16)
+    assert len(launches(H100, gated, ones(rows, k), weight)) == count
 
 
 @pytest.mark.parametrize(("norm_dtype", "count"), [("bfloat16", 1), ("float32", 3)])
@@ -259,6 +280,54 @@ def test_attention_folds_in_no_float32_norm_weight(launches, norm_dtype, count):
     caches = [jax.new_ref(ones(1, 256, 1, 64)) for _ in "kv"]
     tables = ones(1, dtype="int32"), ones(9, 64, dtype="float32")
     assert len(launches(H100, attend, *heads, ones(64, dtype=norm_dtype), caches, *tables)) == count
+
+
+def verify_launches(launches, device, queries, group, keys=128, batch=3, size=128, **options):
+    """How many the norms, RoPE and attention take, from flat tokens."""
+
+    @ops.fuse
+    def attend(packed, scale, caches, indices, angles, implementation):
+        q, k, v = jnp.split(packed, [group, group + 1], axis=1)
+        q, k = ops.rms_norm(q, scale), ops.rms_norm(k, scale)
+        q, k = ops.rotary_embedding(indices["positions"], q, k, size, angles, True)
+        q, k, v = (x.reshape(batch, queries, -1, size) for x in (q, k, v))
+        places = {"cache_seqlens": indices["lengths"], "block_table": indices["table"]}
+        return ops.flash_attn_with_kvcache(q, *caches, k, v, **places, causal=True, **options)
+
+    shapes = {"positions": [batch * queries], "lengths": [batch], "table": [batch, keys // 16]}
+    indices = {name: ones(*shape, dtype="int32") for name, shape in shapes.items()}
+    caches = [jax.new_ref(ones(2, 16, 1, size)) for _ in "kv"]
+    packed, angles = ones(batch * queries, group + 2, size), ones(9, size, dtype="float32")
+    return len(launches(device, attend, packed, ones(size), caches, indices, angles))
+
+
+@pytest.mark.parametrize("device", [H100, RTX_4090])
+@pytest.mark.parametrize(("keys", "count"), [(128, 1), (4096, 2)])
+@pytest.mark.parametrize(
+    ("queries", "group", "has_tree"),
+    [(4, 4, False), (4, 7, False), (8, 8, False), (2, 1, True), (16, 4, True)],
+)
+def test_a_verify_step_s_attention_is_one_launch_and_the_merge(
+    launches, device, keys, count, queries, group, has_tree
+):
+    mask = {"tree_mask": np.tri(queries, dtype=bool)} if has_tree else {"window_size": (99, 0)}
+    assert verify_launches(launches, device, queries, group, keys, **mask) == count
+
+
+@pytest.mark.parametrize(
+    ("queries", "changes", "count"),
+    [
+        (8, {"batch": 256}, 1),
+        (8, {"batch": 7, "size": 64}, 1),
+        (4, {"batch": 8, "size": 64}, 1),
+        (8, {"batch": 8, "size": 64}, 4),
+        (8, {"batch": 8, "size": 256}, 4),
+        (4, {"num_splits": 1}, 4),
+        (9, {}, 4),
+    ],
+)
+def test_hopper_folds_a_verify_step_s_attention_where_that_is_faster(launches, queries, changes, count):
+    assert verify_launches(launches, H100, queries, group=8, **changes) == count
 
 
 @pytest.mark.parametrize("rows", [1, 8])
@@ -285,15 +354,15 @@ def quantized_mlp(x, scale, gate_up, down, implementation):
 
 
 @pytest.mark.parametrize("format", ["int4", "fp8"])
-@pytest.mark.parametrize("rows", [1, 2, 3, 16, 32, 33, 300])
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 16, 32, 33, 300])
 @pytest.mark.parametrize("device", [H100, RTX_4090])
 def test_a_quantized_mlp_s_launches(launches, device, rows, format):
-    """Above two rows the norm is a kernel. Rounding to fp8 is another, into which the norm folds."""
+    """Above four rows the norm is a kernel. Rounding to fp8 is another, into which the norm folds."""
     options = {"activations": "fp8"} if format == "fp8" else {"group_size": 32}
     weights = quantized(format, 512, 512, **options), quantized(format, 512, 256, **options)
     kernels = launches(device, quantized_mlp, ones(rows, 512), ones(512), *weights)
     rounds = format == "fp8" and device is H100 and rows > 32
-    assert len(kernels) == 2 + (rows > 2) + rounds
+    assert len(kernels) == 2 + (rows > 4) + rounds
     assert all(kernel.reads_early for kernel in kernels)
     assert most_shared(kernels) <= device[1] - KB
 

@@ -57,8 +57,27 @@ def test_norm_gemm_and_gate(implementation, on_hopper, normal, dtype, rows, k, h
     assert_same_bits(fused[2], plain[2])
 
 
+@pytest.mark.parametrize(
+    ("rows", "k", "half"), [(2, 4096, 72), (3, 8192, 40), (4, 264, 14_330), (8, 200, 6100), (20, 136, 5003)]
+)
+def test_the_mlp_of_a_verify_step(implementation, normal, rows, k, half):
+    """On Hopper, the wide ones have tiles of 56, 48 and 40 gates."""
+
+    def function(x, residual, scale, weight):
+        x, residual = ops.fused_add_rms_norm(x, residual, scale, 0.1)
+        return ops.silu_and_mul(ops.gemm(x, weight, alpha=k**-0.5, trans_b=True)), x, residual
+
+    x, residual, scale, weight = (
+        normal("bfloat16", *shape) for shape in [(rows, k), (rows, k), (k,), (2 * half, k)]
+    )
+    (out, normed, total), _ = both_ways(function, x, residual, scale, weight)
+    assert_same_bits(total, (wide(x) + wide(residual)).astype("bfloat16"))
+    assert_rounded(normed, normalized(total, scale, 0.1), "bfloat16")
+    assert_near(out, gated(product(normed, weight.T, alpha=k**-0.5)[0].astype("bfloat16"), "silu_and_mul"))
+
+
 def test_a_norm_into_a_wide_gemm(implementation, normal):
-    arguments = normal("float16", 2, 328), normal("float16", 328, 26_008) / 16
+    arguments = normal("float16", 1, 328), normal("float16", 328, 26_008) / 16
     assert_close_to_plain(
         *both_ways(lambda x, w: ops.gemm(ops.rms_norm(x, None), w), *arguments), implementation
     )
@@ -309,8 +328,14 @@ def attend(caches, cache_seqlens, block_table, **heads):
         # Several sequences for each of a GPU's blocks.
         pytest.param(("bfloat16", 128, [*range(60)] * 9), {"norms": "qk"}, marks=smoke),
         (("float16", 128, [9, 200], 1, 4, None, "float8_e4m3fn"), {}),
+        # Steps that verify drafts, with 17 to 64 rows for a KV head.
+        pytest.param(("bfloat16", 128, [700, -1, 60], 4, 7), {"norms": "qk"}, marks=smoke),
+        (("bfloat16", 128, [*range(60)] * 4, 8, 8), {}),
+        (("float16", 80, [2000], 9, 4, 32), {"norms": "qk", "is_neox": False}),
+        (("bfloat16", 256, [25, 300], 33, 1), {"norms": "qk", "adds_one": True}),
+        (("float16", 64, [9, 200], 8, 4, None, "float8_e4m3fn"), {}),
         # The GPU runs these apart.
-        (("float16", 64, [40], 9), {"norms": "qk"}),
+        (("float16", 64, [40], 17), {"norms": "qk"}),
         (("float16", 40, [40]), {"norms": "qk"}),
     ],
 )
@@ -320,6 +345,21 @@ def test_head_norms_rotary_and_attention(implementation, normal, rng, shape, opt
     )
     assert_close_to_plain(fused, plain, implementation)
     assert_same_bits(fused[2], plain[2])
+
+
+@pytest.mark.parametrize("has_tree", [False, True])
+def test_flat_tokens_fold_into_attention_with_a_window_or_a_tree(implementation, normal, rng, has_tree):
+    arguments = attention_arguments(normal, rng, "bfloat16", 128, [160, 3], tokens=6, group=7)
+    mask = {"tree_mask": rng.random((2, 6, 6)) < 0.5} if has_tree else {"window_size": (70, 0)}
+
+    def verify(given):
+        flat = [given[name].reshape(12, *given[name].shape[2:]) for name in ("packed", "positions")]
+        heads = rotate(flat[0], given["scales"], flat[1], given["angles"], norms="qk")
+        q, k, v = (x.reshape(2, 6, -1, 128) for x in heads)
+        places = {name: given[name] for name in ("cache_seqlens", "block_table")}
+        return ops.flash_attn_with_kvcache(q, *given["caches"], k, v, **places, **mask)
+
+    assert_close_to_plain(*both_ways(verify, arguments), implementation)
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 import infiniops_jax as ops
-from support import assert_close_to_plain
+from support import assert_close_to_plain, assert_rounded, assert_same_bits
 from support.hlo import runs_of
 from support.quantized import assert_product, dequantize, random_parts
+from support.references import normalized, wide
 
 pytestmark = pytest.mark.providers("cpu", "cuda")
 
@@ -40,6 +41,51 @@ def test_it_joins_a_run_and_its_folds(implementation, rng, normal, format, rows)
         ]
     ]
     assert_close_to_plain(lowered.compile()(*arguments), jax.jit(mlp)(*arguments), implementation)
+
+
+@pytest.mark.parametrize("norms", ["plain", "residual", "branch"])
+@pytest.mark.parametrize(
+    ("format", "dtype", "rows", "k", "width"),
+    [
+        ("int4", "bfloat16", 1, 8224, 24),
+        ("fp8", "float16", 2, 8192, 40),
+        pytest.param("fp8", "bfloat16", 3, 96, 8, marks=pytest.mark.smoke),  # Fewer blocks than rows.
+        ("int4", "float16", 3, 8192, 72),
+        pytest.param("int4", "bfloat16", 4, 4096, 136, marks=pytest.mark.smoke),
+        ("fp8", "bfloat16", 4, 6176, 72),
+        # A GPU runs these norms apart.
+        ("int4", "bfloat16", 4, 8192, 72),
+        ("fp8", "bfloat16", 5, 4096, 72),
+        ("int4", "bfloat16", 8, 4096, 136),
+    ],
+)
+def test_the_norms_of_a_verify_step(implementation, rng, normal, format, dtype, rows, k, width, norms):
+    def layer(x, residual, scales, weight):
+        total = x
+        if norms == "branch":
+            x = ops.rms_norm(x, 1 + scales[0].astype("float32"), 0.3)
+        if norms == "plain":
+            normed = ops.rms_norm(x, None, 0.1)
+        else:
+            normed, total = ops.fused_add_rms_norm(x, residual, scales[1], 0.1)
+        return total, normed, ops.gemm(normed, weight, trans_b=True, preferred_element_type="float32")
+
+    def twice(x, *others):
+        """On a GPU, consecutive kernels have different numbers of threads."""
+        return layer(x[0], *others), layer(x[1], *others)
+
+    sizes = (1.5 ** rng.permutation(rows)).astype(dtype)[:, None]  # So that each row has its own scale.
+    x, residual = [normal(dtype, rows, k) * sizes for _ in "ab"], normal(dtype, rows, k) / sizes
+    scales, parts = [normal(dtype, k) for _ in "ab"], random_parts(rng, format, (width, k), group_size=128)
+    results = jax.jit(ops.fuse(twice))(x, residual, scales, ops.QuantizedWeight.from_parts(*parts))
+    for given, (total, normed, out) in zip(x, jax.device_get(results), strict=True):
+        if norms == "residual":
+            assert_same_bits(total, (wide(given) + wide(residual)).astype(dtype))
+        elif norms == "branch":
+            exact = wide(normalized(given, 1 + wide(scales[0]), 0.3).astype(dtype)) + wide(residual)
+            assert_close_to_plain(total, exact.astype(dtype), "cuda")  # The branch may round the other way.
+        assert_rounded(normed, normalized(total, None if norms == "plain" else scales[1], 0.1), dtype)
+        assert_product(out, normed, dequantize(*parts), implementation=implementation, dtype="float32")
 
 
 def test_outside_jit_it_may_be_an_argument_or_a_closure(implementation, rng, normal):

@@ -45,6 +45,10 @@ def test_linear_layer(run, normal, dtype, rows, width, k):
         # Every number of splits that a cluster has, then a grid of several waves.
         *((20, 64 * (220 // splits) - 8, 584) for splits in range(2, 9)),
         pytest.param(8, 30_000, 72, marks=pytest.mark.smoke),
+        # Tiles of 40, 48 and 56 columns, the last one partial.
+        (17, 5003, 136),
+        pytest.param(4, 6100, 200, marks=pytest.mark.smoke),
+        (5, 14_330, 72),
         (1, 26_008, 584),
         (64, 26_120, 200),
         (33, 136, 9000),

@@ -47,7 +47,7 @@ def check(out, a, exact_weight, c=None, **factors):
 
 # A K that ends within a group, and that several warps or blocks share. An odd number of octets.
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize(("dtype", "rows"), [("bfloat16", (1, 13, 70)), ("float16", (3, 30, 200))])
+@pytest.mark.parametrize(("dtype", "rows"), [("bfloat16", (1, 7, 13, 70)), ("float16", (3, 8, 30, 200))])
 def test_each_format_on_each_kernel(run, rng, normal, name, dtype, rows):
     weight, exact = weights(rng, name, 136, 2208)
     for count in rows:
@@ -135,7 +135,11 @@ def test_a_row_that_is_not_finite_spoils_no_other(run, rng, normal, rows, bad):
     [
         pytest.param("int4 128", "bfloat16", 1, 544, 72, marks=smoke),
         ("int4 32 zeros", "float16", 2, 10_272, 2200),
+        ("fp8 rows", "bfloat16", 3, 4096, 2200),
+        ("int4 128", "bfloat16", 4, 4096, 2200),
         ("fp8 rows", "bfloat16", 5, 288, 12),
+        ("int4 128", "bfloat16", 6, 1312, 200),
+        ("fp8 32", "float16", 8, 1312, 200),
         pytest.param("int4 64", "float16", 20, 288, 200, marks=smoke),
         ("fp8 blocks", "bfloat16", 16, 2048, 4104),
         ("int4 128 zeros", "bfloat16", 130, 1056, 72),

@@ -5,16 +5,26 @@
 namespace infiniops::cuda::gemm::hopper {
 namespace {
 
-constexpr int kMaxNormBytes = 33 * 1024;  // Two stages fit beside that.
+// A longer row, or a second one, is normalised sooner by a kernel of its own. That kernel costs
+// next to nothing, because this one fills its ring meanwhile.
+constexpr int kMaxNormK = 4096;
 
 int PaddedRows(int64_t rows) { return rows <= 8 ? 8 : rows <= 16 ? 16 : rows <= 32 ? 32 : 64; }
 
 // The launch configuration of one call.
 struct GemmPlan {
-  int tiles;
+  int tiles, tile_columns;
   Layout layout;
   LaunchShape shape;
 };
+
+// The narrowest tiles that keep the grid within one wave. With whole ones, many SMs would have one
+// block and the others two. That pays only for wide products, which are split at most in two.
+int EvenTileColumns(int width, int splits, int room) {
+  constexpr int kStep = 8, kFewest = 40;
+  if (splits > 2) return kTileColumns;
+  return std::clamp<int>(RoundUp(CeilDiv(width, room / splits), kStep), kFewest, kTileColumns);
+}
 
 // Sizes the grid as one wave that fills each SM's shared memory as nearly as it can. So each SM
 // gets the same work, and the next kernel's blocks start as these end.
@@ -26,22 +36,25 @@ GemmPlan MakePlan(const GemmFold& fold, const Device& device) {
   const int rows = PaddedRows(op.rows()), tiles = fold.gate || is_wide ? 2 : 1;
   const int width = fold.gate ? op.width() / 2 : op.width();
   Layout layout;
-  layout.block_columns = is_wide ? 2 * kTileColumns : kTileColumns;
   layout.tile_step = fold.gate ? width : kTileColumns;
-  const int clusters = CeilDiv(width, layout.block_columns);
   layout.panels = CeilDiv(op.size_k(), kPanelK);
   layout.panel_bytes = tiles * kTileBytes + (fold.norm ? 0 : rows * kPanelRowBytes);
 
   const auto splits_for = [&](int blocks_per_sm) {
-    return SplitsToFill(blocks_per_sm, clusters, layout.panels, device);
+    return SplitsToFill(blocks_per_sm, CeilDiv(width, kTileColumns << is_wide), layout.panels,
+                        device);
   };
   // Two blocks on an SM, or three if they fill it better and have room for a ring.
   const int blocks_per_sm = rows <= 16 && 2 * splits_for(3) > 3 * splits_for(2) ? 3 : 2;
   layout.splits = Divisor::Of(splits_for(blocks_per_sm));
+  const int tile_columns =
+      op.trans_b ? EvenTileColumns(width, layout.splits.value, blocks_per_sm * device.sm_count)
+                 : kTileColumns;
+  layout.block_columns = tile_columns << is_wide;
+  layout.loaded_bytes = (tiles * tile_columns + (fold.norm ? 0 : op.rows())) * kPanelRowBytes;
 
   const int bytes = BlockBytes(blocks_per_sm, device);
-  const int norm_bytes =
-      fold.norm ? NormBytes(op.rows(), CeilDiv(layout.panels, layout.splits.value)) : 0;
+  const int norm_bytes = fold.norm ? NormBytes(CeilDiv(layout.panels, layout.splits.value)) : 0;
   const int ring_panels =
       (bytes - norm_bytes - static_cast<int>(sizeof(SharedState))) / layout.panel_bytes;
   layout.stage_panels = ring_panels >= 4 ? 2 : 1;
@@ -49,17 +62,19 @@ GemmPlan MakePlan(const GemmFold& fold, const Device& device) {
   layout.norm_at = layout.stages * layout.stage_panels * layout.panel_bytes;
   layout.state_at = layout.norm_at + norm_bytes;
 
-  LaunchShape shape{int64_t{clusters} * layout.splits.value, dim3(kThreads), bytes};
+  const int64_t clusters = CeilDiv(width, layout.block_columns);
+  LaunchShape shape{clusters * layout.splits.value, dim3(kThreads), bytes};
   shape.cluster_blocks = layout.splits.value;
-  return {tiles, layout, shape};
+  return {tiles, tile_columns, layout, shape};
 }
 
 template <class T>
-Status Describe(const GemmFold& fold, const Context& context, GemmParams<T>& params) {
+Status Describe(const GemmFold& fold, const GemmPlan& plan, const Context& context,
+                GemmParams<T>& params) {
   const Gemm& op = fold.gemm;
-  INFINIOPS_TRY(TmaTensorOfWeights(op).Encode(params.weights, context));
+  INFINIOPS_TRY(TmaTensorOfWeights(op, plan.tile_columns).Encode(params.weights, context));
   if (fold.norm) return {};
-  return TmaTensorOfActivations(op.a, PaddedRows(op.rows())).Encode(params.activations, context);
+  return TmaTensorOfActivations(op.a, op.rows()).Encode(params.activations, context);
 }
 
 template <class T, int kRows>
@@ -80,10 +95,7 @@ Status LaunchRows(const GemmPlan& plan, bool k_major, const GemmParams<T>& param
 bool Takes(const GemmFold& fold) {
   const Gemm& op = fold.gemm;
   if (fold.branch_norm) return false;
-  if (fold.norm && (op.rows() > kMaxNormRows ||
-                    NormBytes(op.rows(), CeilDiv(op.size_k(), kPanelK)) > kMaxNormBytes)) {
-    return false;
-  }
+  if (fold.norm && (op.rows() > 1 || op.size_k() > kMaxNormK)) return false;
   // A TMA box must start on a multiple of 16 bytes.
   return !fold.gate || (op.trans_b || op.width() / 2 % kPacketK == 0);
 }
@@ -101,7 +113,7 @@ Status Multiply(const GemmFold& fold, const Context& context) {
         Output<T>::Of(fold),
         LayerOf(op.layer, op.b),
         EarlyReads::Of(context, op.b, op.layer, fold.norm ? fold.norm->weight : Tensor{})};
-    INFINIOPS_TRY(Describe(fold, context, params));
+    INFINIOPS_TRY(Describe(fold, plan, context, params));
     switch (PaddedRows(op.rows())) {
       case 8:
         return LaunchRows<T, 8>(plan, op.trans_b, params, context);

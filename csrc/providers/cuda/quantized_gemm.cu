@@ -38,8 +38,8 @@ bool Takes(const QuantizedGemmFold& fold, const Device& device) {
   if (!fold.norm) return true;
   if (!gemm::CanFold(*fold.norm)) return false;
   if (RoundsActivations(op, device)) return gemm::many_rows::RoundingTakesNorms(fold);
-  return op.rows() <= quantized::StagedRows<__half>::kMaxNormRows &&
-         quantized::PlanStreaming(op, device) &&
+  // In the split-K kernel, a norm measured slower than as a kernel of its own.
+  return quantized::PlanStreaming(op, device) &&
          (!fold.branch_norm || FitWholePackets(fold.branch_norm->weight));
 }
 

@@ -12,10 +12,9 @@ Status LaunchSplitK(const QuantizedGemmFold& fold, const Context& context) {
   quantized::SplitKParams<T> params = {};
   quantized::PackedPanels& weights = params.weights;
   INFINIOPS_TRY(weights.DescribePanels(op, Shape::kSlabs, kPanelK, context));
-  INFINIOPS_TRY(TmaTensorOfActivations(op.a, Shape::kRows).Encode(params.activations, context));
+  INFINIOPS_TRY(TmaTensorOfActivations(op.a, op.rows()).Encode(params.activations, context));
   constexpr int kActivationBytes = Shape::kSlabs * Shape::kRows * kPanelRowBytes;
   params.activations_at = RoundUp(Shape::kTiles * weights.half_bytes, 1024);
-  params.loaded_bytes = Shape::kTiles * weights.loaded_half_bytes + kActivationBytes;
   params.output = Output<T>::Of(fold);
   params.layer = LayerOf(op.layer, op.values);
   params.early = quantized::EarlyReadsOf(fold, context);
@@ -25,6 +24,8 @@ Status LaunchSplitK(const QuantizedGemmFold& fold, const Context& context) {
   layout.tile_step = params.output.width;  // Only a gate has a second tile.
   layout.panels = CeilDiv(op.size_k(), Shape::kSlabs * kPanelK);
   layout.stage_panels = 1, layout.panel_bytes = params.activations_at + kActivationBytes;
+  layout.loaded_bytes =
+      Shape::kTiles * weights.loaded_half_bytes + Shape::kSlabs * op.rows() * kPanelRowBytes;
   const int clusters = CeilDiv(params.output.width, layout.block_columns);
   const auto splits_for = [&](int blocks_per_sm) {
     return SplitsToFill(blocks_per_sm, clusters, layout.panels, context.device);
@@ -55,13 +56,14 @@ Status Multiply(const QuantizedGemmFold& fold, const Context& context) {
       constexpr int kRows = decltype(rows)::value, kTiles = decltype(tiles)::value;
       constexpr bool kFine = decltype(is_fine)::value;
       // Longer panels are faster, where the registers and the ring have room for them.
-      constexpr bool kIsLong = !Decode::kFp8 && !kFine && (kRows == 16 || kTiles == 2);
+      constexpr bool kIsLong = !Decode::kFp8 && !kFine && (kRows <= 16 || kTiles == 2);
       using Shape = quantized::SplitKShape<kRows, kTiles, kIsLong ? 4 : 2>;
       return LaunchSplitK<Decode, kFine, Shape>(fold, context);
     };
     const auto with_rows = [&](auto rows) {
       return fold.gate ? launch(rows, Constant<2>{}) : launch(rows, Constant<1>{});
     };
+    if (fold.gemm.rows() <= 8) return with_rows(Constant<8>{});
     return fold.gemm.rows() <= 16 ? with_rows(Constant<16>{}) : with_rows(Constant<32>{});
   });
 }

@@ -1,7 +1,7 @@
 // Warp-specialised split-K gemm for up to 64 rows, for sm_90a. It is bound by the time to read the
 // weights.
 //
-//   tile    64 columns of the result. The operands are swapped, so these are wgmma's 64 rows.
+//   tile    up to 64 columns of the result. The operands are swapped, so these are wgmma's rows.
 //   panel   64 values along K, of a block's weights and of the activations.
 //   split   one block's part of K. A cluster has all the splits of its tile.
 //
@@ -33,7 +33,7 @@ __device__ __forceinline__ void Produce(const GemmParams<T>& params, const Block
   const Layout& layout = params.layout;
   const auto panels_from = [&](int first) { return min(work.panels - first, layout.stage_panels); };
   const auto load_weights = [&](const Stage& stage, int first) {
-    stage.Full().ArriveExpecting(panels_from(first) * layout.panel_bytes);
+    stage.Full().ArriveExpecting(panels_from(first) * layout.loaded_bytes);
 #pragma unroll 1
     for (int panel = 0; panel < panels_from(first); ++panel) {
       const int first_k = (work.first_panel + first + panel) * kPanelK;
@@ -80,10 +80,8 @@ __device__ __forceinline__ void Consume(const GemmParams<T>& params, const Block
   constexpr int kWeightStepBytes = Shape::kKMajor ? kStepBytes : kStepK * kPanelRowBytes;
   const Layout& layout = params.layout;
   const bool is_normed = Shape::kRows == 8 && params.norm.present();
-  const int normed_step_bytes = params.norm.rows * kStepBytes;
-  WgmmaOperand normed =
-      WgmmaOperand::Unswizzled(ptx::SharedAddress(ptx::SwizzledShared()) + layout.norm_at,
-                               normed_step_bytes / 2, normed_step_bytes / 2);
+  WgmmaOperand normed = WgmmaOperand::Unswizzled(
+      ptx::SharedAddress(ptx::SwizzledShared()) + layout.norm_at, kPacketBytes, kPacketBytes);
   params.output.template PrefetchBias<Shape>(layout, work);
   is_normed ? SharedNorm<T>{params.norm}.Prepare(layout, work) : ptx::WaitForPreviousKernel();
 
@@ -96,7 +94,7 @@ __device__ __forceinline__ void Consume(const GemmParams<T>& params, const Block
     for (int panel = 0; panel < min(left, layout.stage_panels); ++panel) {
       const auto weights = WgmmaOperand::At(stage.Panel(panel), 0);
       const auto activations = is_normed ? normed : weights.Skip(Shape::kTiles * kTileBytes);
-      normed = normed.Skip(kPanelK / kStepK * normed_step_bytes);
+      normed = normed.Skip(kPanelRowBytes);
       ptx::WgmmaFence();
 #pragma unroll
       for (int step = 0; step < kPanelK / kStepK; ++step) {
@@ -104,7 +102,7 @@ __device__ __forceinline__ void Consume(const GemmParams<T>& params, const Block
         for (int tile = 0; tile < Shape::kTiles; ++tile) {
           ptx::Wgmma<T, Shape::kRows, false, !Shape::kKMajor>(
               sums[tile], weights.Skip(tile * kTileBytes + step * kWeightStepBytes),
-              activations.Skip(step * (is_normed ? normed_step_bytes : kStepBytes)), true);
+              activations.Skip(step * kStepBytes), true);
         }
       }
       ptx::WgmmaCommit();

@@ -15,7 +15,6 @@ constexpr int kConsumerWarps = 4, kConsumers = kConsumerWarps * kWarpSize;
 constexpr int kThreads = kConsumers + kWarpSize;
 constexpr int kMaxSplits = 8;  // The largest cluster that every Hopper GPU takes.
 constexpr int kMaxStages = 16;
-constexpr int kMaxNormRows = 2;  // With more, a kernel of its own is faster.
 
 // The percentage of the GPU's block slots to fill when a cluster has more than two blocks. Such
 // clusters cannot use every SM of a GPC, and one block too many would take a wave of its own.
@@ -59,12 +58,15 @@ struct Layout {
   // The ring comes first, and later holds the sums. Then the norm's part, and the SharedState.
   int stage_panels, stages, panel_bytes;
   int norm_at, state_at;
+  // What TMA writes of a panel. It leaves out the rows and columns whose sums are dropped, since
+  // filling them with zeros takes it longer.
+  int loaded_bytes;
 };
 
 // The ring's mbarriers, and the partial sums of a folded norm.
 struct SharedState {
   uint64_t full[kMaxStages], empty[kMaxStages];
-  float warp_squares[kMaxNormRows][kConsumerWarps];
+  float warp_squares[kConsumerWarps];
 };
 
 __device__ __forceinline__ void SyncConsumers() { ptx::WaitAtNamedBarrier(1, kConsumers); }

@@ -1,7 +1,7 @@
-// Puts a folded norm's result in shared memory, for a block's own range of K.
+// Puts the folded norm of one row in shared memory, for a block's own range of K.
 //
-// In shared memory, the rows' packets are interleaved, and the weight follows. wgmma reads eight
-// rows where there are fewer: it gets the next packets, and the sums of those rows are dropped.
+// The norm's weight follows the row there. wgmma reads eight rows where there is one: it gets the
+// next packets, and the sums of those rows are dropped.
 #pragma once
 
 #include "providers/cuda/gemm/hopper/layout.cuh"
@@ -9,7 +9,7 @@
 
 namespace infiniops::cuda::gemm::hopper {
 
-inline int64_t NormBytes(int rows, int64_t panels) { return (rows + 1) * panels * kPanelRowBytes; }
+inline int64_t NormBytes(int64_t panels) { return 2 * panels * kPanelRowBytes; }
 
 template <class T>
 struct SharedNorm {
@@ -17,11 +17,11 @@ struct SharedNorm {
 
   // For the consumers. Each has the same packets in every step, so only the squares are shared.
   __device__ __forceinline__ void Prepare(const Layout& layout, const BlockWork& work) const {
-    const int rows = norm.rows, packets = norm.packets;
+    const int packets = norm.packets;
     uint4* const shared = reinterpret_cast<uint4*>(ptx::SwizzledShared() + layout.norm_at);
     const int first = work.first_panel * kPanelPackets, count = work.panels * kPanelPackets;
     const int first_own = (threadIdx.x - first) % kConsumers;
-    uint4* const weights = shared + rows * count;
+    uint4* const weights = shared + count;
 #pragma unroll 1
     for (int own = first_own; norm.weight && own < count; own += kConsumers) {
       ptx::CopyAsync(ptx::SharedAddress(weights + own), norm.weight + first + own,
@@ -32,34 +32,28 @@ struct SharedNorm {
 
     const bool stores = work.first_column == 0;
     auto& warp_squares = Stage::StateOf(layout).warp_squares;
-#pragma unroll 1
-    for (int row = 0; row < rows; ++row) {
-      const float squares = WarpSum(AddUp(row, [&](int packet, uint4 values) {
-        if (!InRange(packet - first, count)) return;
-        shared[(packet - first) * rows + row] = values;
-        if (stores && norm.sum.data) norm.sum[row][packet] = values;
-      }));
-      if (threadIdx.x % kWarpSize == 0) warp_squares[row][threadIdx.x / kWarpSize] = squares;
-    }
+    const float own_squares = WarpSum(AddUp([&](int packet, uint4 values) {
+      if (!InRange(packet - first, count)) return;
+      shared[packet - first] = values;
+      if (stores && norm.sum.data) norm.sum.data[packet] = values;
+    }));
+    if (threadIdx.x % kWarpSize == 0) warp_squares[threadIdx.x / kWarpSize] = own_squares;
     ptx::WaitForCopies<0>();
     SyncConsumers();
 
-#pragma unroll 1
-    for (int row = 0; row < rows; ++row) {
-      float squares = 0;
+    float squares = 0;
 #pragma unroll
-      for (float part : warp_squares[row]) squares += part;
-      const float scale = norm.Scale(squares, norm.epsilon);
+    for (float part : warp_squares) squares += part;
+    const float scale = norm.Scale(squares, norm.epsilon);
 #pragma unroll 1
-      for (int own = first_own; own < count; own += kConsumers) {
-        uint4 values = {};
-        if (first + own < packets) {
-          values = norm.Scaled(shared[own * rows + row], scale,
-                               norm.weight ? weights[own] : norm.Ones(), norm.weight_offset);
-          if (stores) norm.out[row][first + own] = values;
-        }
-        shared[own * rows + row] = values;
+    for (int own = first_own; own < count; own += kConsumers) {
+      uint4 values = {};
+      if (first + own < packets) {
+        values = norm.Scaled(shared[own], scale, norm.weight ? weights[own] : norm.Ones(),
+                             norm.weight_offset);
+        if (stores) norm.out.data[first + own] = values;
       }
+      shared[own] = values;
     }
     ptx::FenceAsyncProxy();
     SyncConsumers();
@@ -68,9 +62,9 @@ struct SharedNorm {
  private:
   // Shows `keep` this thread's packets of the rounded sum, and returns their squares.
   template <class Keep>
-  __device__ __forceinline__ float AddUp(int row, Keep keep) const {
+  __device__ __forceinline__ float AddUp(Keep keep) const {
     constexpr int kInFlight = 4;
-    const uint4 *const added = norm.input[row], *const old = norm.residual[row];
+    const uint4 *const added = norm.input.data, *const old = norm.residual.data;
     const int packets = norm.packets;
     float squares = 0;
 #pragma unroll 1
@@ -80,7 +74,7 @@ struct SharedNorm {
       for (int load = 0; load < kInFlight; ++load) {
         const int packet = start + load * kConsumers;
         if (packet < packets) values[load] = added[packet];
-        if (packet < packets && norm.residual.data) olds[load] = old[packet];
+        if (packet < packets && old) olds[load] = old[packet];
       }
 #pragma unroll
       for (int load = 0; load < kInFlight; ++load) {

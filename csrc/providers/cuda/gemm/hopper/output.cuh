@@ -89,7 +89,7 @@ struct Output {
          item += splits * kConsumers) {
       const int row = item / kTileQuads >> is_wide, within = (item - row * row_quads) * kQuad;
       const int column = work.first_column + within;
-      if (column >= width) continue;
+      if (within >= layout.block_columns || column >= width) continue;
       const T* const bias = epilogue.BiasOf(row);
       const auto finished = [&](int tile) {
         Packet<float, kQuad> quad = Total(SumAt<Shape>(row, tile, within), splits);

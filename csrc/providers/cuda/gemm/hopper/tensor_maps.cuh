@@ -5,13 +5,13 @@
 
 namespace infiniops::cuda::gemm {
 
-// A box is 64 columns by 64 values along K, in either layout.
-inline TmaTensor TmaTensorOfWeights(const Gemm& op) {
+// A box has 64 values along K, and 64 columns. Only [width, K] weights can have fewer.
+inline TmaTensor TmaTensorOfWeights(const Gemm& op, int box_columns = 64) {
   const int64_t layers = op.layer.present ? op.b.shape[0] : 1, bytes = SizeOf(op.b.dtype);
   return {op.b.data,
           {op.b.shape[-1], op.b.shape[-2], layers, 1},
           {0, op.b.stride(-2) * bytes, op.b.stride(0) * bytes},
-          {64, 64, 1, 1},
+          {64, box_columns, 1, 1},
           CU_TENSOR_MAP_L2_PROMOTION_L2_128B};
 }
 

@@ -4,9 +4,18 @@
 
 #include <cuda_fp8.h>
 
-#include "providers/cuda/gemm/quantized/staged_rows.cuh"
+#include "providers/cuda/gemm/folded_norm.cuh"
 
 namespace infiniops::cuda::gemm::quantized {
+
+// The sum of all threads' values. `warp_sums` is shared memory that no thread still reads.
+__device__ __forceinline__ float BlockSum(float value, float* warp_sums) {
+  const int lane = threadIdx.x % kWarpSize;
+  value = WarpSum(value);
+  if (lane == 0) warp_sums[threadIdx.x / kWarpSize] = value;
+  __syncthreads();
+  return WarpSum(lane * kWarpSize < blockDim.x ? warp_sums[lane] : 0);
+}
 
 constexpr int kRoundMaxThreads = 512;
 constexpr int kSpanK = 2 * kPacketK;  // The values that become one packet.

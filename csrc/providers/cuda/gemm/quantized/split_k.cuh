@@ -22,7 +22,7 @@ struct SplitKParams {
   PackedPanels weights;
   CUtensorMap activations;
   hopper::Layout layout;
-  int activations_at, loaded_bytes;  // Of a stage.
+  int activations_at;  // In a stage.
   hopper::Output<T> output;
   LayerIndex layer;
   EarlyReads early;  // Of the weights.
@@ -35,7 +35,7 @@ __device__ __forceinline__ void ProducePanels(const SplitKParams<T>& params,
   const hopper::Layout& layout = params.layout;
   const auto once = ptx::CachePolicy::Of(/*is_read_once=*/true);
   const auto load_weights = [&](const Stage& stage, int panel) {
-    stage.Full().ArriveExpecting(params.loaded_bytes);
+    stage.Full().ArriveExpecting(layout.loaded_bytes);
 #pragma unroll
     for (int tile = 0; tile < Shape::kTiles; ++tile) {
       const uint32_t target = stage.Address() + tile * params.weights.half_bytes;

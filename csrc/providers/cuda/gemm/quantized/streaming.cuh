@@ -165,7 +165,9 @@ __device__ __forceinline__ void StoreTiles(const StreamingParams<T>& params, flo
   }
 }
 
-template <class T, bool kFp8, bool kFine, bool kHasZeros>
+// `kRows` is the rows, rounded up to a power of two. One kernel with the norms of all three counts
+// measured slower, even where it ran none of them.
+template <class T, bool kFp8, bool kFine, bool kHasZeros, int kRows>
 __global__ void __maxnreg__(kStreamingRegisters)
     StreamingKernel(const __grid_constant__ StreamingParams<T> params) {
   params.early.Begin();
@@ -173,8 +175,8 @@ __global__ void __maxnreg__(kStreamingRegisters)
   StreamingWarp<T, kFp8, kFine, kHasZeros> warp(params);
   auto ring = warp.FillRing(layer);
   char* const shared = ptx::DynamicShared();
-  params.rows.Stage(reinterpret_cast<uint4*>(shared + params.plan.rows_at),
-                    reinterpret_cast<float*>(shared + params.plan.norm_sums_at));
+  params.rows.template Stage<kRows>(reinterpret_cast<uint4*>(shared + params.plan.rows_at),
+                                    reinterpret_cast<float*>(shared + params.plan.partial_sums_at));
   __syncthreads();
   warp.Multiply(ring);
   __syncthreads();
@@ -210,14 +212,23 @@ inline Status RunStreaming(const QuantizedGemmFold& fold, const StreamingPlan& p
                                      plan.ring.tile_units.value * UnitK(op) / kPacketK},
                                     TileOutput<T>::Of(fold),
                                     EarlyReadsOf(fold, context)};
-    const auto launch = [&](auto is_fine) {
+    const auto launch = [&](auto is_fine, auto rows) {
       constexpr bool kFine = decltype(is_fine)::value;
+      constexpr int kRows = decltype(rows)::value;
       const Extent values = op.values.extent();
-      return op.has_zeros()
-                 ? LaunchStreaming<StreamingKernel<T, kFp8, kFine, !kFp8>>(params, values, context)
-                 : LaunchStreaming<StreamingKernel<T, kFp8, kFine, false>>(params, values, context);
+      if (op.has_zeros()) {
+        return LaunchStreaming<StreamingKernel<T, kFp8, kFine, !kFp8, kRows>>(params, values,
+                                                                              context);
+      }
+      return LaunchStreaming<StreamingKernel<T, kFp8, kFine, false, kRows>>(params, values,
+                                                                            context);
     };
-    return params.weights.format.is_fine() ? launch(std::true_type{}) : launch(std::false_type{});
+    const auto with_rows = [&](auto rows) {
+      return params.weights.format.is_fine() ? launch(std::true_type{}, rows)
+                                             : launch(std::false_type{}, rows);
+    };
+    if (op.rows() > 2) return with_rows(Constant<kStreamingMaxRows>{});
+    return op.rows() == 2 ? with_rows(Constant<2>{}) : with_rows(Constant<1>{});
   });
 }
 

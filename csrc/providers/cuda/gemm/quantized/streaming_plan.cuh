@@ -5,7 +5,6 @@
 // of the registers: one of each fits an SM, and two alike do not.
 #pragma once
 
-#include "providers/cuda/gemm/quantized/staged_rows.cuh"
 #include "providers/cuda/gemm/quantized/unit_ring.cuh"
 
 namespace infiniops::cuda::gemm::quantized {
@@ -21,7 +20,7 @@ struct StreamingPlan {
   int block_tiles, larger_blocks;  // The first blocks have one tile more.
   Divisor warp_units;
   RingShape ring;
-  int rows_at, partial_sums_at, norm_sums_at, bytes;
+  int rows_at, partial_sums_at, bytes;  // A norm borrows the partial sums' place.
 
   __device__ __forceinline__ int FirstTile() const {
     return blockIdx.x * block_tiles + min(static_cast<int>(blockIdx.x), larger_blocks);
@@ -61,14 +60,13 @@ inline std::optional<StreamingPlan> PlanStreaming(const QuantizedGemm& op, const
 
   const int most_tiles = CeilDiv(tiles, plan.blocks);
   const int sums_bytes = (most_tiles + kRingWarps) * op.rows() * kOctetRows * sizeof(float2);
-  const int64_t room = bytes - rows_bytes - sums_bytes - StagedRows<__half>::kSumsBytes;
+  const int64_t room = bytes - rows_bytes - sums_bytes;
   plan.ring.stages = std::min<int64_t>(room / (kRingWarps * plan.ring.stage_bytes), kMaxRingStages);
   if (plan.ring.stages < 2) return {};
   plan.ring.tile_units = Divisor::Of(tile_units);
   plan.warp_units = Divisor::Of(CeilDiv(most_tiles * tile_units, kRingWarps));
   plan.rows_at = kRingWarps * plan.ring.bytes();
   plan.partial_sums_at = plan.rows_at + rows_bytes;
-  plan.norm_sums_at = plan.partial_sums_at + sums_bytes;
   return plan;
 }
 
