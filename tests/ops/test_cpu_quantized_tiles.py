@@ -36,11 +36,15 @@ def linear(a, weight, c=None, **options):
         ("zeros by row", "bfloat16", 4, 24, 160),
         pytest.param("fp8", "bfloat16", 2, 4200, 32, marks=smoke),  # Several stretches of columns.
         ("zeros", "float32", 1, 8, 12_000),  # Its scratch is on the heap.
-        # Each tile of the blocked kernel, with two whole panels along K and a short one.
+        # Each tile of the blocked kernel, with two whole panels along K and a short one. With AVX-512, up to
+        # eight rows are still streamed, the last of them in two tiles.
         pytest.param("int4", "float16", 5, 24, 800, marks=smoke),
         pytest.param("zeros", "bfloat16", 7, 24, 800, marks=smoke),
         pytest.param("fp8 groups", "bfloat16", 11, 24, 800, marks=smoke),
         ("zeros by row", "float32", 6, 24, 800),
+        ("fp8", "bfloat16", 8, 1048, 96),
+        ("zeros", "float16", 9, 24, 800),
+        ("zeros by row", "float32", 12, 24, 800),
         pytest.param("int4", "bfloat16", 9, 1608, 64, marks=smoke),  # Several stretches of columns.
         pytest.param("fp8", "float16", 277, 56, 416, marks=smoke),  # Blocks of unequal size.
     ],

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from infiniops_jax import argmax, gemm
-from support import FLOATS, assert_rounded
+from support import FLOATS, assert_rounded, assert_same_bits
 from support.attention_cases import KvcacheCase, VarlenCase
 from support.references import product
 
@@ -19,7 +19,7 @@ EVERY_BIAS = {"window_size": (1500, 1), "softcap": 5.0, "alibi": "per sequence"}
     ("rows", "width", "k"),
     [
         # Each tile of the streaming kernel, up to the first band of the blocked one.
-        *((rows, 53, 75) for rows in (3, 5, 6, 7, 10, 11)),
+        *((rows, 53, 75) for rows in (3, 4, 5, 6, 7, 8, 10, 11)),
         pytest.param(2, 2100, 41, marks=pytest.mark.smoke),  # Several stretches of columns.
         pytest.param(12, 1601, 57, marks=pytest.mark.smoke),
         (16, 7, 4131),  # Several slabs, for one band and for many.
@@ -34,9 +34,18 @@ def test_gemm(run, normal, rows, width, k, dtype, trans_b):
     assert_rounded(out, exact, "float32", terms)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_row_of_a_verify_step_has_the_bits_that_it_has_alone(run, normal, dtype):
+    a, b = normal(dtype, 4, 1000), normal(dtype, 53, 1000)
+    together, *alone = (
+        run(gemm, rows, b, trans_b=True, preferred_element_type="float32") for rows in (a, *a[:, None])
+    )
+    assert_same_bits(together, np.vstack(alone))
+
+
 @pytest.mark.smoke
 @pytest.mark.parametrize("trans_b", [False, True])
-@pytest.mark.parametrize("rows", [3, 21, 290])
+@pytest.mark.parametrize("rows", [3, 4, 21, 290])
 def test_a_batch_of_transposed_products(run, normal, rows, trans_b):
     a, b, c = normal("bfloat16", 3, rows, 37), normal("bfloat16", 3, 37, 50), normal("bfloat16", rows, 1)
     out = run(gemm, a.mT, b.mT if trans_b else b, c, trans_a=True, trans_b=trans_b)

@@ -5,7 +5,7 @@
 
 namespace infiniops::cpu {
 
-// The multiply-add of the blocked gemm, for elements of type `T`.
+// The multiply-add of the kernels for [out, in] weights, for elements of type `T`.
 template <class T>
 struct Factors {
   static constexpr int kVectors = 2;

@@ -10,17 +10,16 @@ namespace infiniops::cpu {
 template <class Format>
 class StreamedQuantizedGemm {
  public:
-  static constexpr int kMaxRows = std::min(4, TiledActivations::kMaxTileRows);
+  static constexpr int kMaxTileRows = TiledActivations::kMaxTileRows;
+  // Only AVX-512 decodes so cheaply that doing it again for a second tile beats the blocked kernel.
+  static constexpr int kMaxRows = kLanes == 16 ? 8 : std::min(4, kMaxTileRows);
 
   explicit StreamedQuantizedGemm(const QuantizedProblem& problem)
       : p_(problem), fixed_point_(problem) {}
 
   Status Run(const Context& context) const {
-    const auto multiply = [&](int64_t, int64_t first_column, int columns) {
-      DispatchCount<kMaxRows>(p_.rows, [&](auto rows) { Multiply<rows>(first_column, columns); });
-    };
     return ForEachColumnRange(context, 1, p_.width, kUnit, kMaxColumns, p_.chunks * kChunkCost,
-                              multiply);
+                              [&](int64_t, auto... range) { Multiply(range...); });
   }
 
  private:
@@ -28,25 +27,42 @@ class StreamedQuantizedGemm {
   static constexpr int kUnit = 16, kMaxColumns = 1024;
   static constexpr int kChunkCost = 8;  // A chunk of int4 is as long as 8 elements of 16 bits.
 
-  template <int kRows>
+  using Results = Floats[kMaxColumns / kLanes];  // Of one row.
+
   void Multiply(int64_t first_column, int columns) const {
+    const TiledActivations& x = p_.activations;
     StripReader<Format> strip(p_, p_.chunks);
-    Floats results[kRows][kMaxColumns / kLanes];
+    Results results[kMaxRows];
+    int bounds[CeilDiv(kMaxRows, kMaxTileRows) + 1];  // The tiles' first rows.
+    for (int tile = 0; tile <= x.tiles(); ++tile) bounds[tile] = x.FirstRow(tile);
     for (int i = 0; i * kLanes < columns; ++i) {
       const int64_t column = first_column + i * kLanes;
       strip.Seek({column, 0}, p_.chunks, {column + kUnit, 0});
-      Floats totals[kRows][kStripVectors] = {};
-      for (int64_t group = 0; group << p_.group_shift < p_.chunks; ++group)
-        AddGroup(strip, group, totals);
-      INFINIOPS_UNROLL
-      for (int row = 0; row < kRows; ++row) results[row][i] = ColumnSums(totals[row]);
+      for (int tile = 0; tile < x.tiles(); ++tile) {
+        const int row = bounds[tile];
+        DispatchCount<std::min(kMaxRows, kMaxTileRows)>(bounds[tile + 1] - row, [&](auto size) {
+          MultiplyTile<size>(strip, x.From(row), results + row, i);
+        });
+      }
     }
-    for (int row = 0; row < kRows; ++row) p_.StoreResults(row, first_column, columns, results[row]);
+    for (int row = 0; row < p_.rows; ++row)
+      p_.StoreResults(row, first_column, columns, results[row]);
   }
 
   template <int kRows>
-  INFINIOPS_INLINE void AddGroup(const StripReader<Format>& strip, int64_t group,
-                                 Floats (&totals)[kRows][kStripVectors]) const {
+  __attribute__((noinline)) void MultiplyTile(const StripReader<Format>& strip,
+                                              const StepChunk* tile, Results* results,
+                                              int index) const {
+    Floats totals[kRows][kStripVectors] = {};
+    for (int64_t group = 0; group << p_.group_shift < p_.chunks; ++group)
+      AddGroup(strip, tile, group, totals);
+    INFINIOPS_UNROLL
+    for (int row = 0; row < kRows; ++row) results[row][index] = ColumnSums(totals[row]);
+  }
+
+  template <int kRows>
+  INFINIOPS_INLINE void AddGroup(const StripReader<Format>& strip, const StepChunk* tile,
+                                 int64_t group, Floats (&totals)[kRows][kStripVectors]) const {
     if constexpr (kRows == 1 && FixedPointRow<Format>::kExists) {
       if (fixed_point_.Has(group)) return fixed_point_.AddGroup(strip, group, totals[0]);
     }
@@ -55,7 +71,7 @@ class StreamedQuantizedGemm {
     for (int v = 0; v < kStripVectors; ++v) zeros[v] = strip.Zeros(group, v);
     const int64_t end = std::min(p_.chunks, (group + 1) << p_.group_shift);
     for (int64_t chunk = group << p_.group_shift; chunk < end; ++chunk) {
-      const StepChunk* const x = p_.activations.From(0) + chunk * kRows;
+      const StepChunk* const x = tile + chunk * kRows;
       strip.Prefetch(chunk);
       INFINIOPS_UNROLL
       for (int step = 0; step < kChunkSteps; ++step) {

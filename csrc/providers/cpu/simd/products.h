@@ -1,4 +1,4 @@
-// The inner loops that gemm and attention share. Each keeps a tile of sums in registers, and reads
+// The inner loops of gemm and attention. Each keeps a tile of sums in registers, and reads
 // several rows of elements side by side: one stream does not keep a core's memory requests busy.
 #pragma once
 
@@ -50,6 +50,20 @@ INFINIOPS_INLINE inline void ForEachSum(Floats (&sums)[kRows][kColumns], Body bo
   }
 }
 
+// totals[row * stride + column] = the sum of the lanes of sums[row][column].
+template <int kRows, int kColumns>
+INFINIOPS_INLINE inline void StoreSums(Floats (&sums)[kRows][kColumns], float* totals,
+                                       int64_t stride) {
+  constexpr int kCount = RoundUp(kRows * kColumns, kLanes);
+  Floats flat[kCount] = {};
+  float added[kCount];
+  ForEachSum(sums, [&](Floats sum, int r, int c) { flat[r * kColumns + c] = sum; });
+  INFINIOPS_UNROLL
+  for (int i = 0; i < kCount; i += kLanes) Store(added + i, Sums(flat + i));
+  for (int r = 0; r < kRows; ++r)
+    std::memcpy(totals + r * stride, added + r * kColumns, 4 * kColumns);
+}
+
 constexpr int kMaxDotRows = 4;
 
 // dots[r * dots_stride + s] = dot(left row r, stream s from `offset` on).
@@ -72,14 +86,7 @@ inline void DotStreams(const Chunk* left, const Stream<T>* streams, int64_t offs
         }
       }
     });
-    constexpr int kCount = RoundUp(kRows * kTogether, kLanes);
-    Floats flat[kCount] = {};
-    float totals[kCount];
-    ForEachSum(sums, [&](Floats sum, int r, int s) { flat[r * kTogether + s] = sum; });
-    INFINIOPS_UNROLL
-    for (int i = 0; i < kCount; i += kLanes) Store(totals + i, Sums(flat + i));
-    for (int r = 0; r < kRows; ++r)
-      std::memcpy(dots + r * dots_stride + first, totals + r * kTogether, 4 * kTogether);
+    StoreSums(sums, dots + first, dots_stride);
   }
 }
 
