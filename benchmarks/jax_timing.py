@@ -65,8 +65,11 @@ def time_appends(
     cache_shape: tuple[int, ...],
     wrap: Callable[..., Any],
 ) -> float:
-    """As `time_decode`, for an `attend` that also returns the caches. `wrap` gets the chain of calls."""
-    layers, rounds = decode_layers(work.lengths, work.heads), 4  # Or returning the caches would set the pace.
+    """As `time_decode`, for an `attend` that also returns the caches. `wrap` gets the chain of calls.
+
+    The host takes about 30 µs for each call, so this cannot time a shorter one.
+    """
+    layers, rounds = decode_layers(work.lengths, work.heads), 4
 
     def chain(q: jax.Array, caches: list[list[jax.Array]]) -> tuple[jax.Array, list[list[jax.Array]]]:
         appended = []

@@ -133,9 +133,7 @@ MAIN_DECODES = [
 ]
 MAIN_PREFILLS = [_prefill("1x2k", [2048]), _prefill("8x1k", [1024] * 8), _PROMPT, _prefill("1x32k", [32768])]
 _CHAINS = [_with_queries(TREE_NODES, work) for work in (_SHORT, _BATCH)]
-_STEPS = [
-    replace(work, kind="step", name=work.name.replace("decode", "fused step")) for work in (_SHORT, _BATCH)
-]
+_STEP = replace(_BATCH, kind="step", name="fused step 16x4k", base=_BATCH.name)
 _GEMMS = [
     _gemm(m, *shape)
     for shape in [(4096, 4096), (14336, 4096), (4096, 28672), (4096, 50257)]
@@ -173,8 +171,8 @@ WORKLOADS = [
     *(_with_queries(count, _BATCH) for count in (2, 4, 8, 16)),
     *_CHAINS,
     *(_with("tree", work) for work in _CHAINS),
-    *(replace(step, base=work.name) for step, work in zip(_STEPS, (_SHORT, _BATCH), strict=True)),
-    *(_with_queries(count, step) for step in _STEPS for count in (4, 8, 16)),
+    _STEP,
+    *(_with_queries(count, _STEP) for count in (4, 8, 16)),
     *(_variant("in a table for 128k keys", work, table_keys=131072) for work in (_SHORT, _BATCH)),
     *(_variant("paged", work, page_size=PAGE_SIZE) for work in MAIN_PREFILLS),
     _variant("pages of 1", _PROMPT, page_size=1),

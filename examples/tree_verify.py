@@ -13,7 +13,7 @@ import infiniops_jax as ops
 
 VOCABULARY, HEADS, HEAD_SIZE, PAGE_SIZE = 4, 2, 16, 16
 WIDTH = HEADS * HEAD_SIZE
-BLOCK_TABLE = np.int32([[2, 0, 3, 1]])  # One sequence, with room for 64 tokens.
+BLOCK_TABLE = np.array([[2, 0, 3, 1]], np.int32)  # One sequence, with room for 64 tokens.
 
 rng = np.random.default_rng(1)
 EMBEDDING = rng.standard_normal((VOCABULARY, WIDTH), np.float32)
@@ -38,10 +38,11 @@ def verify(tokens: jax.Array, length: jax.Array, caches: list[Any]) -> jax.Array
     q, k, v = jnp.split(ops.gemm(x, QKV).reshape(1, -1, 3 * HEADS, HEAD_SIZE), 3, axis=2)
     # Siblings share a position, so RoPE takes the depth and not the index.
     q, k = ops.rotary_embedding(length + DEPTHS[None], q, k, HEAD_SIZE, COS_SIN, True)
+    q, k, v = (heads.astype(jnp.float16) for heads in (q, k, v))
     out = ops.flash_attn_with_kvcache(
         q, caches[0], caches[1], k, v, cache_seqlens=length, block_table=BLOCK_TABLE, tree_mask=MASK
     )
-    return ops.argmax(ops.gemm(out.reshape(x.shape), HEAD), -1)[0]
+    return ops.argmax(ops.gemm(out.reshape(x.shape).astype(x.dtype), HEAD), -1)[0]
 
 
 @jax.jit
@@ -56,7 +57,8 @@ def keep(on_path: jax.Array, length: jax.Array, caches: list[Any]) -> None:
 
 def generate(first_token: int, count: int) -> tuple[list[int], int, list[Any]]:
     """At least `count` tokens of greedy decoding, the passes that they took, and the caches."""
-    caches = [jax.new_ref(jnp.zeros((BLOCK_TABLE.size, PAGE_SIZE, HEADS, HEAD_SIZE))) for _ in "kv"]
+    shape = (BLOCK_TABLE.size, PAGE_SIZE, HEADS, HEAD_SIZE)
+    caches = [jax.new_ref(jnp.zeros(shape, jnp.float16)) for _ in "kv"]
     tokens, passes = [first_token], 0
     while len(tokens) < count:
         tree, length = [tokens[-1], *GUESSES], jnp.int32(len(tokens) - 1)

@@ -40,7 +40,7 @@ def test_tree_verify_gives_the_tokens_and_the_cache_of_plain_decoding():
     assert passes < 0.7 * len(tokens)
     for cache, rows in zip(caches, (np.dstack([np.real(keys), np.imag(keys)]), values), strict=True):
         stored = np.asarray(cache[...])[np.asarray(example["BLOCK_TABLE"][0])].reshape(-1, 2, 16)
-        np.testing.assert_allclose(stored[: len(rows)], rows, atol=1e-5)
+        np.testing.assert_allclose(stored[: len(rows)], rows, rtol=2**-11, atol=1e-5)  # Rounded to float16.
 
 
 def test_llama_decode_gives_the_text_that_llm_gives(capsys, monkeypatch, checkpoint):

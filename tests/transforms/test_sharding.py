@@ -101,6 +101,7 @@ BY_BATCH = {**dict.fromkeys("qkv", TOKENS), "cache_seqlens": ROWS, "block_table"
 # Each call, the specs that differ from its own, and the operand that must not move.
 NEED_TO_TALK = {
     "paged append by batch": (CALLS["paged_append"], BY_BATCH, "k_cache"),
+    "paged tree by batch": (CALLS["paged_tree_verify"], BY_BATCH, "k_cache"),
     "cache write by token": (
         CALLS["cache_write"],
         {"key": BOTH, "value": BOTH, "slot_mapping": ROWS},

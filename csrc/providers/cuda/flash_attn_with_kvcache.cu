@@ -48,26 +48,30 @@ Status Decode(const FlashAttnWithKvcache& op, const AttentionFold* fold, const C
   return is_wide ? DecodeAs<true>(op, fold, context) : DecodeAs<false>(op, fold, context);
 }
 
-// Hopper's attention takes more launches, but less time for each sequence. With one split, a row's
-// bits must not depend on the batch, so neither may the choice.
-bool RunsOnHopper(const FlashAttnWithKvcache& op, const KvcachePlan& plan, const Device& device) {
-  constexpr int64_t kMostWideTiles = 512;
-  if (!device.wgmma || !plan.has_many_rows) return false;
-  return plan.decode.rows > DecodePlan::kWideRows || op.num_splits == 1 ||
-         op.q.shape[0] * plan.decode.query_tiles.value > kMostWideTiles;
+// By itself, a wide tile is up to 12% slower than Hopper's attention, but its fold saves three
+// launches. That measured as too little in these two cases. The first must not depend on the batch,
+// because with one split a row's bits do not.
+bool WideFoldLosesOnHopper(const FlashAttnWithKvcache& op, const DecodePlan& plan) {
+  constexpr int kLargeBatch = 8;
+  const bool has_best_head_size = op.q.shape[3] > 64 && op.q.shape[3] <= 128;
+  return op.num_splits == 1 || (plan.rows > DecodePlan::kWideRows / 2 && !has_best_head_size &&
+                                op.q.shape[0] >= kLargeBatch);
 }
 
 }  // namespace
 
 Status Run(const FlashAttnWithKvcache& op, const Context& context) {
   const KvcachePlan plan = PlanOf(op);
-  if (RunsOnHopper(op, plan, context.device)) return RunOnHopper(op, plan, context);
+  if (context.device.wgmma && plan.has_many_rows) return RunOnHopper(op, plan, context);
   return Decode(op, nullptr, context);
 }
 
 bool Takes(const AttentionFold& fold, const Device& device) {
   const KvcachePlan plan = PlanOf(fold.attention);
-  return plan.decode.rows <= DecodePlan::kWideRows && !RunsOnHopper(fold.attention, plan, device) &&
+  if (device.wgmma && plan.has_many_rows && WideFoldLosesOnHopper(fold.attention, plan.decode)) {
+    return false;
+  }
+  return plan.decode.rows <= DecodePlan::kWideRows &&
          attention::CanFoldHeads(fold, fold.attention.q, fold.attention.k);
 }
 

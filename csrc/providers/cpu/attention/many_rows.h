@@ -32,8 +32,10 @@ class ManyRows {
     for (int first = range.first, count; first < range.end; first += count) {
       count = std::min(kBlockKeys, range.end - first);
       if (!WidenBlock(first, count)) return sums_.Poison();
+      if (tile_.rows <= kMostRowsToPrefetch)
+        Prefetch({first + count, std::min(first + count + kBlockKeys, range.end)});
       ForEachTile<kTileBands>(bands_.size(), [&](int band, auto bands) {
-        AttendBlock<bands>(band, {first, first + count}, range.end);
+        AttendBlock<bands>(band, {first, first + count});
       });
     }
     for (size_t band = 0; band < bands_.size(); ++band) StoreBand(band);
@@ -41,6 +43,7 @@ class ManyRows {
 
  private:
   static constexpr int kBlockKeys = 64, kTileBands = 3, kScalars = kRegisters / 4;
+  static constexpr int kMostRowsToPrefetch = 96;  // With more, the arithmetic sets the pace.
 
   // The state of kLanes query rows, one in each SIMD lane. Lanes past the tile's end repeat its
   // last row.
@@ -116,7 +119,7 @@ class ManyRows {
   }
 
   template <int kBands>
-  void AttendBlock(int first_band, KeyRange block, int end_key) {
+  void AttendBlock(int first_band, KeyRange block) {
     Band* const bands = &bands_[first_band];
     const Band &earliest = bands[0], &latest = bands[kBands - 1];
     const int count = std::min(block.end, latest.end_keys[kLanes - 1]) - block.first;
@@ -127,8 +130,6 @@ class ManyRows {
       Floats sums[kScalars][kBands] = {};
       AddOuterProducts<kKeyStride, 1>(FloatsOf(&block_[key]), &queries_[first_band * width_],
                                       width_, call_.head_size, sums);
-      if (first_band == 0)
-        Prefetch({block.end + key, std::min(block.end + key + kScalars, end_key)});
       ForEachSum(sums, [&](Floats sum, int s, int b) { scores[b * kBlockKeys + key + s] = sum; });
     }
     for (int b = 0; b < kBands; ++b)
@@ -155,6 +156,17 @@ class ManyRows {
     }
   }
 
+  // Inlined, it would slow the calls that have no tree.
+  __attribute__((noinline)) void ApplyTree(const Band& band, int first_key, int count,
+                                           Floats* scores) const {
+    const int row = (&band - bands_.data()) * kLanes;
+    for (int i = std::max(call_.FirstTreeKey(tile_) - first_key, 0); i < count; ++i) {
+      for (int lane = 0; lane < std::min(kLanes, tile_.rows - row); ++lane) {
+        if (call_.TreeHides(tile_, row + lane, first_key + i)) scores[i][lane] = -kInfinity;
+      }
+    }
+  }
+
   // One step of the online softmax: replaces scores by weights. Returns what the band's earlier
   // sums must be multiplied by.
   Floats UpdateSoftmax(Band& band, int first_key, int count, Floats* scores) const {
@@ -166,12 +178,7 @@ class ManyRows {
                                  band.first_keys, band.end_keys, band.slopes);
       }
     }
-    const int row = (&band - bands_.data()) * kLanes;
-    for (int i = std::max(call_.FirstTreeKey(tile_) - first_key, 0); i < count; ++i) {
-      for (int lane = 0; lane < std::min(kLanes, tile_.rows - row); ++lane) {
-        if (call_.TreeHides(tile_, row + lane, first_key + i)) scores[i][lane] = -kInfinity;
-      }
-    }
+    if (first_key + count > call_.FirstTreeKey(tile_)) ApplyTree(band, first_key, count, scores);
     // Two chains, since each maximum waits for the one before.
     Floats row_max[2] = {band.row_max, band.row_max};
     for (int i = 0; 2 * i < count; ++i) {
