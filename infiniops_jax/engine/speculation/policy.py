@@ -21,9 +21,9 @@ class DeviceCosts(NamedTuple):
     product_bytes: float  # For multiplying one weight with one token.
 
 
-# A 16-bit model's time on an H200 bends at 160 tokens a step, and on a CPU with AVX-512 at 6.
+# A 16-bit model's time on an H200 bends at 160 tokens a step, and on two CPU cores with AVX-512 at 9 to 12.
 GPU_COSTS = DeviceCosts(step_bytes=1e8, layer_bytes=5e7, product_bytes=2 / 160)
-CPU_COSTS = DeviceCosts(step_bytes=4e6, layer_bytes=3e5, product_bytes=2 / 6)
+CPU_COSTS = DeviceCosts(step_bytes=4e6, layer_bytes=3e5, product_bytes=2 / 10)
 
 
 class PassCost(NamedTuple):
