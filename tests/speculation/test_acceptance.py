@@ -14,7 +14,12 @@ from support.own_models import ALIKE, Toy, toy_weights
 from support.results import TOLERANCE, count_steps, mixed_job, random_prompts
 from support.speculation import config_for, counts_of, expected_counts, watch_drafts
 
-pytestmark = pytest.mark.usefixtures("pipelined_with_few_shapes")
+pytestmark = [
+    pytest.mark.usefixtures("pipelined_with_few_shapes"),
+    pytest.mark.filterwarnings(
+        "ignore:.*got float32:infiniops_jax.FallbackWarning"
+    ),  # For attention on a GPU.
+]
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 32}
 LONG = {"max_new_tokens": 26, "ignore_eos": True}
 
@@ -36,12 +41,19 @@ def test_a_model_as_its_own_draft_accepts_every_token(implementation, tmp_path, 
 @pytest.mark.providers("cpu", "cuda")
 @pytest.mark.parametrize(
     ("form", "changes"),
-    [("eagle3", {}), ("eagle", {"num_hidden_layers": 2}), ("minicpm", {}), ("draft_model", {})],
+    [
+        ("eagle3", {}),
+        ("eagle3_vllm", {"num_hidden_layers": 2}),
+        ("eagle", {}),
+        ("minicpm", {}),
+        ("draft_model", {}),
+    ],
 )
 def test_each_draft_is_the_definitions_through_chunks_cached_prefixes_and_preemption(
     implementation, form, changes, tmp_path, rng, monkeypatch
 ):
-    dtype = "float16" if implementation == "cuda" else "float32"  # Its kernels take no other.
+    # The GPU's kernels need 16 bits. But EAGLE has no last norm, so a random head magnifies their rounding.
+    dtype = "float16" if implementation == "cuda" and form != "eagle" else "float32"
     target = write_checkpoint(tmp_path / "target", dtype, **(MINICPM if form == "minicpm" else {}))
     config = config_for(form, target, dtype)
     if changes:

@@ -20,7 +20,12 @@ from support.results import (
 )
 from support.speculation import METHODS, config_for, counts_of
 
-pytestmark = pytest.mark.usefixtures("pipelined_with_few_shapes")
+pytestmark = [
+    pytest.mark.usefixtures("pipelined_with_few_shapes"),
+    pytest.mark.filterwarnings(
+        "ignore:.*got float32:infiniops_jax.FallbackWarning"
+    ),  # For attention on a GPU.
+]
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 32}
 LONG = {"max_new_tokens": 30, "ignore_eos": True}
 
