@@ -15,6 +15,7 @@ WORKLOADS = {
     "8B prefill of 2,048 tokens": "8B one prompt",
     "8B decode with penalties and log-probabilities, batch 64": "A step with options",
     "8B scoring of 2,048 tokens": "Scoring the prompt",
+    "8B step that drafts 3 tokens with EAGLE-3 and verifies them, batch 1": "A step with EAGLE-3, batch 1",
     "8B int4 decode, batch 1": "8B-int4 batch 1",
     "8B fp8 decode, batch 1": "8B-fp8 batch 1",
     "8B fp8 job of 400 requests": "8B-fp8 job",
@@ -28,7 +29,14 @@ WORKLOADS = {
     "SmolLM2 prefill of 512 tokens": "Prefill",
     "SmolLM2 decode, batch 16": "Batched decode",
 }
-SECTIONS = "Models", "Quantised models", "Sampling options and scoring", "Attention", "Against llama.cpp"
+SECTIONS = (
+    "Models",
+    "Quantised models",
+    "Sampling options and scoring",
+    "Speculative decoding",
+    "Attention",
+    "Against llama.cpp",
+)
 
 
 def first_table(page, heading):

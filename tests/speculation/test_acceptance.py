@@ -124,7 +124,7 @@ def looked_up(tokens, shortest, longest, count):
 def test_ngram_drafts_follow_the_latest_of_the_longest_matches(
     implementation, shortest, longest, tmp_path, rng, monkeypatch
 ):
-    target = write_checkpoint(tmp_path)
+    target = write_checkpoint(tmp_path, "float16")
     config = config_for("ngram", target, prompt_lookup_min=shortest, prompt_lookup_max=longest)
     llm = LLM(target, speculative_config=config, kv_cache_tokens=144, **SMALL)
     seen, stem = watch_drafts(llm, monkeypatch), rng.integers(4, size=40).tolist()

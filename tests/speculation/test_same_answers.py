@@ -236,10 +236,12 @@ def test_the_steps_trace_with_x64_and_without_rank_promotion(implementation, met
 
 @pytest.mark.providers("cpu", "cuda")
 @pytest.mark.parametrize("method", ["draft_model", "eagle3"])
-def test_after_warm_up_nothing_compiles_even_after_sleep_and_new_weights(implementation, method, target, rng):
-    config = config_for(method, target, adaptive=True, num_speculative_tokens=1)
+def test_after_warm_up_nothing_compiles_even_after_sleep_and_new_weights(
+    implementation, method, checkpoint, rng
+):
+    config = config_for(method, checkpoint, "float16", adaptive=True, num_speculative_tokens=1)
     options = {"kv_cache_tokens": 512, "max_model_len": 128, **SMALL}
-    llm = LLM(target, speculative_config=config, **options)
+    llm = LLM(checkpoint, speculative_config=config, **options)
     llm.warm_up()
     prompts = random_prompts(rng, 70, 3, 20)
     with counting_compiles() as compiles:
