@@ -7,6 +7,8 @@ import torch
 import transformers
 from measures import load
 
+from infiniops_jax.llama import LLM
+
 pytestmark = [pytest.mark.large, pytest.mark.providers("cpu")]
 
 QUESTION = "Why is the sky blue? Answer in two sentences."
@@ -28,3 +30,15 @@ def test_a_real_model_answers_with_transformers_tokens(implementation, cli, name
     theirs = load(name, "float32").generate(tokens, max_new_tokens=48, do_sample=False)[0, tokens.shape[1] :]
     assert ours["token_ids"] == theirs.tolist()
     assert ours["text"] == tokenizer.decode(theirs, skip_special_tokens=True)
+
+
+def test_a_real_draft_model_changes_no_token_and_is_mostly_right(implementation):
+    target, draft = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
+    config, chat = {"model": draft, "adaptive": False}, [{"role": "user", "content": QUESTION}]
+    llms = [LLM(target, dtype="float32", speculative_config=each) for each in (config, None)]
+    for temperature in (0, 0.7):
+        drafted, plain = (
+            llm.chat(chat, max_new_tokens=48, temperature=temperature, seed=0)[0] for llm in llms
+        )
+        assert drafted.token_ids == plain.token_ids
+        assert drafted.accepted_tokens > drafted.draft_tokens / 3

@@ -4,11 +4,11 @@ from array import array
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from infiniops_jax.engine.speculation.ngram import NgramDrafter
 from infiniops_jax.llama import LLM
-from support.checkpoints import write_checkpoint
+from support.checkpoints import edit_config, write_checkpoint
 from support.drafts import MINICPM, draft_logits, target_states, write_head
 from support.own_models import ALIKE, Toy, toy_weights
 from support.results import TOLERANCE, count_steps, mixed_job, random_prompts
@@ -98,6 +98,22 @@ def test_the_counts_of_an_eagle_head_are_the_definitions(implementation, form, t
 
     assert counts_of(results) == list(map(expected, prompts, results))
     assert sum(result.accepted_tokens for result in results) > 4
+
+
+@pytest.mark.providers("cpu")
+@pytest.mark.parametrize("padded", ["target", "draft"])
+def test_one_of_two_vocabularies_may_have_more_padding(implementation, padded, tmp_path):
+    target, draft = (write_checkpoint(tmp_path / name) for name in ("target", "draft"))
+    tensors = load_file(path := tmp_path / padded / "model.safetensors")
+    table = tensors["model.embed_tokens.weight"]
+    save_file(tensors | {"model.embed_tokens.weight": np.vstack([table, table[:6] / 2])}, path)
+    edit_config(path.parent, vocab_size=len(table) + 6)
+    llm = LLM(target, speculative_config={"model": draft, "adaptive": False}, **SMALL)
+    prompt = [1, llm.model.vocab_size - 1, 2]
+    for sampling in ({}, {"temperature": 0.5, "seed": 0, "min_p": 0.1}):
+        (result,) = llm.generate([prompt], **LONG, **sampling)
+        assert result.token_ids == LLM(target, **SMALL).generate([prompt], **LONG, **sampling)[0].token_ids
+        assert result.accepted_tokens > 0
 
 
 @pytest.mark.providers("cpu")
