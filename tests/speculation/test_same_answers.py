@@ -87,9 +87,11 @@ def test_16_bit_steps_with_drafts_match_a_plain_model(implementation, method, ch
 
 
 @pytest.mark.providers("cpu", "cuda")
-@pytest.mark.parametrize("logprobs_mode", ["raw_logprobs", "processed_logprobs"])
+@pytest.mark.parametrize(
+    ("logprobs_mode", "is_own_draft"), [("raw_logprobs", False), ("processed_logprobs", True)]
+)
 def test_every_sampling_option_gives_the_plain_answer_in_one_batch(
-    implementation, logprobs_mode, target, rng
+    implementation, logprobs_mode, is_own_draft, target
 ):
     sampled = {"temperature": 0.8, "seed": 3}
     each = [
@@ -103,9 +105,12 @@ def test_every_sampling_option_gives_the_plain_answer_in_one_batch(
         {},
     ]
     params = [SamplingParams(max_new_tokens=25, **options) for options in each]
-    prompts = random_prompts(rng, *rng.integers(2, 40, len(each)))
+    prompts = random_prompts(
+        np.random.default_rng(0), 9, 38, 2, 21, 30, 5, 17, 12
+    )  # The same on each device.
     options = {"logprobs_mode": logprobs_mode, **SMALL}
-    llm = LLM(target, speculative_config=config_for("draft_model", target), **options)
+    config = {"model": target, "adaptive": False} if is_own_draft else config_for("draft_model", target)
+    llm = LLM(target, speculative_config=config, **options)
     results = llm.generate(prompts, sampling_params=params)
     expected = LLM(target, **options).generate(prompts, sampling_params=params)
 
@@ -118,8 +123,11 @@ def test_every_sampling_option_gives_the_plain_answer_in_one_batch(
             plain.prompt_logprobs and pytest.approx(plain.prompt_logprobs, abs=1e-4)
         )
     assert re.fullmatch("[a-f]{12}x", results[2].text)
-    assert [result.accepted_tokens > 0 for result in results] == [index != 2 for index in range(len(results))]
-    assert results[2].draft_tokens == 0
+    assert [result.draft_tokens > 0 for result in results] == [index != 2 for index in range(len(results))]
+    if is_own_draft:
+        assert all(result.accepted_tokens == result.draft_tokens for result in results)
+    else:
+        assert 0 < llm.stats().accepted_tokens < llm.stats().draft_tokens
 
 
 @pytest.mark.providers("cpu")
