@@ -58,13 +58,19 @@ struct DecodeMergeParams {
 };
 
 constexpr int kMergeThreads = 128;
+// For wide tiles. Before Hopper, the registers that 8 blocks leave to each thread are too few.
+#if __CUDA_ARCH__ >= 900
+constexpr int kMergeBlocksPerSm = 8;
+#else
+constexpr int kMergeBlocksPerSm = 7;
+#endif
 
 // blockIdx.y names a border between two shards. A sequence with many splits crosses many borders,
 // and the blocks of those borders divide its columns among them. That leaves several lanes for each
 // column, which divide its splits. All this indexing is done while the decode kernel still runs.
 // With the rows of a wide tile, a grid that took all columns in one round would need several waves.
 template <class T, int kTileKeys, bool kIsWide>
-__global__ void __launch_bounds__(kMergeThreads, kIsWide ? 8 : 0)
+__global__ void __launch_bounds__(kMergeThreads, kIsWide ? kMergeBlocksPerSm : 0)
     DecodeMergeKernel(const __grid_constant__ DecodeMergeParams<T> params) {
   using Shard = DecodeShard<kTileKeys>;
   constexpr int kMaxLanes = 8;
