@@ -62,7 +62,7 @@ constexpr int kMergeThreads = 128;
 #if __CUDA_ARCH__ >= 900
 constexpr int kMergeBlocksPerSm = 8;
 #else
-constexpr int kMergeBlocksPerSm = 7;
+constexpr int kMergeBlocksPerSm = 6;
 #endif
 
 // blockIdx.y names a border between two shards. A sequence with many splits crosses many borders,
