@@ -14,7 +14,7 @@ from infiniops_jax.engine.kv_cache import CacheLayout
 from infiniops_jax.engine.protocol import KVLayer, Model, checked_layer, is_traced, kv_scales_of
 from infiniops_jax.engine.weights import PlacedWeights
 
-_TOKENS, _LOGIT_ROWS = 11, 7  # Sizes that a model is unlikely to have on another axis.
+PROBE_TOKENS, _LOGIT_ROWS = 11, 7  # Sizes that a model is unlikely to have on another axis.
 
 
 class _Findings:
@@ -44,15 +44,18 @@ class _ProbeKV:
         softcap: float = 0.0,
     ) -> tuple[jax.Array, Self]:
         layers = self.findings.layers
-        checked_layer(layers, layer, _TOKENS, q, k, v)
+        checked_layer(layers, layer, PROBE_TOKENS, q, k, v)
         self.findings.dtypes[None if is_traced(layer) else int(layer)] = k.dtype
         return q, replace(self, visits=self.visits + (layer == np.arange(len(layers))))
 
 
 def probe_inputs(model: Model) -> tuple[jax.Array, _ProbeKV]:
     """Tokens and a `kv` to trace `forward` with."""
-    findings = _Findings(model.kv_layers)
-    return jnp.zeros(_TOKENS, jnp.int32), _ProbeKV(np.zeros(len(findings.layers), np.int32), findings)
+    return _inputs(_Findings(model.kv_layers))
+
+
+def _inputs(findings: _Findings) -> tuple[jax.Array, _ProbeKV]:
+    return jnp.zeros(PROBE_TOKENS, jnp.int32), _ProbeKV(np.zeros(len(findings.layers), np.int32), findings)
 
 
 def probe(model: Model, weights: PlacedWeights, devices: Devices) -> CacheLayout:
@@ -60,10 +63,7 @@ def probe(model: Model, weights: PlacedWeights, devices: Devices) -> CacheLayout
     findings, tree = _Findings(model.kv_layers), weights.tree
 
     def count_visits(arrays: list[jax.Array]) -> Any:
-        tokens, kv = (
-            jnp.zeros(_TOKENS, jnp.int32),
-            _ProbeKV(np.zeros(len(findings.layers), np.int32), findings),
-        )
+        tokens, kv = _inputs(findings)
         hidden, kv = _checked_outputs(model.forward(tree.join(arrays), tokens, tokens, kv))
         _check_logits(model.logits(tree.join(arrays), hidden[:_LOGIT_ROWS]), model.vocab_size)
         kv_scales_of(model, tree.join(arrays))
@@ -95,21 +95,24 @@ def probe(model: Model, weights: PlacedWeights, devices: Devices) -> CacheLayout
 def _checked_outputs(outputs: Any) -> tuple[jax.Array, _ProbeKV]:
     if not (isinstance(outputs, tuple | list) and len(outputs) == 2 and isinstance(outputs[1], _ProbeKV)):
         raise ValueError(f"`forward` must return `(hidden, kv)`, got {outputs!r:.200}.")
-    if not (_is_float_matrix(hidden := outputs[0]) and len(hidden) == _TOKENS):
+    if not is_float_matrix(hidden := outputs[0]):
         raise ValueError(
-            f"For {_TOKENS} tokens, `forward` must return floats of shape [{_TOKENS}, width], "
+            f"For {PROBE_TOKENS} tokens, `forward` must return floats of shape [{PROBE_TOKENS}, width], "
             f"got {hidden!r:.200}."
         )
     return hidden, outputs[1]
 
 
 def _check_logits(logits: Any, vocab_size: int) -> None:
-    if not (_is_float_matrix(logits) and logits.shape == (_LOGIT_ROWS, vocab_size)):
+    if not is_float_matrix(logits, vocab_size, _LOGIT_ROWS):
         raise ValueError(
             f"For {_LOGIT_ROWS} rows and a `vocab_size` of {vocab_size}, `logits` must return floats "
             f"of shape [{_LOGIT_ROWS}, {vocab_size}], got {logits!r:.200}."
         )
 
 
-def _is_float_matrix(array: Any) -> bool:
-    return isinstance(array, jax.Array) and array.ndim == 2 and jnp.issubdtype(array.dtype, jnp.floating)
+def is_float_matrix(array: Any, width: int | None = None, rows: int = PROBE_TOKENS) -> bool:
+    """Of any width, if none is given."""
+    if not (isinstance(array, jax.Array | jax.ShapeDtypeStruct) and array.ndim == 2):
+        return False
+    return jnp.issubdtype(array.dtype, jnp.floating) and array.shape == (rows, width or array.shape[1])

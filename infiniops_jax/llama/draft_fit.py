@@ -1,16 +1,15 @@
 """What a draft must know of its target, and the checks that the two fit."""
 
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import tokenizers
 
 from infiniops_jax.checkpoint.files import ModelFiles
 from infiniops_jax.checkpoint.hub import NotCachedError
+from infiniops_jax.engine.probe import PROBE_TOKENS, is_float_matrix, probe_inputs
 from infiniops_jax.engine.speculation.protocol import Target
 from infiniops_jax.engine.weights import WeightTree
 from infiniops_jax.models.decoder import Decoder
@@ -18,15 +17,7 @@ from infiniops_jax.models.eagle.head import Head
 from infiniops_jax.models.weights import DTYPES
 from infiniops_jax.text.tokenizer import Tokenizer
 
-_TOKENS = 11  # A size that a model is unlikely to have on another axis.
 _MAX_PADDING = 1024  # Rows. Published tables are padded to a multiple of at most this.
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class _ShapesOnlyKV:
-    def attend(self, layer: Any, q: jax.Array, *_: Any, **__: Any) -> tuple[jax.Array, Self]:
-        return q, self
 
 
 def state_type(target: Target) -> tuple[int, np.dtype]:
@@ -34,12 +25,12 @@ def state_type(target: Target) -> tuple[int, np.dtype]:
     if isinstance(target.model, Decoder):  # Tracing a deep model takes a second.
         dtype = jax.dtypes.canonicalize_dtype(target.weights.embedding.dtype)
         return target.model.config.hidden, dtype
-    outputs = _shapes(target, lambda w, tokens: target.model.forward(w, tokens, tokens, _ShapesOnlyKV()))
+    outputs = _shapes(target, lambda w, tokens, kv: target.model.forward(w, tokens, tokens, kv))
     hidden = outputs[0] if isinstance(outputs, tuple | list) and outputs else None
-    if not (_is_rows(hidden) and hidden is not None and hidden.dtype.name in DTYPES):
+    if not (is_float_matrix(hidden) and hidden is not None and hidden.dtype.name in DTYPES):
         raise ValueError(
-            f"For {_TOKENS} tokens and a draft, `forward` must return `(hidden, kv)` with a `hidden` of "
-            f"shape [{_TOKENS}, width] in one of {', '.join(DTYPES)}, got {outputs!r:.200}."
+            f"For {PROBE_TOKENS} tokens and a draft, `forward` must return `(hidden, kv)` with a `hidden` "
+            f"of shape [{PROBE_TOKENS}, width] in one of {', '.join(DTYPES)}, got {outputs!r:.200}."
         )
     return hidden.shape[1], hidden.dtype
 
@@ -59,20 +50,21 @@ def check_optional_members(head: Head, name: str, target: Target, width: int) ->
 
     if not head.has_embedding:
         require("embed", "has no embedding, and borrows the target's")
-        if not _is_rows(embeddings := _shapes(target, model.embed), width):
+        embeddings = _shapes(target, lambda w, tokens, _: model.embed(w, tokens))
+        if not is_float_matrix(embeddings, width):
             raise ValueError(
-                f"For {_TOKENS} tokens, `embed` must return floats of shape [{_TOKENS}, {width}], "
+                f"For {PROBE_TOKENS} tokens, `embed` must return floats of shape [{PROBE_TOKENS}, {width}], "
                 f"got {embeddings!r:.200}."
             )
     if layers:
         require("forward_with_streams", f"reads the streams that enter the target's layers {list(layers)}")
-        outputs = _shapes(target, lambda w, t: model.forward_with_streams(w, t, t, _ShapesOnlyKV(), layers))
+        outputs = _shapes(target, lambda w, t, kv: model.forward_with_streams(w, t, t, kv, layers))
         streams = outputs[2] if isinstance(outputs, tuple | list) and len(outputs) == 3 else None
         is_list = isinstance(streams, tuple | list) and len(streams) == len(layers)
-        if not (is_list and all(_is_rows(stream, width) for stream in streams or ())):
+        if not (is_list and all(is_float_matrix(stream, width) for stream in streams or ())):
             raise ValueError(
-                f"For {_TOKENS} tokens and the layers {layers}, `forward_with_streams` must return `(hidden, "
-                f"kv, streams)` with {len(layers)} streams of shape [{_TOKENS}, {width}], "
+                f"For {PROBE_TOKENS} tokens and the layers {layers}, `forward_with_streams` must return "
+                f"`(hidden, kv, streams)` with {len(layers)} streams of shape [{PROBE_TOKENS}, {width}], "
                 f"got {outputs!r:.400}."
             )
 
@@ -117,16 +109,10 @@ def _spellings(tokenizer: tokenizers.Tokenizer) -> dict[int, str]:
 
 
 def _shapes(target: Target, function: Any) -> Any:
-    """Of `function(weights, tokens)`."""
+    """Of `function(weights, tokens, kv)`."""
     tree, arrays = WeightTree.split(target.weights)
     types = [jax.ShapeDtypeStruct(each.shape, jax.dtypes.canonicalize_dtype(each.dtype)) for each in arrays]
     with jax.set_mesh(None):
         return jax.eval_shape(
-            lambda arrays: function(tree.join(arrays), jnp.zeros(_TOKENS, jnp.int32)), types
+            lambda arrays: function(tree.join(arrays), *probe_inputs(target.model)), types
         )
-
-
-def _is_rows(array: Any, width: int | None = None) -> bool:
-    if not (isinstance(array, jax.ShapeDtypeStruct) and array.ndim == 2):
-        return False
-    return jnp.issubdtype(array.dtype, jnp.floating) and array.shape == (_TOKENS, width or array.shape[1])

@@ -2,7 +2,8 @@
 
 import os
 import shlex
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 
@@ -54,33 +55,36 @@ class _FoundDraft(NamedTuple):
     format: str | None  # To round its layers to.
 
 
-def load_draft(
-    config: SpeculativeConfig, target: LoadedModel, options: "EngineOptions", load_format: str
-) -> LoadedDraft:
-    """In the dtype of the target's states."""
-    lender = Target(target.model, target.weights)
-    width, dtype = state_type(lender)
-    model, tensors, is_sharded, format = _find(
-        config, options, load_format, target.model, width, target.tokenizer
-    )
-    devices = target.devices if is_sharded else Devices([target.devices.first_local])
-    with jax.set_mesh(None):  # A trainer's mesh may be in force, with other devices.
-        if isinstance(model, Decoder):
-            return LoadedDraft(model, load_weights(model, tensors, dtype.name, devices, format), is_sharded)
-        check_optional_members(model, str(config.model), lender, width)
-        head = without_copies(model, tensors, lender)
-        return LoadedDraft(head, load_head_weights(head, tensors, dtype, devices, format), is_sharded)
+class DraftLoader:
+    """Finds the draft once, and reads its weights after the target's."""
 
+    def __init__(self, config: SpeculativeConfig, options: "EngineOptions", load_format: str) -> None:
+        self._name, self._find = str(config.model), partial(_find, config, options, load_format)
+        self._found: _FoundDraft | None = None
 
-def check_draft(
-    config: SpeculativeConfig,
-    options: "EngineOptions",
-    load_format: str,
-    target: Decoder,
-    tokenizer: Tokenizer | None,
-) -> None:
-    """Refuses what `load_draft` would, and reads no weights. It is a `check` for `load_checkpoint`."""
-    _find(config, options, load_format, target, target.config.hidden, tokenizer)
+    @classmethod
+    def of(cls, options: "EngineOptions", load_format: str = "auto") -> Self | None:
+        """`None` if the options name no draft."""
+        config = options.drafting
+        return cls(config, options, load_format) if config and config.model else None
+
+    def check(self, target: Decoder, tokenizer: Tokenizer | None) -> None:
+        """Refuses a draft that does not fit, and reads no weights. It is a `check` for `load_checkpoint`."""
+        self._found = self._find(target, target.config.hidden, tokenizer)
+
+    def load(self, target: LoadedModel) -> LoadedDraft:
+        """In the dtype of the target's states."""
+        lender = Target(target.model, target.weights)
+        width, dtype = state_type(lender)
+        model, tensors, is_sharded, format = self._found or self._find(target.model, width, target.tokenizer)
+        devices = target.devices if is_sharded else Devices([target.devices.first_local])
+        with jax.set_mesh(None):  # A trainer's mesh may be in force, with other devices.
+            if isinstance(model, Decoder):
+                weights = load_weights(model, tensors, dtype.name, devices, format)
+                return LoadedDraft(model, weights, is_sharded)
+            check_optional_members(model, self._name, lender, width)
+            head = without_copies(model, tensors, lender)
+            return LoadedDraft(head, load_head_weights(head, tensors, dtype, devices, format), is_sharded)
 
 
 def _find(

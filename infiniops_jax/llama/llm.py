@@ -14,7 +14,7 @@ from infiniops_jax.engine.thread import EngineThread, Ticket
 from infiniops_jax.engine.weights import device_of
 from infiniops_jax.llama.checks import require_count
 from infiniops_jax.llama.completion import Completion
-from infiniops_jax.llama.drafts import check_draft, load_draft
+from infiniops_jax.llama.drafts import DraftLoader
 from infiniops_jax.llama.engine_options import EngineOptions, build_engine
 from infiniops_jax.llama.handles import CompletedRequests, RequestHandle, all_results, stream_text
 from infiniops_jax.llama.loading import LoadedModel, load_checkpoint, load_tokenizer, save_checkpoint
@@ -101,10 +101,10 @@ class LLM:
             speculative_config=speculative_config,
         )
         tokenizer = load_tokenizer(tokenizer)
-        drafting = options.drafting
-        check = partial(check_draft, drafting, options, load_format) if drafting and drafting.model else None
+        draft_loader = DraftLoader.of(options, load_format)
+        check = draft_loader.check if draft_loader else None
         loaded = load_checkpoint(model, revision, dtype, load_format, quantization, tokenizer, options, check)
-        self._start(loaded, options, load_format)
+        self._start(loaded, options, draft_loader)
 
     @classmethod
     def from_model(
@@ -131,16 +131,17 @@ class LLM:
         tokenizer = load_tokenizer(tokenizer)
         devices = pick_devices(options.implementation, options.tensor_parallel_size, device_of(weights))
         self = cls.__new__(cls)
-        self._start(LoadedModel(model, weights, devices, tokenizer, end_tokens), options)
+        self._start(
+            LoadedModel(model, weights, devices, tokenizer, end_tokens), options, DraftLoader.of(options)
+        )
         return self
 
-    def _start(self, loaded: LoadedModel, options: EngineOptions, load_format: str = "auto") -> None:
+    def _start(self, loaded: LoadedModel, options: EngineOptions, draft_loader: DraftLoader | None) -> None:
         self.model, self.tokenizer, self._devices = loaded.model, loaded.tokenizer, loaded.devices
         self._round_weights = loaded.round_weights
         self.max_model_len = options.context_within(self.model.context_length)
         self._end_tokens = loaded.end_tokens.union(self.tokenizer.end_tokens if self.tokenizer else ())
-        drafting = options.drafting
-        draft = load_draft(drafting, loaded, options, load_format) if drafting and drafting.model else None
+        draft = draft_loader.load(loaded) if draft_loader else None
         self._engine, self._runner, self._limits, self.kv_cache_tokens = build_engine(
             self.model, loaded.weights, self._devices, options, draft
         )

@@ -11,7 +11,7 @@ from infiniops_jax.engine.devices import AXIS
 from infiniops_jax.engine.packed_weights import fit_specs
 from infiniops_jax.engine.speculation.protocol import Target
 from infiniops_jax.llama import PackedKV
-from infiniops_jax.llama.drafts import load_draft
+from infiniops_jax.llama.drafts import DraftLoader
 from infiniops_jax.llama.engine_options import EngineOptions
 from infiniops_jax.llama.loading import load_checkpoint
 from infiniops_jax.llama.speculative_config import SpeculativeConfig
@@ -22,7 +22,8 @@ def load_pair(target, draft, dtype="auto", load_format="auto", size=1, implement
     options = EngineOptions(tensor_parallel_size=size, implementation=implementation)
     if not isinstance(target, tuple):
         target = load_checkpoint(target, None, dtype, load_format, None, None, options)
-    return target, load_draft(SpeculativeConfig.of({"model": draft, **keys}), target, options, load_format)
+    config = SpeculativeConfig.of({"model": draft, **keys})
+    return target, DraftLoader(config, options, load_format).load(target)
 
 
 def whole_sequence(layers, length):
