@@ -13,11 +13,11 @@ import numpy as np
 from infiniops_jax import QuantizedWeight
 from infiniops_jax.checkpoint import transfer
 from infiniops_jax.checkpoint.quantization.matrix import Decode, Matrix, ReadRows, ceil_div
-from infiniops_jax.checkpoint.quantization.scheme import GROUP_SIZES
 from infiniops_jax.checkpoint.shards import Parameter, TensorSlice
+from infiniops_jax.ops._packing import CHUNK_COLUMNS, GROUP_SIZES, OCTET_ROWS
 
 # A `QuantizedWeight` can be joined and cut at multiples of these.
-ROW_MULTIPLE, COLUMN_MULTIPLE = 8, 32
+ROW_MULTIPLE, COLUMN_MULTIPLE = OCTET_ROWS, CHUNK_COLUMNS
 
 
 class _Format(NamedTuple):
@@ -55,7 +55,7 @@ class QuantizedParameter:
         dtypes = {matrix.scale_dtype for matrix in self.matrices}
         return _Format(
             is_fp8=self.matrices[0].format == "fp8",
-            group_size=math.gcd(GROUP_SIZES[0], *sizes) if sizes else None,
+            group_size=math.gcd(max(GROUP_SIZES), *sizes) if sizes else None,
             scale_dtype=dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32),
             has_zeros=any(matrix.has_zeros for matrix in self.matrices),
             activations=self.matrices[0].activations,

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from infiniops_jax.checkpoint.settings import Settings
+from infiniops_jax.ops._packing import GROUP_SIZES
 
-GROUP_SIZES = (128, 64, 32)  # Those of `QuantizedWeight`. A multiple of one has its scales repeated.
 
 Role = Literal["linear", "head", "embedding"]
 
@@ -62,7 +62,8 @@ def read_block(raw: Settings, key: str) -> tuple[int, int]:
 
 
 def is_group_size(size: int) -> bool:
-    return 0 < size < 2**31 and math.gcd(size, GROUP_SIZES[0]) in GROUP_SIZES
+    """A multiple of one of `QuantizedWeight`'s sizes has its scales repeated."""
+    return 0 < size < 2**31 and math.gcd(size, max(GROUP_SIZES)) in GROUP_SIZES
 
 
 def read_choice(raw: Settings, key: str, choices: tuple[str, ...], default: str | None = None) -> str:

@@ -19,10 +19,10 @@ from infiniops_jax.checkpoint.quantization.matrix import Matrix, Parts, ReadRows
 from infiniops_jax.checkpoint.quantization.scheme import Readings, Scheme
 from infiniops_jax.checkpoint.tensor_file import FORMATS, StoredTensor
 from infiniops_jax.checkpoint.tensors import Safetensors
+from infiniops_jax.ops._packing import DEFAULT_ZERO
 
 _NATURAL = np.arange(0, 32, 4, dtype=np.uint32)  # The shift of each of a word's values.
 _AWQ = _NATURAL[[0, 4, 1, 5, 2, 6, 3, 7]]  # Its words hold the columns 0, 2, 4, 6, 1, 3, 5, 7.
-_MIDDLE = 8  # The zero point of a symmetric weight.
 _WORDS, _INDICES, _FP8 = ("I32",), ("I32", "I64"), ("F8_E4M3",)
 
 
@@ -94,7 +94,7 @@ class _Module:
                 stored += np.uint32(0x11111111)
             points = _unpack(stored, _NATURAL)[:, : self._rows].T
             points = (points + 1) % 16 if layout == "gptq" else points
-            if self._scheme.is_symmetric and points.min() == points.max() != _MIDDLE:
+            if self._scheme.is_symmetric and points.min() == points.max() != DEFAULT_ZERO:
                 raise ValueError(
                     f"The zero points in {zeros.name} must be 8 for symmetric weights, and all are "
                     f"{points.min()}. The config's `checkpoint_format` may name the wrong version of GPTQ."
@@ -160,7 +160,7 @@ class _Module:
     ) -> Matrix:
         """`as_grid` gives the scales as `[row blocks, groups]`, and `read_zeros` gives `[rows, groups]`."""
         scheme = self._scheme
-        if read_zeros and (read_zeros() == _MIDDLE).all():  # The kernels are faster without them.
+        if read_zeros and (read_zeros() == DEFAULT_ZERO).all():  # The kernels are faster without them.
             read_zeros = None
         block_rows = scheme.block_rows or self._rows
 
