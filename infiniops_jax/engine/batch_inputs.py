@@ -110,6 +110,11 @@ def unpack(like: _Inputs, packed: jax.Array) -> _Inputs:
     return jax.tree.unflatten(structure, arrays)
 
 
+def unpack_copies(like: _Inputs, packed: jax.Array) -> _Inputs:
+    """The barrier has XLA copy the parts out, so that no operator notices when `packed` moves."""
+    return jax.lax.optimization_barrier(unpack(like, packed))
+
+
 def padded(values: Sequence[int], size: int, filler: int = 0) -> np.ndarray:
     return np.frombuffer(array("i", values) + array("i", [filler]) * (size - len(values)), np.int32)
 

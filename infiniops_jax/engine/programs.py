@@ -1,7 +1,7 @@
 """Lowers a step from its sizes alone, with no array, so that any thread can do it at any time."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 from infiniops_jax.engine import kv_cache
 from infiniops_jax.engine.batch_inputs import PrefillInputs, input_types, unpack
 from infiniops_jax.engine.devices import Devices
-from infiniops_jax.engine.sampler import Sampler
+from infiniops_jax.engine.sampler import Sampler, pick_each, plain_types
 from infiniops_jax.engine.shapes import Limits, StepKind
 from infiniops_jax.engine.steps import DeviceState, StepFunctions
 from infiniops_jax.engine.weights import PlacedWeights
@@ -35,14 +35,31 @@ class StepKey(NamedTuple):
         )
 
 
+class Programs(Protocol):
+    """All that a runner compiles."""
+
+    sampler: Sampler
+
+    def lower(self, key: StepKey) -> list[jax.stages.Lowered]: ...
+
+
 class StepPrograms:
     """The programs of one model's steps."""
 
     def __init__(
-        self, steps: StepFunctions, weights: PlacedWeights, devices: Devices, limits: Limits, sampler: Sampler
+        self,
+        steps: StepFunctions,
+        weights: PlacedWeights,
+        devices: Devices,
+        limits: Limits,
+        is_processed: bool,
     ) -> None:
-        self._steps, self._devices, self._limits, self._sampler = steps, devices, limits, sampler
+        self._steps, self._devices, self._limits = steps, devices, limits
         self._weight_specs, self._weight_types = weights.specs, weights.types
+        sizes = steps.model.vocab_size, limits, devices
+        self.sampler = Sampler(
+            partial(pick_each, steps.ops, is_processed), partial(plain_types, *sizes), *sizes
+        )
 
     def lower(self, key: StepKey) -> list[jax.stages.Lowered]:
         """The step, and then the small programs that go with it.
@@ -57,15 +74,12 @@ class StepPrograms:
         inputs = input_types(key.kind, devices.sharding())
         packed = int32s((sum(part.size for part in jax.tree.leaves(inputs)),))
         state = DeviceState(kv_cache.partition_spec(steps.layout), whole)
-
-        def lower(step: Any, out_specs: Any, donated: tuple[int, ...], *others: Any) -> jax.stages.Lowered:
-            on_each = devices.on_each(step, (self._weight_specs, state, *[whole] * len(others)), out_specs)
-            return jax.jit(on_each, donate_argnums=donated, keep_unused=True).lower(*arguments, *others)
+        lower = partial(lower_step, devices, arguments, (self._weight_specs, state))
 
         if isinstance(inputs, PrefillInputs):
             if key.kind.gives_logits:
                 prefill = partial(steps.prefill_logits, inputs, self._limits.scored_tokens)
-                return [lower(prefill, (state, whole, whole), (1,), packed), self._sampler.lower(key.kind)]
+                return [lower(prefill, (state, whole, whole), (1,), packed), self.sampler.lower(key.kind)]
             return [lower(partial(steps.prefill, inputs), state, (1,), packed)]
         step: Any = steps.decode_logits if key.kind.gives_logits else steps.decode
         step = partial(never_inline, step) if devices.on_cpu else step
@@ -76,8 +90,22 @@ class StepPrograms:
             lower(step, (state, whole, whole), (1, 2, 3), inputs, logits),
             refill.lower(inputs, packed),
             jax.jit(partial(jnp.zeros, logits.shape, logits.dtype), out_shardings=logits.sharding).lower(),
-            self._sampler.lower(key.kind),
+            self.sampler.lower(key.kind),
         ]
+
+
+def lower_step(
+    devices: Devices,
+    arguments: tuple[Any, Any],
+    specs: tuple[Any, Any],
+    step: Any,
+    out_specs: Any,
+    donated: tuple[int, ...],
+    *others: Any,
+) -> jax.stages.Lowered:
+    """`arguments` and `specs` are those of the weights and the state. Every device has all of `others`."""
+    on_each = devices.on_each(step, (*specs, *[PartitionSpec()] * len(others)), out_specs)
+    return jax.jit(on_each, donate_argnums=donated, keep_unused=True).lower(*arguments, *others)
 
 
 def never_inline(decode: Any, weights: Any, state: Any, inputs: Any, *rest: Any) -> Any:

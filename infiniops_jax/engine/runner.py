@@ -1,8 +1,7 @@
 """Keeps the KV cache on the devices, and launches steps."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,9 +12,8 @@ from infiniops_jax.engine import kv_cache
 from infiniops_jax.engine.batch_inputs import lay_out, pack
 from infiniops_jax.engine.compiler import Compiler
 from infiniops_jax.engine.devices import Devices
-from infiniops_jax.engine.programs import StepKey, StepPrograms
+from infiniops_jax.engine.programs import Programs, StepKey
 from infiniops_jax.engine.request import Request, TopLogprobs
-from infiniops_jax.engine.sampler import Sampler, pick_each, plain_types
 from infiniops_jax.engine.scheduler import Step
 from infiniops_jax.engine.scorer import ScoredChunk, Scorer
 from infiniops_jax.engine.shapes import Limits, StepKind
@@ -37,24 +35,18 @@ class Runner:
         weights: PlacedWeights,
         devices: Devices,
         limits: Limits,
-        processed_logprobs: bool,
+        programs: Programs,
     ) -> None:
         self.steps, self.weights, self._devices, self._limits = steps, weights, devices, limits
         self.pool_pages = 0
         self.state: Any  # A `DeviceState`, or a tuple that begins as one does.
-        self._sampler, lower = self._sampler_and_programs(processed_logprobs)
+        self._sampler = programs.sampler
         self._scorer = Scorer(steps, weights, devices, limits.scored_tokens)
         # XLA's autotuner may wait for the other processes, so they compile the same steps in the same order.
-        self._compiler = Compiler(lower, uses_threads=not devices.is_multi_process)
+        self._compiler = Compiler(programs.lower, uses_threads=not devices.is_multi_process)
         # This copy is queued behind the step. A fetch would begin only once the host saw the step end.
         self._to_host = jax.jit(jnp.copy, out_shardings=devices.sharding().with_memory_kind("pinned_host"))
         self._begin()
-
-    def _sampler_and_programs(self, is_processed: bool) -> tuple[Sampler, Callable[[StepKey], Any]]:
-        sizes = self.steps.model.vocab_size, self._limits, self._devices
-        pick = partial(pick_each, self.steps.ops, is_processed)
-        sampler = Sampler(pick, partial(plain_types, *sizes), *sizes)
-        return sampler, StepPrograms(self.steps, self.weights, self._devices, self._limits, sampler).lower
 
     @property
     def compiled(self) -> dict[StepKey, jax.stages.Compiled]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 import infiniops_jax
 from infiniops_jax._primitive.sharding import varying_axes
-from infiniops_jax.engine.batch_inputs import DecodeInputs, PrefillInputs, SamplingInputs, unpack
+from infiniops_jax.engine.batch_inputs import DecodeInputs, PrefillInputs, SamplingInputs, unpack_copies
 from infiniops_jax.engine.kv_cache import Cache, CacheLayout
 from infiniops_jax.engine.operators import Operators
 from infiniops_jax.engine.paged_kv import DecodeBatch, PagedKV, PrefillBatch
@@ -102,8 +102,7 @@ def in_blocks(hidden: jax.Array, block: int) -> list[jax.Array] | None:
 def _prefill_batch(
     like: PrefillInputs, state: DeviceState, packed: jax.Array
 ) -> tuple[PrefillInputs, PrefillBatch]:
-    # The barrier has XLA copy the parts out, so that no operator notices when `packed` moves.
-    inputs = jax.lax.optimization_barrier(unpack(like, packed))
+    inputs = unpack_copies(like, packed)
     page_size = state.caches[0][0].shape[-3]
     return inputs, PrefillBatch.of(inputs._replace(tokens=_resolve(inputs.tokens, state)), page_size)
 

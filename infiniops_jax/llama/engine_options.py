@@ -13,6 +13,7 @@ from infiniops_jax.engine.devices import AXIS, Devices, check_implementation, pi
 from infiniops_jax.engine.operators import Operators
 from infiniops_jax.engine.pool import pages_for
 from infiniops_jax.engine.probe import probe
+from infiniops_jax.engine.programs import StepPrograms
 from infiniops_jax.engine.protocol import Model, check_members
 from infiniops_jax.engine.runner import Runner
 from infiniops_jax.engine.scheduler import Scheduler
@@ -99,8 +100,12 @@ def build_engine(
     least, most = (
         pages_for(each, limits.page_size) + limits.spare_pages for each in (least_tokens, most_tokens)
     )
-    parts = steps, placed, devices, limits, options.processed_logprobs
-    runner = SpeculativeRunner(*parts, speculation) if speculation else Runner(*parts)
+    parts, is_processed = (steps, placed, devices, limits), options.processed_logprobs
+    runner = (
+        SpeculativeRunner(*parts, is_processed, speculation)
+        if speculation
+        else Runner(*parts, StepPrograms(*parts, is_processed))
+    )
     scheduler: Any = Scheduler
     if config and speculation:
         costs = speculation.costs if config.adaptive else None

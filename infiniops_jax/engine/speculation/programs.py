@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec
 
 from infiniops_jax.engine import kv_cache
 from infiniops_jax.engine.devices import Devices
-from infiniops_jax.engine.programs import StepKey, never_inline, refill
+from infiniops_jax.engine.programs import StepKey, lower_step, never_inline, refill
 from infiniops_jax.engine.sampler import Sampler
 from infiniops_jax.engine.shapes import Limits, StepKind
 from infiniops_jax.engine.speculation.inputs import CatchUpInputs, ChunkInputs, input_types
@@ -39,7 +39,7 @@ class SpeculativePrograms:
         limits: Limits,
         is_processed: bool,
     ) -> None:
-        self._steps = SpeculativeSteps(plain, speculation.drafter, plain.model.context_length)
+        self._steps = SpeculativeSteps(plain, speculation.drafter)
         self._devices, self._limits, self._state_type = devices, limits, speculation.state_type
         self._weight_specs = Arrays(weights.specs, speculation.weights.specs)
         self._weight_types = Arrays(weights.types, speculation.weights.types)
@@ -62,10 +62,7 @@ class SpeculativePrograms:
         state = SpeculativeState(specs[0], whole, whole, specs[1:])
         inputs = input_types(kind, devices.sharding())
         packed = self._int32s(sum(part.size for part in jax.tree.leaves(inputs)))
-
-        def lower(step: Any, out_specs: Any, donated: tuple[int, ...], *others: Any) -> jax.stages.Lowered:
-            on_each = devices.on_each(step, (self._weight_specs, state, *[whole] * len(others)), out_specs)
-            return jax.jit(on_each, donate_argnums=donated, keep_unused=True).lower(*arguments, *others)
+        lower = partial(lower_step, devices, arguments, (self._weight_specs, state))
 
         if isinstance(inputs, CatchUpInputs):
             return [lower(partial(steps.catch_up, inputs, kind.shape.tokens), state, (1,), packed)]

@@ -1,6 +1,6 @@
 """Launches the steps of an engine that speculates."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,6 @@ from infiniops_jax.engine import kv_cache
 from infiniops_jax.engine.devices import Devices
 from infiniops_jax.engine.programs import StepKey
 from infiniops_jax.engine.runner import Runner
-from infiniops_jax.engine.sampler import Sampler
 from infiniops_jax.engine.scheduler import Step
 from infiniops_jax.engine.shapes import Limits
 from infiniops_jax.engine.speculation.inputs import lay_out, lay_out_catch_up
@@ -36,10 +35,7 @@ class SpeculativeRunner(Runner):
     ) -> None:
         self._layouts, self._draft_weights = speculation.drafter.layouts, speculation.weights
         self._programs = SpeculativePrograms(steps, weights, speculation, devices, limits, processed_logprobs)
-        super().__init__(steps, weights, devices, limits, processed_logprobs)
-
-    def _sampler_and_programs(self, is_processed: bool) -> tuple[Sampler, Callable[[StepKey], Any]]:
-        return self._programs.sampler, self._programs.lower
+        super().__init__(steps, weights, devices, limits, self._programs)
 
     def _allocate(self, pages: int) -> SpeculativeState:
         devices, (_, types) = self._devices, self._programs.carried

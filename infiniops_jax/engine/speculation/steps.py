@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import infiniops_jax
-from infiniops_jax.engine.batch_inputs import SamplingInputs, unpack
+from infiniops_jax.engine.batch_inputs import SamplingInputs, unpack_copies
 from infiniops_jax.engine.paged_kv import DecodeBatch, PagedKV, PrefillBatch
 from infiniops_jax.engine.protocol import kv_scales_of
 from infiniops_jax.engine.sampler import SamplerTables
@@ -35,18 +35,17 @@ class SpeculativeSteps:
 
     plain: StepFunctions
     drafter: Drafter
-    context_length: int
 
     def prefill(self, like: ChunkInputs, arrays: Arrays, state: SpeculativeState, packed: jax.Array) -> Any:
         read = infiniops_jax.fuse(partial(self._read, True))
-        state, picked, rows, _ = read(arrays, state, _parts(like, packed))
+        state, picked, rows, _ = read(arrays, state, unpack_copies(like, packed))
         return _advanced(state, rows, picked)
 
     def prefill_logits(
         self, like: ChunkInputs, block: int, arrays: Arrays, state: SpeculativeState, packed: jax.Array
     ) -> Any:
         read = infiniops_jax.fuse(partial(self._read, False))
-        state, logits, rows, hidden = read(arrays, state, _parts(like, packed))
+        state, logits, rows, hidden = read(arrays, state, unpack_copies(like, packed))
         return state, (logits, rows), in_blocks(hidden, block)
 
     def verify(self, drafts: int, arrays: Arrays, state: SpeculativeState, inputs: VerifyInputs) -> Any:
@@ -70,7 +69,7 @@ class SpeculativeSteps:
         self, like: CatchUpInputs, tokens: int, arrays: Arrays, state: SpeculativeState, packed: jax.Array
     ) -> SpeculativeState:
         assert isinstance(self.drafter, ModelDrafter)
-        inputs = _parts(like, packed)
+        inputs = unpack_copies(like, packed)
         starts = (state.slots.take(inputs.slots).lengths - inputs.distances).clip(0)
         chunks = Chunks(jnp.zeros(tokens, jnp.int32), starts, inputs.counts, inputs.block_table)
         caches = infiniops_jax.fuse(self.drafter.catch_up)(arrays.draft, chunks, state.draft_caches)
@@ -107,7 +106,7 @@ class SpeculativeSteps:
             drafts, state = self._draft(count, arrays, state, inputs, before, tables)
         chains = Chains(jnp.hstack([newest, jnp.where(drafts < 0, newest, drafts)]), before.lengths, table)
         # A model may have no position past its context, and tokens there are never kept.
-        clipped = positions.ravel().clip(max=self.context_length - 1)
+        clipped = positions.ravel().clip(max=self.plain.model.context_length - 1)
         batch = DecodeBatch(chains.tokens.ravel(), clipped, before.lengths, table)
 
         sampling = jax.tree.map(lambda each: each.repeat(1 + count, 0), inputs.sampling)
@@ -156,11 +155,6 @@ class SpeculativeSteps:
 
     def _target(self, arrays: Arrays) -> Target:
         return Target(self.plain.model, self.plain.tree.join(arrays.target))
-
-
-def _parts(like: Any, packed: jax.Array) -> Any:
-    # The barrier has XLA copy the parts out, so that no operator notices when `packed` moves.
-    return jax.lax.optimization_barrier(unpack(like, packed))
 
 
 def _advanced(
