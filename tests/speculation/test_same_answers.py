@@ -77,7 +77,9 @@ def test_each_method_gives_the_plain_tokens_in_batches_with_preemption(
 
 @pytest.mark.attention
 @pytest.mark.parametrize("method", ["draft_model", "eagle3"])
-def test_16_bit_steps_with_drafts_match_a_plain_model(implementation, method, checkpoint, rng):
+def test_16_bit_steps_with_drafts_match_a_plain_model(implementation, method, tmp_path, rng):
+    """The target and the draft have heads of 64, as in the other tests that `flash_attn` runs."""
+    checkpoint = write_checkpoint(tmp_path / "target", "float16", hidden_size=256, num_attention_heads=4)
     config = config_for(method, checkpoint, "float16", num_speculative_tokens=5)
     llm = LLM(checkpoint, implementation=implementation, speculative_config=config, **SMALL)
     prompts = random_prompts(rng, 3, 50, 17)
