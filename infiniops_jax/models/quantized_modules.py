@@ -11,11 +11,12 @@ from infiniops_jax.checkpoint.files import GPTQ_CONFIG, ModelFiles
 from infiniops_jax.checkpoint.quantization.configs import read_quantization
 from infiniops_jax.checkpoint.quantization.made import random_matrix, rounded_matrix
 from infiniops_jax.checkpoint.quantization.matrix import Matrix
-from infiniops_jax.checkpoint.quantization.scheme import GROUP_SIZES, Readings, Role
+from infiniops_jax.checkpoint.quantization.scheme import Readings, Role
 from infiniops_jax.checkpoint.quantization.stored import stored_matrix
 from infiniops_jax.checkpoint.settings import Settings
 from infiniops_jax.checkpoint.shards import TensorSlice
 from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
+from infiniops_jax.ops._packing import GROUP_SIZES
 from infiniops_jax.models.config import Config
 from infiniops_jax.models.decoder import Decoder
 from infiniops_jax.models.metadata import Quantization
@@ -92,7 +93,7 @@ def rounded_matrices(
     config: Config, layers: Any, tensors: Safetensors | RandomTensors, dtype: np.dtype, format: str
 ) -> dict[str, Matrix]:
     widths = config.hidden, config.heads * config.head_size, config.mlp
-    size = next((n for n in GROUP_SIZES if all(width % n == 0 for width in widths)), GROUP_SIZES[-1])
+    size = max((n for n in GROUP_SIZES if all(width % n == 0 for width in widths)), default=min(GROUP_SIZES))
     weights = _weights_in(layers)
     return {name: rounded_matrix(tensors, each, format, size, dtype) for name, each in weights.items()}
 
