@@ -113,6 +113,4 @@ def _shapes(target: Target, function: Any) -> Any:
     tree, arrays = WeightTree.split(target.weights)
     types = [jax.ShapeDtypeStruct(each.shape, jax.dtypes.canonicalize_dtype(each.dtype)) for each in arrays]
     with jax.set_mesh(None):
-        return jax.eval_shape(
-            lambda arrays: function(tree.join(arrays), *probe_inputs(target.model)), types
-        )
+        return jax.eval_shape(lambda arrays: function(tree.join(arrays), *probe_inputs(target.model)), types)

@@ -16,10 +16,10 @@ from infiniops_jax.checkpoint.quantization.stored import stored_matrix
 from infiniops_jax.checkpoint.settings import Settings
 from infiniops_jax.checkpoint.shards import TensorSlice
 from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
-from infiniops_jax.ops._packing import GROUP_SIZES
 from infiniops_jax.models.config import Config
 from infiniops_jax.models.decoder import Decoder
 from infiniops_jax.models.metadata import Quantization
+from infiniops_jax.ops._packing import GROUP_SIZES
 
 QUANTIZATIONS = ("fp8", "int4")  # What `quantization=` takes.
 

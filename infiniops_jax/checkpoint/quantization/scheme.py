@@ -9,7 +9,6 @@ from typing import Literal
 from infiniops_jax.checkpoint.settings import Settings
 from infiniops_jax.ops._packing import GROUP_SIZES
 
-
 Role = Literal["linear", "head", "embedding"]
 
 
