@@ -9,6 +9,7 @@
 #pragma once
 
 #include "folds/attention.h"
+#include "folds/experts.h"
 #include "folds/gemm.h"
 #include "folds/norm.h"
 #include "folds/rotary.h"
@@ -18,6 +19,7 @@ namespace infiniops {
 template <class... Folds>
 struct FoldList {};
 
-using AllFolds = FoldList<GemmFold, QuantizedGemmFold, AttentionFold, RotaryFold, NormFold>;
+using AllFolds =
+    FoldList<GemmFold, QuantizedGemmFold, AttentionFold, RotaryFold, NormFold, ExpertsFold>;
 
 }  // namespace infiniops

@@ -12,9 +12,11 @@
 #include "ops/flash_attn_varlen_func.h"
 #include "ops/flash_attn_with_kvcache.h"
 #include "ops/fused_add_rms_norm.h"
+#include "ops/fused_experts.h"
 #include "ops/gelu_and_mul.h"
 #include "ops/gelu_tanh_and_mul.h"
 #include "ops/gemm.h"
+#include "ops/grouped_mm.h"
 #include "ops/pick_tokens.h"
 #include "ops/quantized_gemm.h"
 #include "ops/reshape_and_cache_flash.h"
@@ -22,6 +24,7 @@
 #include "ops/rotary_embedding.h"
 #include "ops/sample.h"
 #include "ops/silu_and_mul.h"
+#include "ops/topk_softmax.h"
 
 namespace infiniops {
 
@@ -34,8 +37,9 @@ struct OperatorList {
 // Each of these has a custom call of its own.
 using PublicOperators =
     OperatorList<Argmax, Copy, Embedding, FlashAttnVarlenFunc, FlashAttnWithKvcache,
-                 FusedAddRmsNorm, GeluAndMul, GeluTanhAndMul, Gemm, PickTokens, QuantizedGemm,
-                 ReshapeAndCacheFlash, RmsNorm, RotaryEmbedding, Sample, SiluAndMul>;
+                 FusedAddRmsNorm, FusedExperts, GeluAndMul, GeluTanhAndMul, Gemm, GroupedMm,
+                 PickTokens, QuantizedGemm, ReshapeAndCacheFlash, RmsNorm, RotaryEmbedding, Sample,
+                 SiluAndMul, TopkSoftmax>;
 
 // What a run may hold.
 using AllOperators = PublicOperators::With<Elementwise>;

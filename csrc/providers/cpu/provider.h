@@ -14,9 +14,11 @@ Status Run(const Embedding& op, const Context& context);
 Status Run(const FlashAttnVarlenFunc& op, const Context& context);
 Status Run(const FlashAttnWithKvcache& op, const Context& context);
 Status Run(const FusedAddRmsNorm& op, const Context& context);
+Status Run(const FusedExperts& op, const Context& context);
 Status Run(const GeluAndMul& op, const Context& context);
 Status Run(const GeluTanhAndMul& op, const Context& context);
 Status Run(const Gemm& op, const Context& context);
+Status Run(const GroupedMm& op, const Context& context);
 Status Run(const PickTokens& op, const Context& context);
 Status Run(const QuantizedGemm& op, const Context& context);
 Status Run(const ReshapeAndCacheFlash& op, const Context& context);
@@ -24,5 +26,6 @@ Status Run(const RmsNorm& op, const Context& context);
 Status Run(const RotaryEmbedding& op, const Context& context);
 Status Run(const Sample& op, const Context& context);
 Status Run(const SiluAndMul& op, const Context& context);
+Status Run(const TopkSoftmax& op, const Context& context);
 
 }  // namespace infiniops::cpu
