@@ -3,6 +3,7 @@
 from infiniops_jax._primitive.application import Application
 from infiniops_jax._primitive.axes import Axes, row_axes, row_by_row
 from infiniops_jax._primitive.batching import Batch, as_leading_axis
+from infiniops_jax._primitive.bilinear import Bilinear
 from infiniops_jax._primitive.examples import Example, ExampleData, sharded
 from infiniops_jax._primitive.factory import Operator, all_operators, application_of, operator_of
 from infiniops_jax._primitive.lowering import is_partitioned
@@ -21,6 +22,7 @@ __all__ = [
     "Application",
     "Axes",
     "Batch",
+    "Bilinear",
     "Example",
     "ExampleData",
     "NoneForRefs",

@@ -38,7 +38,7 @@ def list_steps(provider: NativeProvider, jaxpr: Jaxpr) -> RunPlan:
         call, arguments = application.call, {}
         for name, operand in zip(application.given, operands, strict=True):
             is_taken = _has_rows(operand, provider.alignment(call, name))
-            is_taken &= _has_pages(application, name, operand) and _has_octets(call.operator, name, operand)
+            is_taken &= _has_pages(application, name, operand) and _has_octets(application, name, operand)
             is_taken &= not provider.needs_matrix(call, name) or _is_matrix(operand)
             arguments[name] = operand if is_taken else copied(operand)
         results = [Value(result.shape, result.dtype) for result in call.results]
@@ -72,16 +72,18 @@ def _is_matrix(operand: ValueView) -> bool:
     return all(outer == size * stride for (_, outer), (size, stride) in pairwise(axes))
 
 
-def _has_octets(operator: str, name: str, operand: ValueView) -> bool:
+def _has_octets(application: Any, name: str, operand: ValueView) -> bool:
     """For a leaf of a quantised weight, whether its last two axes are contiguous together."""
     shape, strides = operand.view.shape, operand.view.strides
-    is_packed = operator == "quantized_gemm" and name in ("values", "scales")
+    is_packed = (
+        name in ("values", "scales") or name.endswith("_scales") or f"{name}_scales" in application.given
+    )
     return not is_packed or shape[-2] == 1 or strides[-2] == shape[-1]
 
 
 def _has_pages(application: Any, name: str, operand: ValueView) -> bool:
     """For a cache, whether all its slots are evenly spaced."""
     shape, strides = operand.view.shape, operand.view.strides
-    is_weight = application.operator.name in ROLES["gemm"]
+    is_weight = application.operator.name in (*ROLES["gemm"], "fused_experts")
     is_cache = name in application.operator.resident and not is_weight and len(shape) >= 4
     return not is_cache or strides[-4] == shape[-3] * strides[-3]

@@ -101,6 +101,16 @@ class Checks:
         self.in_range("layer", index.values, 0, stacked.shape[0] - 1)
         return index.array
 
+    def result_dtype(self, preferred: DTypeLike | None, name: str, array: jax.Array) -> np.dtype:
+        """What `preferred_element_type` asks for, in a product of the argument `name`."""
+        dtype = jnp.dtype(array.dtype if preferred is None else preferred)
+        self.require(
+            dtype in (array.dtype, jnp.float32),
+            f"`preferred_element_type` must be float32 or the dtype of `{name}`, got {dtype}",
+            TypeError,
+        )
+        return dtype
+
     def static_float(self, name: str, value: Any) -> float:
         return float(self._static(name, value, "iuf", "a number"))
 

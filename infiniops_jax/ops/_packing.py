@@ -42,6 +42,14 @@ def group_size_of(columns: int, groups: int) -> int | None:
     return next((size for size in GROUP_SIZES if ceil_div(columns, size) == groups), None)
 
 
+def can_cut_rows(words: Any, table: Any) -> bool:
+    """A row with one scale can be cut at any chunk, and others only between groups of one size."""
+    columns, groups = words.shape[-2] * CHUNK_COLUMNS, table.shape[-2]
+    if groups == 1:
+        return columns > CHUNK_COLUMNS
+    return groups * (group_size_of(columns, groups) or 0) == columns
+
+
 def pad_end(array: jax.Array, *amounts: int, value: Any = 0) -> jax.Array:
     """Lengthen the last axes by these amounts."""
     if not any(amounts):

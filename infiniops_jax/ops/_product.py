@@ -17,3 +17,10 @@ def product_on_shard(shard: Application, split: Split) -> list[jax.Array]:
         return shard.bind()
     y = jax.lax.psum(shard.bind(c=None, dtype="float32")[0], split["K"])
     return [scale_and_add(y, shard["c"], 1, shard["beta"], shard["dtype"])]
+
+
+def summed_over(shard: Application, mesh_axes: tuple[str, ...]) -> list[jax.Array]:
+    """The call on a shard, with the results of the devices along these axes added up in float32."""
+    if not mesh_axes:
+        return shard.bind()
+    return [jax.lax.psum(shard.bind(dtype="float32")[0], mesh_axes).astype(shard["dtype"])]

@@ -1,5 +1,3 @@
-import math
-
 import jax
 
 from infiniops_jax._primitive import Operand
@@ -21,9 +19,4 @@ def gelu_and_mul(input: Operand, *, implementation: str | None = None) -> jax.Ar
     return apply_gated(_OPERATOR, input, implementation)
 
 
-def _gelu(gate: jax.Array) -> jax.Array:
-    # Through erfc, since 1 + erf cancels for a negative gate.
-    return gate * (0.5 * jax.lax.erfc(-math.sqrt(0.5) * gate))
-
-
-_OPERATOR = gated_operator("gelu_and_mul", _gelu)
+_OPERATOR = gated_operator("gelu")

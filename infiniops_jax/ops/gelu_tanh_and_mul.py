@@ -1,7 +1,4 @@
-import math
-
 import jax
-import jax.numpy as jnp
 
 from infiniops_jax._primitive import Operand
 from infiniops_jax.ops._gated_activation import apply_gated, gated_operator
@@ -23,11 +20,4 @@ def gelu_tanh_and_mul(input: Operand, *, implementation: str | None = None) -> j
     return apply_gated(_OPERATOR, input, implementation)
 
 
-def _gelu_tanh(gate: jax.Array) -> jax.Array:
-    # The factor is 0 or 1 well before 20. Unclipped, the cube would overflow and the derivative be NaN.
-    x = jnp.clip(gate, -20, 20)
-    # 1 + tanh(u) cancels for a negative gate, and equals 2 * sigmoid(2 * u).
-    return gate * jax.nn.sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
-
-
-_OPERATOR = gated_operator("gelu_tanh_and_mul", _gelu_tanh)
+_OPERATOR = gated_operator("gelu_tanh")

@@ -1,4 +1,3 @@
-import dataclasses
 import math
 from typing import Any
 
@@ -20,7 +19,7 @@ from infiniops_jax.ops._checks import Checks
 from infiniops_jax.ops._indexing import in_range, take_or_nan
 from infiniops_jax.ops._product import product_on_shard, scale_and_add
 from infiniops_jax.ops.quantized_gemm import quantized_gemm
-from infiniops_jax.ops.quantized_weight import QuantizedWeight, check_leaves
+from infiniops_jax.ops.quantized_weight import QuantizedWeight, check_weight
 
 
 def gemm(
@@ -54,19 +53,18 @@ def gemm(
     check = Checks("gemm")
     trans_a, trans_b = check.static_flag("trans_a", trans_a), check.static_flag("trans_b", trans_b)
     a = check.floats("a", a)
-    b = _check_weight(check, b, a.dtype, trans_b)
+    check.require(
+        trans_b or not isinstance(b, QuantizedWeight),
+        "a QuantizedWeight is [out, in], so `trans_b` must be True, got False",
+    )
+    b = check_weight(check, "b", b, a.dtype)
     need = "[..., K, M]" if trans_a else "[..., K]"
     check.require(a.ndim > trans_a, f"`a` must be {need}, got {list(a.shape)}")
     outer: tuple[int | str, ...] = () if layer is None else ("layers",)
     outer += a.shape[:-2] if b.ndim > len(outer) + 2 else ()
     k = a.shape[-2 if trans_a else -1]
     check.shape("b", b, (*outer, "N", k) if trans_b else (*outer, k, "N"))
-    dtype = jnp.dtype(a.dtype if preferred_element_type is None else preferred_element_type)
-    check.require(
-        dtype in (a.dtype, jnp.float32),
-        f"`preferred_element_type` must be float32 or the dtype of `a`, got {dtype}",
-        TypeError,
-    )
+    dtype = check.result_dtype(preferred_element_type, "a", a)
     if c is not None:
         c = check.floats("c", c, a.dtype)
         check.broadcasts("c", c, _outputs(a, b, trans_a, trans_b, dtype.name)[0].shape)
@@ -81,17 +79,6 @@ def gemm(
         return quantized_gemm(a, b, c, layer, implementation=implementation, **options)
     operands = {"a": a, "b": b, "c": c, "layer": layer}
     return _OPERATOR(implementation, operands, trans_a=trans_a, trans_b=trans_b, **options)[0]
-
-
-def _check_weight(check: Checks, b: Any, dtype: DTypeLike, trans_b: bool) -> jax.Array | QuantizedWeight:
-    if not isinstance(b, QuantizedWeight):
-        return check.floats("b", b, dtype)
-    check.require(trans_b, "a QuantizedWeight is [out, in], so `trans_b` must be True, got False")
-    check_leaves(check, "b", b)
-    if 0 in b.shape:  # There is nothing to decode.
-        return jnp.zeros(b.shape, dtype)
-    values, scales = check.array("b.values", b.values), check.floats("b.scales", b.scales)
-    return dataclasses.replace(b, values=values, scales=scales)
 
 
 def _outputs(

@@ -106,14 +106,8 @@ def _of_layer(leaf: jax.Array, layer: jax.Array | None) -> jax.Array:
 
 
 def _axes(a: Any, values: Any, scales: Any, **_: Any) -> Axes:
-    (octets, chunks), groups = values.shape[-3:-1], scales.shape[-2]
-    # A row with one scale can be cut at any chunk, and others only between groups of one size.
-    if groups == 1:
-        pieces = chunks
-    else:
-        is_even = groups * (_packing.group_size_of(a.shape[-1], groups) or 0) == a.shape[-1]
-        pieces = groups if is_even else 1
-    rows, columns, k = row_axes(a.ndim - 1), "columns" if octets > 1 else None, "K" if pieces > 1 else None
+    rows, columns = row_axes(a.ndim - 1), "columns" if values.shape[-3] > 1 else None
+    k = "K" if _packing.can_cut_rows(values, scales) else None
     names = {
         "values": (columns, k, None),
         "scales": (columns, k, None),

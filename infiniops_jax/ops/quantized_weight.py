@@ -26,7 +26,7 @@ def _static(default: Any) -> Any:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class QuantizedWeight:
-    """An `[..., out, in]` weight in int4 or fp8, which `gemm` takes as `b`.
+    """An `[..., out, in]` weight in int4 or fp8, which `gemm` and `fused_experts` take.
 
     Make one with `quantize` or `from_parts`. It is a pytree of two packed arrays, whose layout is private.
     Their axes line up with `[..., out, in]`, so a tree map can stack, index and shard it.
@@ -124,6 +124,17 @@ def check_activations(check: Checks, activations: object, is_fp8: bool) -> None:
     need = 'None or "fp8"' if is_fp8 else "None for int4"
     is_allowed = activations is None or (is_fp8 and isinstance(activations, str) and activations == "fp8")
     check.require(is_allowed, f"`activations` must be {need}, got {activations!r}")
+
+
+def check_weight(check: Checks, name: str, weight: Any, dtype: DTypeLike) -> jax.Array | QuantizedWeight:
+    """An argument that is either an array in `dtype` or a quantised weight."""
+    if not isinstance(weight, QuantizedWeight):
+        return check.floats(name, weight, dtype)
+    check_leaves(check, name, weight)
+    if 0 in weight.shape:  # There is nothing to decode.
+        return jnp.zeros(weight.shape, dtype)
+    values = check.array(f"{name}.values", weight.values)
+    return dataclasses.replace(weight, values=values, scales=check.floats(f"{name}.scales", weight.scales))
 
 
 def check_leaves(check: Checks, name: str, weight: QuantizedWeight) -> None:

@@ -19,4 +19,4 @@ def silu_and_mul(input: Operand, *, implementation: str | None = None) -> jax.Ar
     return apply_gated(_OPERATOR, input, implementation)
 
 
-_OPERATOR = gated_operator("silu_and_mul", jax.nn.silu)
+_OPERATOR = gated_operator("silu")

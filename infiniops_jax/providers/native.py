@@ -115,6 +115,8 @@ class NativeProvider(Provider):
         arrays = [*call.outputs, *(array for array in call.operands.values() if array is not None)]
         if (rank := max(array.ndim for array in arrays)) > self.module.max_rank:
             return f"its kernels take up to {self.module.max_rank} axes, got {rank}"
+        if call.operator == "fused_experts" and any(map(any, call.options["padding"])):
+            return "its quantised experts must have a multiple of 8 rows and of 32 columns"
         return None
 
     def run(self, call: OperatorCall) -> Sequence[jax.Array]:
