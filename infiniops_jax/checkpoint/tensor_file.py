@@ -4,9 +4,9 @@ import json
 import math
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Self
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,11 @@ class StoredTensor:
     @property
     def dtype(self) -> np.dtype:
         return jnp.dtype(DTYPES[self.format])
+
+    def entry(self, index: int) -> Self:
+        """What the tensor has at this index of its first axis."""
+        size = math.prod(self.shape[1:]) * self.dtype.itemsize
+        return replace(self, offset=self.offset + index * size, shape=self.shape[1:])
 
     def read(self) -> np.ndarray:
         array = np.empty(self.shape, self.dtype)

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from pathlib import PurePath
 from typing import Any
 
@@ -43,9 +44,8 @@ class Safetensors:
 
     def unused_by(self, slices: Sequence[TensorSlice]) -> set[str]:
         """The names of the other tensors. It refuses the checkpoint unless `load` can read all of these."""
-        for each in slices:
-            self.find_floats(each)
-        return {name for tensors in self._files.values() for name in tensors} - {each.name for each in slices}
+        used = {self.find_floats(each, expert).name for each in slices for expert in range(each.experts or 1)}
+        return {name for tensors in self._files.values() for name in tensors} - used
 
     def dtype_of(self, tensor: TensorSlice) -> str:
         return FORMATS[self.find_floats(tensor).format]
@@ -65,15 +65,17 @@ class Safetensors:
         return transfer.build(parameter.shape, dtype, partial(self._fill, parameter), devices)
 
     def _fill(self, parameter: Parameter, block: np.ndarray, first: int) -> None:
-        columns = parameter.matrix_shape[1]
-        first *= block[0].size // columns  # Each row of a stack of vectors is many of the matrix's.
+        height, columns = parameter.matrix_shape
+        first *= block[0].size // columns  # An entry of the block may be many of the matrix's rows.
         block = block.reshape(-1, columns)
-        for start, each in parameter.first_rows():
+        experts = range(first // height, (first + len(block) - 1) // height + 1)
+        for expert, (top, each) in product(experts, parameter.first_rows()):
+            start = expert * height + top
             rest = block[max(start - first, 0) :]
             rows = each.rows[max(first - start, 0) :][: len(rest)]
             if rows and each.columns:
                 out = rest[: len(rows), : len(each.columns)]
-                self.find_floats(each).read_into(out, rows.start, each.columns.start)
+                self.find_floats(each, expert).read_into(out, rows.start, each.columns.start)
 
     def format_of(self, name: str) -> str | None:
         """As safetensors names it. `None` if there is no such tensor."""
@@ -96,13 +98,17 @@ class Safetensors:
             )
         return tensor
 
-    def find_floats(self, wanted: TensorSlice) -> StoredTensor:
-        if (format := self._stored(wanted.name).format) not in FORMATS:
+    def find_floats(self, wanted: TensorSlice, expert: int = 0) -> StoredTensor:
+        """The tensor that the slice is from, or that expert's matrix."""
+        name = wanted.name_for(expert)
+        if (format := self._stored(name).format) not in FORMATS:
             raise ValueError(
-                f"The tensor {wanted.name} must be float32, float16 or bfloat16, got {format}. "
+                f"The tensor {name} must be float32, float16 or bfloat16, got {format}. "
                 "Quantised tensors need a `quantization_config` that covers them."
             )
-        return self.find(wanted.name, list(FORMATS), [wanted.shape])
+        if wanted.is_in_stack:
+            return self.find(name, list(FORMATS), [(wanted.experts, *wanted.shape)]).entry(expert)
+        return self.find(name, list(FORMATS), [wanted.shape])
 
     def _stored(self, name: str) -> StoredTensor:
         if name not in self:
@@ -177,14 +183,15 @@ class RandomTensors:
         return one == other
 
     def load(self, parameter: Parameter, dtype: np.dtype, devices: Sequence[Any]) -> list[jax.Array]:
-        first = parameter.slices[0]
-        rows, columns = (np.zeros(length, np.uint32) for length in parameter.matrix_shape)  # 0 is padding.
+        first, (height, width) = parameter.slices[0], parameter.matrix_shape
+        # A key of 0 is padding.
+        rows, columns = np.zeros((parameter.experts or 1, height), np.uint32), np.zeros(width, np.uint32)
         for start, each in parameter.first_rows():
-            rows[start : start + len(each.rows)] = _keys(each.name, each.shape[0], each.rows)
-        columns[: len(first.columns)] = _keys("columns", first.width, first.columns)
+            rows[:, start : start + len(each.rows)] = _part(row_keys(each), each.rows)
+        columns[: len(first.columns)] = _part(random_keys("columns", first.width), first.columns)
         bound = (3 / first.width) ** 0.5 if len(first.shape) == 2 else 1.0
         return [
-            _draw(*jax.device_put((rows, columns, bound), device), parameter.shape, dtype)
+            _draw(*jax.device_put((rows.ravel(), columns, bound), device), parameter.shape, dtype)
             for device in devices
         ]
 
@@ -193,8 +200,13 @@ def random_keys(name: str, length: int) -> np.ndarray:
     return np.random.default_rng(zlib.crc32(name.encode())).integers(1, 1 << 32, length, np.uint32)
 
 
-def _keys(name: str, length: int, wanted: range) -> np.ndarray:
-    return random_keys(name, length)[wanted.start : wanted.stop]
+def row_keys(tensor: TensorSlice) -> np.ndarray:
+    """For all of the tensor's rows: `[experts or 1, rows]`."""
+    return random_keys(tensor.name, (tensor.experts or 1) * tensor.shape[0]).reshape(-1, tensor.shape[0])
+
+
+def _part(keys: np.ndarray, wanted: range) -> np.ndarray:
+    return keys[..., wanted.start : wanted.stop]
 
 
 def uniform(rows: jax.Array, columns: jax.Array, bound: jax.Array | float) -> jax.Array:

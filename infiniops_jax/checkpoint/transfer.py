@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from typing import Any
 
 import jax
@@ -12,13 +13,13 @@ import numpy as np
 BLOCK_BYTES = 4 << 20
 _ALIGNMENT = 64  # On CPU, JAX adopts a buffer with this alignment, and copies any other.
 
-# Writes the array's rows, from the given one on, into a block of zeros. A stack of matrices counts
-# its rows through all of them.
+# Writes the array's rows or matrices, from the given one on, into a block of zeros. They are counted
+# through all the axes before theirs.
 Fill = Callable[[np.ndarray, int], None]
 
 
 def build(shape: tuple[int, ...], dtype: np.dtype, fill: Fill, devices: Sequence[Any]) -> list[jax.Array]:
-    """The same array on each device. It has one, two or three axes."""
+    """The same array on each device."""
     axis, step = _blocks(shape, dtype)
     at_once = devices[0].platform == "cpu" or shape[axis] <= step
     return (_build_on_host if at_once else _build_on_devices)(shape, dtype, fill, devices)
@@ -33,16 +34,17 @@ def fetch(array: jax.Array) -> np.ndarray:
         target = whole[shard.index]
         axis, step = _blocks(target.shape, target.dtype)
         step = min(step, target.shape[axis])
-        for first in block_starts(target.shape[axis], step):
-            block = _read(shard.data, first, step, axis)
-            target.swapaxes(0, axis)[first : first + step] = np.asarray(block).swapaxes(0, axis)
+        for outer, first in product(np.ndindex(target.shape[:axis]), block_starts(target.shape[axis], step)):
+            target[outer][first : first + step] = np.asarray(_read(shard.data, (*outer, first), step))
     return whole
 
 
 def _blocks(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, int]:
-    """The axis of the rows, and how many of them a block has."""
-    axis = max(len(shape) - 2, 0)
-    return axis, max(BLOCK_BYTES // (math.prod(shape[axis + 1 :]) * dtype.itemsize), 1)
+    """The outermost axis that can be cut into blocks, and how many of its entries a block has."""
+    for axis in range(max(len(shape) - 1, 1)):
+        if step := BLOCK_BYTES // (math.prod(shape[axis + 1 :]) * dtype.itemsize):
+            break
+    return axis, max(step, 1)
 
 
 def block_starts(rows: int, step: int) -> list[int]:
@@ -68,11 +70,11 @@ def _build_on_devices(
     """A transfer is staged in pinned memory of its own size, which JAX keeps, so each is small."""
     axis, step = _blocks(shape, dtype)
     arrays = [zeros(shape, dtype, device) for device in devices]
-    for matrix in np.ndindex(shape[:axis]):
+    for count, outer in enumerate(np.ndindex(shape[:axis])):
         for first in block_starts(shape[axis], step):
             block = np.zeros((step, *shape[axis + 1 :]), dtype)
-            fill(block, sum(matrix) * shape[axis] + first)
-            arrays = [_write(array, block, (*matrix, first)) for array in jax.block_until_ready(arrays)]
+            fill(block, count * shape[axis] + first)
+            arrays = [_write(array, block, (*outer, first)) for array in jax.block_until_ready(arrays)]
     return jax.block_until_ready(arrays)
 
 
@@ -89,9 +91,11 @@ def _zeros(zero: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 @partial(jax.jit, donate_argnums=0)
 def _write(array: jax.Array, block: jax.Array, start: tuple[int, ...]) -> jax.Array:
     block = jnp.expand_dims(block, range(array.ndim - block.ndim))
-    return jax.lax.dynamic_update_slice(array, block, (*start, 0)[: array.ndim])
+    return jax.lax.dynamic_update_slice(array, block, (*start, *[0] * (array.ndim - len(start))))
 
 
-@partial(jax.jit, static_argnums=(2, 3))
-def _read(array: jax.Array, first: int, rows: int, axis: int) -> jax.Array:
-    return jax.lax.dynamic_slice_in_dim(array, first, rows, axis)
+@partial(jax.jit, static_argnums=2)
+def _read(array: jax.Array, start: tuple[int, ...], count: int) -> jax.Array:
+    shape = count, *array.shape[len(start) :]
+    sizes = jax.lax.broadcast_shapes(shape, (1,) * array.ndim)
+    return jax.lax.dynamic_slice(array, (*start, *[0] * (len(shape) - 1)), sizes).reshape(shape)

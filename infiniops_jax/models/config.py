@@ -1,7 +1,7 @@
 """The settings of a decoder, and the keys of `config.json` that the families read in the same way."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from infiniops_jax.checkpoint.settings import Settings
 from infiniops_jax.models.rope import Rope
@@ -10,12 +10,31 @@ from infiniops_jax.models.rope import Rope
 MAX_VOCABULARY = 2**24
 _MAX_HIDDEN = 2**17
 _MAX_MLP = 2**20
+_MAX_EXPERTS = 2**12
 _MAX_LAYERS = 2**11
 _MAX_HEADS = 2**10
 _MAX_HEAD_SIZE = 2**12
 _MAX_CONTEXT = 2**26
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+_EXPERT_COUNT_KEYS = "num_experts", "num_local_experts"
+_SHARED_EXPERT_KEYS = (
+    "shared_expert_intermediate_size",
+    "shared_intermediate_size",
+    "n_shared_experts",
+    "num_shared_experts",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experts:
+    """The MLPs among which a layer's router chooses."""
+
+    count: int
+    per_token: int
+    width: int
+    renormalize: bool  # Whether a token's weights sum to 1.
+    dense_layers: frozenset[int] = frozenset()  # They have one MLP, and no router.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +61,15 @@ class Config:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0  # Of a branch's output.
     logit_divisor: float = 1.0
+    experts: Experts | None = None
+
+    def has_experts(self, layer: int) -> bool:
+        return self.experts is not None and layer not in self.experts.dense_layers
+
+    @property
+    def mlp_widths(self) -> set[int]:
+        experts, layers = self.experts, range(self.layers)
+        return {experts.width if experts and self.has_experts(index) else self.mlp for index in layers}
 
 
 def read_sizes(raw: Settings) -> Config:
@@ -73,6 +101,21 @@ def read_sizes(raw: Settings) -> Config:
     )
 
 
+def read_experts(raw: Settings, count: int, width_key: str, renormalize: bool = True) -> Experts:
+    """`count` is the family's default."""
+    for key in _SHARED_EXPERT_KEYS:
+        if raw.get(key):
+            raw.refuse(key, "absent or 0, because shared experts are not supported")
+    counts = {raw.integer(key, most=_MAX_EXPERTS) for key in _EXPERT_COUNT_KEYS if key in raw}
+    if len(counts) > 1:
+        raw.refuse("num_local_experts", f"the same as `num_experts`, {raw['num_experts']}")
+    count = counts.pop() if counts else count
+    if (per_token := raw.integer("num_experts_per_tok")) > count:
+        raw.refuse("num_experts_per_tok", f"at most the {count} experts")
+    width = raw.integer(width_key, most=_MAX_MLP)
+    return Experts(count=count, per_token=per_token, width=width, renormalize=renormalize)
+
+
 def require_silu(raw: Settings) -> None:
     if raw.get("hidden_act", "silu") not in ("silu", "swish"):
         raw.refuse("hidden_act", "'silu'")
@@ -80,6 +123,17 @@ def require_silu(raw: Settings) -> None:
 
 def read_window(raw: Settings, config: Config) -> int | None:
     return None if raw.get("sliding_window") is None else min(raw.integer("sliding_window"), config.context)
+
+
+def with_one_window(raw: Settings, config: Config) -> Config:
+    """For a family in which all layers slide or none does."""
+    if (window := read_window(raw, config)) and not all(
+        read_sliding_layers(raw, config.layers, lambda _: True)
+    ):
+        raw.refuse(
+            "layer_types", f"absent or all {SLIDING!r}, because this family's window is on every layer"
+        )
+    return replace(config, windows=(window,) * config.layers)
 
 
 def read_sliding_layers(raw: Settings, layers: int, by_default: Callable[[int], bool]) -> list[bool]:

@@ -16,7 +16,7 @@ from infiniops_jax.engine.protocol import KV
 from infiniops_jax.models.config import Config
 from infiniops_jax.models.layers import SharedLayers
 from infiniops_jax.models.metadata import CheckpointMetadata
-from infiniops_jax.models.parameters import SplitQKV, TensorNames, Weights
+from infiniops_jax.models.parameters import ExpertNames, SplitQKV, TensorNames, Weights
 from infiniops_jax.models.sharding import TensorParallel, check_size
 from infiniops_jax.models.weight_specs import mismatch, weight_specs
 
@@ -31,6 +31,8 @@ class Decoder(SharedLayers, ABC):
     defaults: ClassVar[Mapping[str, Any]]  # transformers' values for keys that `config.json` lacks.
     # Where a checkpoint may keep the model: the prefix of the body's tensors, and the head's name.
     locations: ClassVar[tuple[tuple[str, str], ...]] = ((BODY, HEAD),)
+    # How a checkpoint may name a layer's experts. They are saved under the first.
+    expert_names: ClassVar[tuple[ExpertNames, ...]] = ()
 
     metadata: CheckpointMetadata = field(compare=False, kw_only=True)
     # The checkpoint's scales for an fp8 cache: for each layer, for keys and values, one or one for each head.
@@ -50,7 +52,8 @@ class Decoder(SharedLayers, ABC):
     def layer_tensors(self, names: TensorNames) -> Any:
         """One layer of the weights, with a `Parameter` in the place of each array.
 
-        Its projections are the fields `qkv`, `attention_out`, `gate_up` and `down`.
+        Its projections are the fields `qkv`, `attention_out`, `gate_up` and `down`, unless it is
+        an `ExpertLayer`.
         """
 
     @abstractmethod
@@ -105,16 +108,26 @@ class Decoder(SharedLayers, ABC):
         return replace(self, parallel=TensorParallel(size, axis_name)), specs
 
     def parameters(
-        self, size: int, body: str = BODY, head: str | None = None, quantized: bool = False
+        self,
+        size: int,
+        body: str = BODY,
+        head: str | None = None,
+        quantized: bool = False,
+        expert_names: ExpertNames | None = None,
     ) -> Any:
         """`Weights` for `size` devices, with a `Parameter` in the place of each array.
 
         With `quantized`, the MLP is padded as quantised matrices need.
         """
         names = TensorNames(self.config, size, body, quantized)
+
+        def layer(index: int) -> Any:
+            experts = (expert_names or self.expert_names[0]) if self.config.has_experts(index) else None
+            return self.layer_tensors(replace(names.under(f"layers.{index}."), expert_names=experts))
+
         return Weights(
             embedding=self.table(f"{body}embed_tokens.weight"),
-            layers=[self.layer_tensors(names.under(f"layers.{i}.")) for i in range(self.config.layers)],
+            layers=[layer(index) for index in range(self.config.layers)],
             final_norm=names.norm("norm"),
             head=self.table(head) if head else None,
         )

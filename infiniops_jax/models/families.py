@@ -5,7 +5,20 @@ from itertools import product
 from infiniops_jax.checkpoint.files import ModelFiles
 from infiniops_jax.checkpoint.settings import Settings
 from infiniops_jax.engine.operators import Operators
-from infiniops_jax.models import gemma3, granite, llama, minicpm, mistral, olmo2, phi3, qwen2, qwen3
+from infiniops_jax.models import (
+    gemma3,
+    granite,
+    granite_moe,
+    llama,
+    minicpm,
+    mistral,
+    mixtral,
+    olmo2,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
 from infiniops_jax.models.decoder import Decoder
 from infiniops_jax.models.metadata import QUANTIZATION_KEYS, read_metadata
 from infiniops_jax.models.quantized_modules import with_quantization
@@ -15,14 +28,17 @@ FAMILIES: dict[str, type[Decoder]] = {
     "gemma3": gemma3.Gemma3,
     "gemma3_text": gemma3.Gemma3,
     "granite": granite.Granite,
+    "granitemoe": granite_moe.GraniteMoe,
     "llama": llama.Llama,
     "minicpm": minicpm.MiniCPM,
     "ministral": mistral.Mistral,
     "mistral": mistral.Mistral,
+    "mixtral": mixtral.Mixtral,
     "olmo2": olmo2.Olmo2,
     "phi3": phi3.Phi3,
     "qwen2": qwen2.Qwen2,
     "qwen3": qwen3.Qwen3,
+    "qwen3_moe": qwen3_moe.Qwen3Moe,
 }
 # In these keys of a config, a null means something else than the family's default.
 _NULL_IS_A_VALUE = "num_key_value_heads", "sliding_window", "eos_token_id", "tie_word_embeddings"

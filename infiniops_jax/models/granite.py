@@ -1,6 +1,7 @@
 """Granite 3's dense models."""
 
 from dataclasses import replace
+from typing import ClassVar
 
 import jax
 
@@ -13,7 +14,7 @@ from infiniops_jax.models.parameters import Weights
 class Granite(Llama):
     """Llama with constant factors on the embeddings, attention's scores, each branch and the logits."""
 
-    architectures = ("GraniteForCausalLM",)
+    architectures: ClassVar[tuple[str, ...]] = ("GraniteForCausalLM",)
 
     @classmethod
     def read_config(cls, raw: Settings, max_model_len: int | None) -> Config:

@@ -95,6 +95,30 @@ class SharedLayers:
             x = jnp.where(channels[None] < self.config.mlp, x, 0)
         return self._summed_linear(x, down)
 
+    def experts(self, x: jax.Array, router: Weight, w1: Weight, w2: Weight) -> jax.Array:
+        """The weighted sum of the SwiGLU MLPs that the router chooses, times the branch's scale."""
+        experts, scale = self.config.experts, self.config.residual_scale
+        assert experts
+        shares, ids = self.ops.topk_softmax(self.product(x, router), experts.per_token, experts.renormalize)
+        shares = shares if scale == 1 else shares * scale
+        if isinstance(w1, Reordered):
+            # Each expert takes its inputs in its own order, so each of a token's slots becomes a row.
+            rows = jnp.take_along_axis(x[:, None], w1.order[ids], 2, mode="clip").reshape(ids.size, -1)
+            by_slot = self._experts(
+                rows, w1.weight, w2, shares.reshape(-1, 1), ids.reshape(-1, 1), jnp.float32
+            )
+            part = by_slot.reshape(*ids.shape, -1).sum(1)
+        else:
+            part = self._experts(x, w1, w2, shares, ids, jnp.float32 if self.parallel else None)
+        return (jax.lax.psum(part, self.parallel.axis_name) if self.parallel else part).astype(x.dtype)
+
+    def _experts(
+        self, x: jax.Array, w1: Any, w2: Weight, shares: jax.Array, ids: jax.Array, dtype: Any
+    ) -> jax.Array:
+        if w1.ndim == 4:
+            w1 = jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 1, 3), w1)
+        return self.ops.fused_experts(x, w1, w2, shares, ids, preferred_element_type=dtype)
+
     def product(
         self, x: jax.Array, weight: Weight, bias: jax.Array | None = None, **options: Any
     ) -> jax.Array:

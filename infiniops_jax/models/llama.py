@@ -11,7 +11,7 @@ from infiniops_jax.engine.protocol import KV
 from infiniops_jax.models.config import Config, read_sizes, require_silu
 from infiniops_jax.models.decoder import Decoder
 from infiniops_jax.models.layers import SharedLayers
-from infiniops_jax.models.parameters import Linear, SplitGateUp, SplitQKV, TensorNames, Weights
+from infiniops_jax.models.parameters import ExpertLayer, Linear, SplitGateUp, SplitQKV, TensorNames, Weights
 from infiniops_jax.models.rope import read_rope
 
 QKV_MODULES = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
@@ -49,8 +49,9 @@ class Llama(Decoder):
         config = read_plain_config(raw, max_model_len)
         return replace(config, qkv_bias=bias, output_bias=bias, mlp_bias=raw.flag("mlp_bias"))
 
-    def layer_tensors(self, names: TensorNames) -> LlamaLayer:
-        return llama_layer_tensors(names, self.qkv_modules, self.gate_up_modules)
+    def layer_tensors(self, names: TensorNames) -> LlamaLayer | ExpertLayer:
+        layer = llama_layer_tensors(names, self.qkv_modules, self.gate_up_modules)
+        return ExpertLayer(*layer[:-2], *names.experts()) if names.expert_names else layer
 
     def diagram(
         self, weights: Weights, tokens: jax.Array, positions: jax.Array, kv: KV
@@ -93,6 +94,8 @@ def llama_layer(
     x = model.attention_output(x, layer.attention_out)
 
     x, residual = model.add_and_norm(x, residual, layer.mlp_norm)
+    if isinstance(layer, ExpertLayer):
+        return model.experts(x, layer.router, layer.w1, layer.w2), residual, kv
     return model.mlp(x, layer.gate_up, layer.down, model.ops.silu_and_mul), residual, kv
 
 

@@ -12,12 +12,17 @@ import jax
 
 from infiniops_jax import QuantizedWeight
 from infiniops_jax.checkpoint.quantization.packing import COLUMN_MULTIPLE, ROW_MULTIPLE
-from infiniops_jax.checkpoint.shards import Parameter, TensorSlice
+from infiniops_jax.checkpoint.shards import EACH_EXPERT, Parameter, TensorSlice
 from infiniops_jax.models.config import Config
+
+_EXPERT_MULTIPLE = 8  # The kernels need it of each device's channels of an expert that is not quantised.
 
 
 class Reordered(NamedTuple):
-    """A quantised weight whose column `i` is for the input `order[i]`, as GPTQ's `desc_act` needs."""
+    """A quantised weight whose column `i` is for the input `order[i]`, as GPTQ's `desc_act` needs.
+
+    In a stack of experts, each has its own row of `order`.
+    """
 
     weight: QuantizedWeight
     order: jax.Array
@@ -48,6 +53,20 @@ class SplitGateUp(NamedTuple):
     up: Linear
 
 
+class ExpertLayer(NamedTuple):
+    """The weights of a layer that has experts in the place of its MLP, in the order of their use."""
+
+    attention_norm: jax.Array
+    qkv: Linear | SplitQKV
+    q_norm: jax.Array | None
+    k_norm: jax.Array | None
+    attention_out: Linear
+    mlp_norm: jax.Array
+    router: Weight  # [experts, hidden].
+    w1: Weight  # [experts, 2 * width, hidden], gate first.
+    w2: Weight  # [experts, hidden, width].
+
+
 class Weights(NamedTuple):
     """A decoder's parameters. Each family has its own type of layer."""
 
@@ -55,6 +74,27 @@ class Weights(NamedTuple):
     layers: list[Any]
     final_norm: jax.Array
     head: Weight | None  # None if it is tied to the embedding.
+
+
+class ExpertNames(NamedTuple):
+    """One way in which checkpoints name the tensors of a layer's router and experts."""
+
+    router: str
+    gate_up: tuple[str, ...]  # Two, or one that has the gate first.
+    down: str
+
+    @classmethod
+    def separate(
+        cls, router: str, block: str, modules: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    ) -> Self:
+        """With modules for each expert."""
+        gate, up, down = (f"{block}.experts.{EACH_EXPERT}.{module}.weight" for module in modules)
+        return cls(router, (gate, up), down)
+
+    @classmethod
+    def stacked(cls, router: str, block: str) -> Self:
+        """As transformers has them in memory."""
+        return cls(router, (f"{block}.experts.gate_up_proj",), f"{block}.experts.down_proj")
 
 
 @dataclass(frozen=True)
@@ -68,6 +108,7 @@ class TensorNames:
     size: int
     prefix: str
     quantized: bool = False
+    expert_names: ExpertNames | None = None  # If the layer has experts.
 
     @property
     def _mlp_multiple(self) -> int:
@@ -118,6 +159,25 @@ class TensorNames:
     def down(self, module: str) -> Linear:
         return self._to_hidden(module, self.config.mlp, self.config.mlp_bias, self._mlp_multiple)
 
+    def experts(self) -> tuple[Any, Any, Any]:
+        """The router, `w1` and `w2`. Sharded or padded, `w1` is `[experts, 2, width, hidden]`."""
+        names, experts, hidden = self.expert_names, self.config.experts, self.config.hidden
+        assert names
+        assert experts
+        width, multiple = experts.width, COLUMN_MULTIPLE if self.quantized else _EXPERT_MULTIPLE
+
+        def of_each(name: str, *shape: int) -> TensorSlice:
+            return TensorSlice.whole(self.prefix + name, *shape, experts=experts.count)
+
+        gate_up = [of_each(name, 2 * width // len(names.gate_up), hidden) for name in names.gate_up]
+        gate_up = gate_up if len(gate_up) == 2 else _cut(gate_up[0], [width] * 2)
+        router = Parameter.concatenated(self._whole(names.router, "weight", experts.count, hidden))
+        w2 = Parameter.concatenated(of_each(names.down, hidden, width))
+        if self.size == 1 and width % multiple == 0:
+            return router, Parameter.concatenated(*gate_up), w2
+        w1 = Parameter.stacked(*gate_up)
+        return router, w1.sharded(2, self.size, multiple), w2.sharded(2, self.size, multiple)
+
     def _whole(self, module: str, kind: str, *shape: int) -> TensorSlice:
         return TensorSlice.whole(f"{self.prefix}{module}.{kind}", *shape)
 
@@ -127,9 +187,7 @@ class TensorNames:
         def slices(kind: str, *inputs: int) -> list[TensorSlice]:
             if len(modules) > 1:
                 return [self._whole(m, kind, n, *inputs) for m, n in zip(modules, widths, strict=True)]
-            fused = self._whole(modules[0], kind, sum(widths), *inputs)
-            ends = zip(widths, accumulate(widths), strict=True)
-            return [fused._replace(rows=range(end - width, end)) for width, end in ends]
+            return _cut(self._whole(modules[0], kind, sum(widths), *inputs), widths)
 
         return [slices("weight", self.config.hidden), *([slices("bias")] if biased else [])]
 
@@ -145,6 +203,11 @@ def split(fused: Any) -> SplitQKV | SplitGateUp:
     kinds = [parameter.apart() for parameter in fused if parameter]
     linears = [_linear(list(each)) for each in zip(*kinds, strict=True)]
     return SplitQKV(*linears) if len(linears) == 3 else SplitGateUp(*linears)
+
+
+def _cut(fused: TensorSlice, widths: list[int]) -> list[TensorSlice]:
+    ends = zip(widths, accumulate(widths), strict=True)
+    return [fused._replace(rows=range(end - width, end)) for width, end in ends]
 
 
 def _linear(parameters: list[Any]) -> Linear:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
-import jax
 import numpy as np
 
 from infiniops_jax.checkpoint.files import GPTQ_CONFIG, ModelFiles
@@ -13,12 +13,14 @@ from infiniops_jax.checkpoint.quantization.made import random_matrix, rounded_ma
 from infiniops_jax.checkpoint.quantization.matrix import Matrix
 from infiniops_jax.checkpoint.quantization.scheme import Readings, Role
 from infiniops_jax.checkpoint.quantization.stored import stored_matrix
+from infiniops_jax.checkpoint.quantization.stored_experts import stored_experts
 from infiniops_jax.checkpoint.settings import Settings
-from infiniops_jax.checkpoint.shards import TensorSlice
+from infiniops_jax.checkpoint.shards import TensorSlice, slices_in
 from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
 from infiniops_jax.models.config import Config
 from infiniops_jax.models.decoder import Decoder
 from infiniops_jax.models.metadata import Quantization
+from infiniops_jax.models.parameters import ExpertLayer
 from infiniops_jax.ops._packing import GROUP_SIZES
 
 QUANTIZATIONS = ("fp8", "int4")  # What `quantization=` takes.
@@ -28,15 +30,20 @@ def with_quantization(model: Decoder, raw: Settings) -> Decoder:
     """The model with what a `quantization_config` says about each of its modules."""
     config = read_quantization(raw)
     # A config may name a module as transformers does in memory, which is another of the family's locations.
-    aliases = [dict(_modules(model.parameters(1, body, head))) for body, head in model.locations]
-    found = config.readings({name: role for modules in aliases for name, role in modules.items()})
+    namings = product(model.locations, model.expert_names or [None])
+    aliases = [model.parameters(1, *location, expert_names=experts) for location, experts in namings]
+    modules = [list(_modules(parameters)) for parameters in aliases]
+    roles = {name: role for each in modules for name, role in each}
+    found, routers = config.readings(roles), set(map(_module, _routers(aliases[0].layers)))
     readings: dict[str, Readings] = {}
-    for names in zip(*aliases, strict=True):
+    for names in zip(*([name for name, _ in each] for each in modules), strict=True):
         every = [reading for name in names for reading in found[name]]
-        if aliases[0][names[0]] == "embedding" and any(every):
+        if roles[names[0]] == "embedding" and any(every):
             raise ValueError(f"a quantised embedding is not supported, and this quantises {names[0]}")
-        # Exclusions are explicit, so one under any of the names is the likeliest reading.
-        likeliest = [None] if any(found[name][:1] == (None,) for name in names) or not every else []
+        # Exclusions are explicit, so one under any of the names is the likeliest reading. Most writers
+        # leave a router plain without saying so.
+        is_excluded = names[0] in routers or any(found[name][:1] == (None,) for name in names)
+        likeliest = [None] if is_excluded or not every else []
         readings |= {name: tuple(dict.fromkeys([*likeliest, *found[name], *every])) for name in names}
     quantization = Quantization(readings, config.has_kv_scales)
     return replace(model, metadata=replace(model.metadata, quantization=quantization))
@@ -75,15 +82,16 @@ def quantized_matrices(
         return rounded_matrices(model.config, parameters.layers, tensors, dtype, format)
     if not (quantization := model.metadata.quantization):
         return {}
-    used = {each.name for parameter in jax.tree.leaves(parameters) for each in parameter.slices}
+    used = {each.name for each in slices_in(parameters)}
     matrices = {}
     for name, weight in _weights_in([parameters.layers, parameters.head]).items():
-        module = name.removesuffix(".weight")
-        readings = quantization.readings[module]
-        if isinstance(tensors, Safetensors):
-            matrix = stored_matrix(tensors, module, weight.shape, readings, f"{module}.bias" in used)
-        else:
+        readings = quantization.readings[module := _module(weight)]
+        if isinstance(tensors, RandomTensors):
             matrix = random_matrix(weight, readings[0], dtype) if readings[0] else None
+        elif weight.experts:
+            matrix = stored_experts(tensors, weight, readings)
+        else:
+            matrix = stored_matrix(tensors, module, weight.shape, readings, f"{module}.bias" in used)
         if matrix:
             matrices[name] = matrix
     return matrices
@@ -92,22 +100,34 @@ def quantized_matrices(
 def rounded_matrices(
     config: Config, layers: Any, tensors: Safetensors | RandomTensors, dtype: np.dtype, format: str
 ) -> dict[str, Matrix]:
-    widths = config.hidden, config.heads * config.head_size, config.mlp
+    widths = config.hidden, config.heads * config.head_size, *config.mlp_widths
     size = max((n for n in GROUP_SIZES if all(width % n == 0 for width in widths)), default=min(GROUP_SIZES))
     weights = _weights_in(layers)
+    for router in _routers(layers):  # It is small, and an error in it sends a token to another expert.
+        del weights[router.name]
     return {name: rounded_matrix(tensors, each, format, size, dtype) for name, each in weights.items()}
 
 
 def _weights_in(parameters: Any) -> dict[str, TensorSlice]:
-    slices = (each for parameter in jax.tree.leaves(parameters) for each in parameter.slices)
-    return {each.name: TensorSlice.whole(each.name, *each.shape) for each in slices if len(each.shape) == 2}
+    matrices = (each for each in slices_in(parameters) if len(each.shape) == 2)
+    return {each.name: TensorSlice.whole(each.name, *each.shape, experts=each.experts) for each in matrices}
+
+
+def _routers(layers: Any) -> list[TensorSlice]:
+    return slices_in([layer.router for layer in layers if isinstance(layer, ExpertLayer)])
+
+
+def _module(weight: TensorSlice) -> str:
+    """Its name in a config. The first expert stands for all of a layer's."""
+    return weight.name_for(0).removesuffix(".weight")
 
 
 def _modules(parameters: Any) -> Iterator[tuple[str, Role]]:
+    """One for each slice of a matrix, so that the same model under other names gives as many."""
     parts: dict[Role, Any] = {
         "embedding": parameters.embedding,
         "linear": parameters.layers,
         "head": parameters.head,
     }
     for role, part in parts.items():
-        yield from ((name.removesuffix(".weight"), role) for name in _weights_in(part))
+        yield from ((_module(each), role) for each in slices_in(part) if len(each.shape) == 2)

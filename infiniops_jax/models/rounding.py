@@ -55,13 +55,13 @@ def round_weights(model: Decoder, format: str, dtype: np.dtype, size: int, weigh
 def _change_of_shape(layout: Parameter) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shape of its values alone, and that with the layout's padded rows."""
     join = Parameter.stacked if layout.is_stacked else Parameter.concatenated
-    values, rows_end = join(*layout.slices).shape, 1 + layout.is_stacked
+    values, rows_end = join(*layout.slices).shape, layout.row_axis + 1
     return values, (*layout.shape[:rows_end], *values[rows_end:])
 
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _refitted(array: jax.Array, values: tuple[int, ...], shape: tuple[int, ...]) -> jax.Array:
     if array.ndim < len(shape):  # Gate and up, one under the other.
-        array = array.reshape(values)
+        array = array.reshape(*values[:-2], -1, values[-1])
     array = array[tuple(map(slice, values))]
     return jnp.pad(array, [(0, new - old) for new, old in zip(shape, values, strict=True)])

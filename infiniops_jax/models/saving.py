@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import chain, starmap
+from itertools import chain, product, starmap
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +37,9 @@ def save_model(
     leaves = list(zip(jax.tree.leaves(model.parameters_of(weights)), jax.tree.leaves(weights), strict=True))
     dtypes = defaultdict(set)
     for parameter, array in leaves:
-        for each in parameter.slices:
-            dtypes[each.name, each.shape].add(array.dtype.name)
+        for expert, each in product(range(parameter.experts or 1), parameter.slices):
+            shape = (each.experts, *each.shape) if each.is_in_stack else each.shape
+            dtypes[each.name_for(expert), shape].add(array.dtype.name)
     for (name, _), found in dtypes.items():
         if len(found) > 1 or not found <= set(DTYPES):
             raise ValueError(
@@ -54,8 +55,8 @@ def save_model(
 
 
 def _slice_values(parameter: Parameter, array: jax.Array) -> Iterator[np.ndarray]:
-    matrix = transfer.fetch(array).reshape(parameter.matrix_shape)
-    for first, each in parameter.first_rows():
+    matrices = transfer.fetch(array).reshape(-1, *parameter.matrix_shape)
+    for matrix, (first, each) in product(matrices, parameter.first_rows()):
         yield matrix[first : first + len(each.rows), : len(each.columns)]
 
 

@@ -37,7 +37,11 @@ def _shaped_like(parameters: Any, weights: Any, size: int) -> Any:
         matrix: Any = (
             parameters.sharded(1, size, COLUMN_MULTIPLE) if parameters.shards_columns else parameters
         )
-        order: Any = Parameter((), matrix.shape[-1:], axis=0 if parameters.shards_columns else None)
+        order: Any = Parameter(
+            (),
+            (*matrix.slices[0].expert_axis, matrix.shape[-1]),
+            axis=0 if parameters.shards_columns else None,
+        )
         return Reordered(matrix, order)
     if not (isinstance(parameters, tuple | list) and type(weights) is type(parameters)):
         return parameters

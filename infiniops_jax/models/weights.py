@@ -13,13 +13,13 @@ from tqdm import tqdm
 from infiniops_jax import QuantizedWeight
 from infiniops_jax.checkpoint.quantization.matrix import Matrix
 from infiniops_jax.checkpoint.quantization.packing import QuantizedParameter
-from infiniops_jax.checkpoint.shards import Parameter
+from infiniops_jax.checkpoint.shards import EACH_EXPERT, Parameter, slices_in
 from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
 from infiniops_jax.engine.devices import AXIS, Devices
 from infiniops_jax.models.config import MAX_VOCABULARY, Config
 from infiniops_jax.models.decoder import Decoder
 from infiniops_jax.models.kv_scales import kv_scale_names
-from infiniops_jax.models.parameters import Weights
+from infiniops_jax.models.parameters import ExpertNames, Weights
 from infiniops_jax.models.quantized_layout import InputOrder, QuantizedLayout
 from infiniops_jax.models.quantized_modules import quantized_matrices
 from infiniops_jax.models.unused_tensors import refuse_unused
@@ -49,8 +49,9 @@ def load_weights(
 
     # Any refusal comes before the long read.
     matrices = quantized_matrices(model, parameters, tensors, element, quantization)
-    slices = (each for parameter in jax.tree.leaves(parameters) for each in parameter.slices)
-    unused = tensors.unused_by([each for each in slices if each.name not in matrices]).difference(
+    unused = tensors.unused_by(
+        [each for each in slices_in(parameters) if each.name not in matrices]
+    ).difference(
         kv_scale_names(model, stored_location(model, tensors)[0]),
         *(each.tensors for each in matrices.values()),
     )
@@ -58,7 +59,12 @@ def load_weights(
     head = parameters.head and parameters.head.slices[0]
     if model.config.tied and head and head.name not in matrices and tensors.are_equal(embedding, head):
         parameters = parameters._replace(head=None)
-    return load_parameters(model.config, parameters, matrices, tensors, element, devices)
+    weights = load_parameters(model.config, parameters, matrices, tensors, element, devices)
+    return (
+        _with_weak_attention(weights)
+        if model.config.experts and isinstance(tensors, RandomTensors)
+        else weights
+    )
 
 
 def load_parameters(
@@ -101,6 +107,12 @@ def stored_location(model: Decoder, tensors: Safetensors | RandomTensors) -> tup
     """The prefix of the body's tensors in this checkpoint, and the head's name."""
     found = (location for location in model.locations if f"{location[0]}norm.weight" in tensors)
     return next(found, model.locations[0])
+
+
+def _with_weak_attention(weights: Weights) -> Weights:
+    """At full strength, random attention makes a sequence's tokens so alike that they share experts."""
+    layers = [layer._replace(attention_norm=layer.attention_norm / 64) for layer in weights.layers]
+    return weights._replace(layers=layers)
 
 
 def _load_plain(
@@ -149,27 +161,49 @@ def _stored_parameters(
 ) -> Any:
     """Under the names that this checkpoint uses. There is a head if it may differ from the embedding."""
     body, head = stored_location(model, tensors)
-    parameters = model.parameters(size, body, head, quantized)
+    parameters = model.parameters(size, body, head, quantized, _stored_expert_names(model, tensors, body))
     if not model.config.tied:
         return parameters
     # Tied weights may be stored under either name, or under both. If the two differ, both are used.
-    if not any(
-        head.removesuffix("weight") + kind in tensors for kind in ("weight", "qweight", "weight_packed")
-    ):
+    if not _is_stored(head, tensors):
         return parameters._replace(head=None)
     if parameters.embedding.slices[0].name not in tensors:
         return parameters._replace(embedding=parameters.head, head=None)
     return parameters
 
 
+def _stored_expert_names(
+    model: Decoder, tensors: Safetensors | RandomTensors, body: str
+) -> ExpertNames | None:
+    """Those that match the most tensors, so that one that is missing is reported under its own name."""
+    layers = [f"{body}layers.{index}." for index in range(model.config.layers)]
+
+    def matches(names: ExpertNames) -> int:
+        own = [
+            name.replace(EACH_EXPERT, "0")
+            for name in (f"{names.router}.weight", names.gate_up[0], names.down)
+        ]
+        return sum(_is_stored(layer + name, tensors) for layer in layers for name in own)
+
+    return max(model.expert_names, key=matches, default=None)
+
+
+def _is_stored(weight: str, tensors: Safetensors | RandomTensors) -> bool:
+    """Whether plain or quantised."""
+    module = weight.removesuffix(".weight")
+    return any(name in tensors for name in (weight, f"{module}.qweight", f"{module}.weight_packed"))
+
+
 def _check_room(config: Config, size: int, dtype: str, devices: Devices) -> None:
     if size > (free := devices.free_bytes()):
         each = f" on each of {devices.size} devices" if devices.size > 1 else ""
+        mlp = f"an `intermediate_size` of {config.mlp}"
+        if config.experts:
+            mlp = f"{config.experts.count} experts with a width of {config.experts.width}"
         raise MemoryError(
             f"The weights need {size / 1e9:.2f} GB in {dtype}{each}, and {devices.first_local} has "
             f"{free / 1e9:.2f} GB free. config.json gives {config.layers} layers, a `hidden_size` of "
-            f"{config.hidden}, an `intermediate_size` of {config.mlp} "
-            f"and a `vocab_size` of {config.vocabulary}."
+            f"{config.hidden}, {mlp} and a `vocab_size` of {config.vocabulary}."
         )
     if config.vocabulary > MAX_VOCABULARY:  # A narrow model's weights may fit where its logits would not.
         raise ValueError(

@@ -11,7 +11,8 @@ import infiniops_jax as ops
 from infiniops_jax.checkpoint.quantization.matrix import Matrix, Parts, ReadRows, ceil_div
 from infiniops_jax.checkpoint.quantization.scheme import Scheme
 from infiniops_jax.checkpoint.shards import TensorSlice
-from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors, random_keys, uniform
+from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors, random_keys, row_keys, uniform
+from infiniops_jax.ops._packing import DEFAULT_ZERO
 
 _LARGEST = {"int4": 7.49, "fp8": 448.0}  # Random int4 values leave out -8, so that their mean is 0.
 
@@ -39,26 +40,31 @@ def rounded_matrix(
 
     def open_module() -> ReadRows:
         if isinstance(tensors, RandomTensors):
-            rows, columns, bound = _keys_and_bound(weight)
-            return lambda indices: (rows[indices], columns, np.float32(bound))
-        stored = tensors.find_floats(weight)
+            keys, bound = _open_keys(weight), _bound(weight)
+            return lambda indices: (*keys(indices), np.full(indices.shape[:-1], bound, np.float32))
 
         def read(indices: np.ndarray) -> np.ndarray:
-            # They are consecutive, but for repeats of the last.
-            block = np.zeros((len(indices), weight.width), stored.dtype)
-            stored.read_into(block[: indices[-1] + 1 - indices[0]], int(indices[0]), 0)
+            # An expert's are consecutive, but for repeats of the last.
+            block = np.zeros((*indices.shape, weight.width), stored_dtype)
+            for place in np.ndindex(indices.shape[:-1]):
+                rows = indices[place]
+                expert, first = divmod(int(rows[0]), weight.shape[0])
+                tensors.find_floats(weight, expert).read_into(
+                    block[place][: rows[-1] + 1 - rows[0]], first, 0
+                )
             return block
 
         return read
 
-    if isinstance(tensors, Safetensors):
-        tensors.find_floats(weight)  # Any refusal comes before the long read.
+    if isinstance(tensors, Safetensors):  # Any refusal comes before the long read.
+        dtypes = {tensors.find_floats(weight, expert).dtype for expert in range(weight.experts or 1)}
+        stored_dtype = dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
     return Matrix(
         format=format,
         group_size=size,
         scale_dtype=_scale_dtype(format, dtype),
         activations="fp8" if format == "fp8" else None,
-        tensors=frozenset([weight.name]),
+        tensors=frozenset(weight.names if isinstance(tensors, Safetensors) else ()),
         open=open_module,
         decode=_Round(format, size, dtype),
     )
@@ -71,11 +77,11 @@ class _Draw:
     format: str
 
     def __call__(self, block: Any, columns: int) -> Parts:
-        row_keys, column_keys, scales, zeros = block
-        values = uniform(row_keys, column_keys, _LARGEST[self.format])
+        rows, column_keys, scales, zeros = block
+        values = uniform(rows, column_keys, _LARGEST[self.format])
         if self.format == "fp8":
             return values.astype(jnp.float8_e4m3fn), scales, zeros
-        return (jnp.round(values) + 8).astype(jnp.uint8), scales, zeros
+        return (jnp.round(values) + DEFAULT_ZERO).astype(jnp.uint8), scales, zeros
 
 
 def random_matrix(weight: TensorSlice, scheme: Scheme, dtype: np.dtype) -> Matrix:
@@ -83,32 +89,40 @@ def random_matrix(weight: TensorSlice, scheme: Scheme, dtype: np.dtype) -> Matri
     groups, scale_dtype = ceil_div(weight.width, scheme.group_size), _scale_dtype(scheme.format, dtype)
 
     def open_module() -> ReadRows:
-        rows, columns, bound = _keys_and_bound(weight)
+        keys, scale = _open_keys(weight), _bound(weight) / _LARGEST[scheme.format]
 
         def read(indices: np.ndarray) -> Any:
-            scales = np.full((len(indices), groups), bound / _LARGEST[scheme.format], scale_dtype)
-            zeros = None if scheme.is_symmetric else np.full(scales.shape, 8, np.uint8)
-            return rows[indices], columns, scales, zeros
+            scales = np.full((*indices.shape, groups), np.array(scale, scale_dtype))
+            zeros = None if scheme.is_symmetric else np.full(scales.shape, DEFAULT_ZERO, np.uint8)
+            return *keys(indices), scales, zeros
 
         return read
 
-    is_reordered = scheme.is_reordered and groups > 1
+    order = None
+    if scheme.is_reordered and groups > 1:
+        # Modules that share an input share its order, as in a real checkpoint.
+        columns = np.tile(np.arange(weight.width, dtype=np.int32), (*weight.expert_axis, 1))
+        order = np.random.default_rng(0).permuted(columns, axis=-1)
     return Matrix(
         format=scheme.format,
         group_size=scheme.group_size if groups > 1 else None,
         scale_dtype=scale_dtype,
         has_zeros=not scheme.is_symmetric,
         activations=scheme.activations,
-        # Modules that share an input share its order, as in a real checkpoint.
-        order=np.random.default_rng(0).permutation(weight.width).astype(np.int32) if is_reordered else None,
+        order=order,
         open=open_module,
         decode=_Draw(scheme.format),
     )
 
 
-def _keys_and_bound(weight: TensorSlice) -> tuple[np.ndarray, np.ndarray, float]:
-    rows, columns = weight.shape
-    return random_keys(weight.name, rows), random_keys("columns", columns), (3 / columns) ** 0.5
+def _open_keys(weight: TensorSlice) -> ReadRows:
+    """It reads the keys of the rows, and those of the columns."""
+    rows, columns = row_keys(weight).ravel(), random_keys("columns", weight.width)
+    return lambda indices: (rows[indices], np.tile(columns, (*indices.shape[:-1], 1)))
+
+
+def _bound(weight: TensorSlice) -> float:
+    return (3 / weight.width) ** 0.5
 
 
 def _scale_dtype(format: str, dtype: np.dtype) -> np.dtype:

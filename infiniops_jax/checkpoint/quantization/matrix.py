@@ -9,7 +9,8 @@ import numpy as np
 
 # `(values, scales, zeros)` as `QuantizedWeight.from_parts` takes them, with scales for each row.
 Parts = tuple[jax.Array, jax.Array, jax.Array | None]
-# On the host: from the indices of some rows, the NumPy arrays that describe them.
+# On the host: from the indices of some rows, the NumPy arrays that describe them. For experts, the indices
+# count through all of them, and they and each array have a first axis with an entry for each expert read.
 ReadRows = Callable[[np.ndarray], Any]
 # On the device: from those arrays, and the number of inputs, the rows' parts.
 Decode = Callable[[Any, int], Parts]
@@ -17,14 +18,15 @@ Decode = Callable[[Any, int], Parts]
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Matrix:
-    """One module's weight. Its columns are in the checkpoint's order."""
+    """A module's weight, or a projection of a layer's experts. Its columns are in the checkpoint's order."""
 
     format: str  # "int4" or "fp8".
     group_size: int | None  # `None` is a whole row.
     scale_dtype: np.dtype
     has_zeros: bool = False
     activations: str | None = None
-    order: np.ndarray | None = None  # The columns sorted by group, unless they are in that order already.
+    # The columns sorted by group, unless they are in that order already. Each expert has its own.
+    order: np.ndarray | None = None
     tensors: frozenset[str] = frozenset()  # The checkpoint's tensors that it accounts for.
     row_multiple: int = 1  # A block of rows must start at a multiple of this.
     open: Callable[[], ReadRows]  # It may read the whole module, and check its values.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from infiniops_jax import QuantizedWeight
 from infiniops_jax.checkpoint import transfer
 from infiniops_jax.checkpoint.quantization.matrix import Decode, Matrix, ReadRows, ceil_div
 from infiniops_jax.checkpoint.shards import Parameter, TensorSlice
-from infiniops_jax.ops._packing import CHUNK_COLUMNS, GROUP_SIZES, OCTET_ROWS
+from infiniops_jax.ops._packing import CHUNK_COLUMNS, DEFAULT_ZERO, GROUP_SIZES, OCTET_ROWS
 
 # A `QuantizedWeight` can be joined and cut at multiples of these.
 ROW_MULTIPLE, COLUMN_MULTIPLE = OCTET_ROWS, CHUNK_COLUMNS
@@ -33,7 +34,7 @@ class _Format(NamedTuple):
 class _Selection(NamedTuple):
     """Which of a module's columns and groups a weight has. A column of -1 is padding."""
 
-    columns: np.ndarray | None  # `None` is all of them, in order.
+    columns: np.ndarray | None  # `None` is all of them, in order. Each expert may have its own.
     groups: np.ndarray
 
 
@@ -44,7 +45,7 @@ class QuantizedParameter:
     layout: Parameter
     matrices: tuple[Matrix, ...]  # For each of the layout's slices.
     size: int
-    row_order: np.ndarray | None = None  # Of the rows within each slice.
+    row_order: np.ndarray | None = None  # Of the rows within each slice, for each expert if there are any.
 
     @property
     def format(self) -> _Format:
@@ -84,44 +85,61 @@ class QuantizedParameter:
                 opened.clear()
                 opened[matrix] = matrix.open()
             step = max(block_weights // whole.width // ROW_MULTIPLE, 1) * ROW_MULTIPLE
-            for rank, device in devices.items():
+            for experts, (rank, device) in product(_expert_blocks(whole, step), devices.items()):
                 shard = self.layout.shard(rank, self.size)
                 top, part = shard.first_rows()[index]
                 if not (part.rows and part.columns):
                     continue  # All padding, and zero scales make zero weights.
-                rows = np.arange(part.rows.start, part.rows.stop)
-                if self.row_order is not None:
-                    rows = whole.rows.start + self.row_order[rows - whole.rows.start]
-                count, rows = len(rows), np.pad(rows, (0, -len(rows) % ROW_MULTIPLE), "edge")
-                selection = jax.device_put(_select(matrix, part, shard.shape[-1], form), device)
-                for first in transfer.block_starts(len(rows), length := min(step, len(rows))):
-                    octet = (first if shard.is_stacked else top + first) // ROW_MULTIPLE
+                rows = self._rows(whole, part, experts)
+                order = None if matrix.order is None else matrix.order[experts]
+                selection = jax.device_put(_select(matrix, order, part, shard.shape[-1], form), device)
+                outer = (*(each.start for each in experts), *([index] if shard.is_stacked else []))
+                for first in transfer.block_starts(rows.shape[-1], length := min(step, rows.shape[-1])):
                     arrays[rank] = _write(
                         jax.block_until_ready(arrays[rank]),
-                        (index, octet) if shard.is_stacked else (octet,),
-                        opened[matrix](rows[first : first + length]),
-                        count - first,
+                        (*outer, (first if shard.is_stacked else top + first) // ROW_MULTIPLE),
+                        opened[matrix](rows[..., first : first + length]),
+                        len(part.rows) - first,
                         selection,
-                        _Packer(matrix.decode, whole.width, form),
+                        _Packer(matrix.decode, whole.width, form, bool(experts)),
                     )
         return [jax.tree.unflatten(structure, each) for each in jax.block_until_ready(list(arrays.values()))]
 
     def rounded(self, floats: jax.Array) -> QuantizedWeight:
         """From the plain weight, with the layout's rows. Its modules must come from `rounded_matrix`."""
         matrix, whole = self.matrices[0], self.layout.slices[0]
-        selection = _select(matrix, whole, self.layout.shape[-1], self.format)
+        selection = _select(matrix, None, whole, self.layout.shape[-1], self.format)
         return _round(floats, selection, _Packer(matrix.decode, whole.width, self.format))
 
+    def _rows(self, whole: TensorSlice, part: TensorSlice, experts: tuple[slice, ...]) -> np.ndarray:
+        """The indices that `ReadRows` takes for a device's part. Repeats of the last fill an octet."""
+        rows = np.pad(np.arange(part.rows.start, part.rows.stop), (0, -len(part.rows) % ROW_MULTIPLE), "edge")
+        if self.row_order is not None:
+            rows = whole.rows.start + self.row_order[experts][..., rows - whole.rows.start]
+        return rows + np.arange(whole.experts)[experts][:, None] * whole.shape[0] if experts else rows
 
-def _select(matrix: Matrix, part: TensorSlice, width: int, form: _Format) -> _Selection:
+
+def _expert_blocks(whole: TensorSlice, block_rows: int) -> list[tuple[slice, ...]]:
+    """For each block, its index into an axis of experts. It is empty if there is no such axis."""
+    if not whole.experts:
+        return [()]
+    most = max(block_rows // len(whole.rows), 1)
+    count = ceil_div(whole.experts, ceil_div(whole.experts, most))  # So that blocks overlap the least.
+    return [(slice(first, first + count),) for first in transfer.block_starts(whole.experts, count)]
+
+
+def _select(
+    matrix: Matrix, order: np.ndarray | None, part: TensorSlice, width: int, form: _Format
+) -> _Selection:
     """`part.columns` count in the order of the groups, and padding follows them up to `width`."""
     starts = part.columns.start + np.arange(0, width, form.group_size or width)
     groups = (np.minimum(starts, part.width - 1) // (matrix.group_size or part.width)).astype(np.int32)
-    if matrix.order is None and len(part.columns) == part.width == width:
+    if order is None and len(part.columns) == part.width == width:
         return _Selection(None, groups)
-    order = np.arange(part.width, dtype=np.int32) if matrix.order is None else matrix.order
-    columns = order[part.columns.start : part.columns.stop]
-    return _Selection(np.pad(columns, (0, width - len(columns)), constant_values=-1), groups)
+    order = np.arange(part.width, dtype=np.int32) if order is None else order
+    columns = np.full((*order.shape[:-1], width), -1, np.int32)
+    columns[..., : len(part.columns)] = order[..., part.columns.start : part.columns.stop]
+    return _Selection(columns, groups)
 
 
 @dataclass(frozen=True)
@@ -131,12 +149,19 @@ class _Packer:
     decode: Decode
     columns: int
     form: _Format
+    has_experts: bool = False
 
     def __call__(self, block: Any, count: Any, selection: _Selection) -> QuantizedWeight:
+        if not self.has_experts:
+            return self._one(block, count, selection)
+        axes: Any = (0 if np.ndim(selection.columns) == 2 else None, None)
+        return jax.vmap(self._one, (0, None, _Selection(*axes)))(block, count, selection)
+
+    def _one(self, block: Any, count: Any, selection: _Selection) -> QuantizedWeight:
         values, scales, zeros = self.decode(block, self.columns)
         scales = scales[:, selection.groups].astype(self.form.scale_dtype)
         scales = jnp.where(jnp.arange(len(scales))[:, None] < count, scales, 0)
-        neutral = 0 if self.form.is_fp8 else 8
+        neutral = 0 if self.form.is_fp8 else DEFAULT_ZERO
         zeros = jnp.full(scales.shape, neutral, jnp.uint8) if zeros is None else zeros[:, selection.groups]
         if (columns := selection.columns) is not None:
             # Padding has the zero point's value. As bytes, so that XLA leaves fp8 as it is.
@@ -151,16 +176,19 @@ class _Packer:
 def _write(
     arrays: list[jax.Array], start: tuple[int, ...], block: Any, count: int, selection: Any, packer: _Packer
 ) -> list[jax.Array]:
-    return [
-        jax.lax.dynamic_update_slice(array, jax.lax.broadcast_to_rank(leaf, array.ndim), (*start, 0, 0))
-        for array, leaf in zip(arrays, jax.tree.leaves(packer(block, count, selection)), strict=True)
-    ]
+    def write(array: jax.Array, leaf: jax.Array) -> jax.Array:
+        leaf = leaf if leaf.ndim == array.ndim else jnp.expand_dims(leaf, -4)  # One of a stack's slices.
+        return jax.lax.dynamic_update_slice(array, leaf, (*start, 0, 0))
+
+    return list(map(write, arrays, jax.tree.leaves(packer(block, count, selection))))
 
 
 @partial(jax.jit, static_argnums=2)
 def _round(floats: jax.Array, selection: _Selection, packer: _Packer) -> QuantizedWeight:
-    one = partial(packer, count=floats.shape[-2], selection=selection)
-    return one(floats) if floats.ndim == 2 else jax.vmap(one)(floats)
+    pack: Any = partial(packer, count=floats.shape[-2], selection=selection)
+    for _ in floats.shape[:-2]:
+        pack = jax.vmap(pack)
+    return pack(floats)
 
 
 @cache
