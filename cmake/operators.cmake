@@ -32,8 +32,9 @@ list(TRANSFORM PRUNED_OPERATORS REPLACE ".+" "\"\\0\"" OUTPUT_VARIABLE PRUNED_NA
 list(JOIN PRUNED_NAMES ", " PRUNED_NAMES)
 
 # Sets `variable` to the sources that match `pattern`, less those of pruned operators. An operator
-# owns <operator>.<extension> and <operator>.<variant>.<extension>, and the two attention
-# operators share attention.<variant>.<extension>. Other files are always built.
+# owns <operator>.<extension> and <operator>.<variant>.<extension>, the two attention operators
+# share attention.<variant>.<extension>, and the two grouped products share
+# grouped.<variant>.<extension>. Other files are always built.
 function(infiniops_sources variable pattern)
   file(GLOB sources CONFIGURE_DEPENDS ${pattern})
   foreach(operator IN LISTS PRUNED_OPERATORS)
@@ -44,6 +45,9 @@ function(infiniops_sources variable pattern)
   endforeach()
   if(flash_attn_varlen_func IN_LIST PRUNED_OPERATORS AND flash_attn_with_kvcache IN_LIST PRUNED_OPERATORS)
     list(FILTER sources EXCLUDE REGEX "/attention\\.[^/]+$")
+  endif()
+  if(fused_experts IN_LIST PRUNED_OPERATORS AND grouped_mm IN_LIST PRUNED_OPERATORS)
+    list(FILTER sources EXCLUDE REGEX "/grouped\\.[^/]+$")
   endif()
   set(${variable} ${sources} PARENT_SCOPE)
 endfunction()

@@ -2,6 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "ffi/handler.h"
+#include "providers/cuda/grouped/workspace.h"
 #include "providers/cuda/plans.h"
 #include "providers/cuda/provider.h"
 
@@ -86,6 +87,12 @@ NB_MODULE(_cuda, module) {
   module.def("quantized_gemm_workspace_bytes", [](int64_t rows, int64_t size_k, bool may_round) {
     return cuda::QuantizedWorkspace(rows, size_k, may_round).bytes;
   });
+  module.attr("max_experts") = cuda::grouped::ExpertsWorkspace::kMaxExperts;
+  module.def("grouped_mm_workspace_bytes", cuda::grouped::TableBytes::Of);
+  module.def("experts_workspace_bytes",
+             [](int64_t slots, int64_t experts, int64_t hidden, int64_t width) {
+               return cuda::grouped::ExpertsWorkspace(slots, experts, hidden, width).bytes;
+             });
   module.def("argmax_workspace_bytes", cuda::ArgmaxWorkspaceBytes);
   module.def("sample_workspace_bytes", cuda::SampleWorkspaceBytes);
   module.def("varlen_workspace_bytes",

@@ -26,6 +26,15 @@ bool RoundsActivations(const QuantizedGemm& op, const Device& device) {
          op.rounds_activations && op.rows() > QuantizedWorkspace::kFewRows && !op.values.empty();
 }
 
+Status RunTiled(const QuantizedGemmFold& fold, const Context& context) {
+  const int64_t rows = fold.gemm.rows();
+  const int tile_rows = rows <= 16 ? 16 : rows <= 96 ? 32 : 64;
+  return quantized::DispatchTiledShape(fold.gemm, tile_rows, [&](auto shape) {
+    using Shape = decltype(shape);
+    return quantized::LaunchTiled<typename Shape::Decode::T, Shape>(fold, context);
+  });
+}
+
 }  // namespace
 
 bool Takes(const QuantizedGemmFold& fold, const Device& device) {
@@ -50,7 +59,7 @@ Status Run(const QuantizedGemmFold& fold, const Context& context) {
     return quantized::RunStreaming(fold, *plan, context);
   }
   // TMA cannot describe a stack of no layers.
-  if (!context.device.wgmma || op.values.empty()) return quantized::RunTiled(fold, context);
+  if (!context.device.wgmma || op.values.empty()) return RunTiled(fold, context);
   if (op.rows() <= QuantizedWorkspace::kFewRows) return gemm::hopper::Multiply(fold, context);
   return RoundsActivations(op, context.device) ? gemm::many_rows::MultiplyRounded(fold, context)
                                                : gemm::many_rows::MultiplyDecoded(fold, context);

@@ -5,14 +5,23 @@
 
 namespace infiniops::cuda::gemm {
 
+// Adds the axes that `array` has before those of one matrix: layers, experts, or both.
+inline TmaTensor Stacked(TmaTensor matrix, const Tensor& array, int matrix_rank) {
+  for (int axis = array.rank() - matrix_rank - 1, own = 2; axis >= 0; --axis, ++own) {
+    matrix.sizes[own] = array.shape[axis];
+    matrix.byte_strides[own] = array.stride(axis) * SizeOf(array.dtype);
+  }
+  return matrix;
+}
+
 // A box has 64 values along K, and 64 columns. Only [width, K] weights can have fewer.
 inline TmaTensor TmaTensorOfWeights(const Gemm& op, int box_columns = 64) {
-  const int64_t layers = op.layer.present ? op.b.shape[0] : 1, bytes = SizeOf(op.b.dtype);
-  return {op.b.data,
-          {op.b.shape[-1], op.b.shape[-2], layers, 1},
-          {0, op.b.stride(-2) * bytes, op.b.stride(0) * bytes},
-          {64, box_columns, 1, 1},
-          CU_TENSOR_MAP_L2_PROMOTION_L2_128B};
+  return Stacked({op.b.data,
+                  {op.b.shape[-1], op.b.shape[-2], 1, 1},
+                  {0, op.b.stride(-2) * SizeOf(op.b.dtype)},
+                  {64, box_columns, 1, 1},
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B},
+                 op.b, 2);
 }
 
 // A box has 128 bytes of each row, whatever the dtype.

@@ -150,15 +150,19 @@ __device__ __forceinline__ void Consume(const Params& params, int layer) {
   }
 }
 
-template <class Weights, int kRows = LowerTileRows<Weights>(kMaxTileRows + kGroupRows),
-          class Params>
+template <class Weights>
+constexpr int kGreatestTileRows = LowerTileRows<Weights>(kMaxTileRows + kGroupRows);
+
+// The greatest height whose capacity is below that of `rows`, or 0.
+template <class Weights>
+constexpr int GreatestOfLowerCapacity(int rows) {
+  while (LowerOfSameCapacity<Weights>(rows)) rows = LowerOfSameCapacity<Weights>(rows);
+  return LowerTileRows<Weights>(rows);
+}
+
+template <class Weights, int kRows = kGreatestTileRows<Weights>, class Params>
 __device__ __forceinline__ void ConsumeRows(const Params& params, int layer) {
-  constexpr int kLower = [] {
-    int lowest = kRows;
-    while (LowerOfSameCapacity<Weights>(lowest)) lowest = LowerOfSameCapacity<Weights>(lowest);
-    return LowerTileRows<Weights>(lowest);
-  }();
-  if constexpr (kLower > 0) {
+  if constexpr (constexpr int kLower = GreatestOfLowerCapacity<Weights>(kRows); kLower > 0) {
     if (params.schedule.tile_rows <= kLower) return ConsumeRows<Weights, kLower>(params, layer);
   }
   Consume<kRows>(params, layer);
@@ -187,42 +191,57 @@ __device__ __forceinline__ void StoreTiles(const Params& params) {
   }
 }
 
+constexpr int kProducerWarp = kConsumerWarps + kStorerWarps;
+
+// A thread starts with 168.
+template <class Weights>
+constexpr int kConsumerRegisters = Weights::kCosts.decoding_rows ? 216 : 208;
+template <class Weights>
+constexpr int kOtherRegisters = 3 * 168 - 2 * kConsumerRegisters<Weights>;
+
+__device__ __forceinline__ void MeetInPair() {
+  ptx::ArriveInClusterRelaxed();
+  ptx::WaitForCluster();
+}
+
+// For all threads of both blocks.
+__device__ __forceinline__ void InitBarriers(const SharedLayout& layout) {
+  const Stage stage{layout, static_cast<int>(threadIdx.x)};
+  if (stage.index < layout.stages) {
+    stage.Full().Init(1);
+    stage.Empty().Init(kPairBlocks * kConsumerWarps);
+    if (threadIdx.x == 0) {
+      layout.Ready().Init(kStorers);
+      layout.Staged().Init(kConsumers);
+    }
+    ptx::FenceBarrierInit();
+  }
+  __syncthreads();
+  MeetInPair();
+}
+
 template <class Params>
 __global__ void __launch_bounds__(kThreads, 1)
     ManyRowsKernel(const __grid_constant__ Params params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using Weights = decltype(params.weights);
-  constexpr int kConsumerRegisters = Weights::kCosts.decoding_rows ? 216 : 208;
-  constexpr int kOtherRegisters = 3 * 168 - 2 * kConsumerRegisters;  // A thread starts with 168.
   const int warp = WarpIndex();
-  const bool produces = warp == kConsumerWarps + kStorerWarps;
+  const bool produces = warp == kProducerWarp;
   if (produces && ptx::ElectOne()) {
     params.weights.ForEachBox(
         0, 0, 0, [](const CUtensorMap& map, int4, int) { ptx::PrefetchTensorMap(map); });
     ptx::PrefetchTensorMap(params.activations);
   }
-  const Stage stage{params.layout, static_cast<int>(threadIdx.x)};
-  if (stage.index < params.layout.stages) {
-    stage.Full().Init(1);
-    stage.Empty().Init(kPairBlocks * kConsumerWarps);
-    if (threadIdx.x == 0) {
-      params.layout.Ready().Init(kStorers);
-      params.layout.Staged().Init(kConsumers);
-    }
-    ptx::FenceBarrierInit();
-  }
-  __syncthreads();
-  ptx::ArriveInClusterRelaxed();
-  ptx::WaitForCluster();
+  InitBarriers(params.layout);
   params.early.Begin();
   // A bad layer's boxes lie outside the weights, and arrive as zeros.
   const int layer = params.layer.Read();
 
   if (warp < kConsumerWarps) {
-    ptx::GrowRegisters<kConsumerRegisters>();
+    ptx::GrowRegisters<kConsumerRegisters<Weights>>();
     ConsumeRows<Weights>(params, layer);
   } else {
-    ptx::ShrinkRegisters<kOtherRegisters>();
+    ptx::ShrinkRegisters<kOtherRegisters<Weights>>();
     if (!produces) {
       StoreTiles(params);
     } else if (params.schedule.shares_weights) {
@@ -231,9 +250,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       Produce<false>(params, layer);
     }
   }
-  // Another block may still arrive at this one's barriers.
-  ptx::ArriveInClusterRelaxed();
-  ptx::WaitForCluster();
+  MeetInPair();  // Another block may still arrive at this one's barriers.
 #endif
 }
 

@@ -1,9 +1,9 @@
 // Describes quantised weights to TMA, as the boxes of the many-row gemm's panels.
 #pragma once
 
+#include "providers/cuda/gemm/hopper/tensor_maps.cuh"
 #include "providers/cuda/gemm/many_rows/main_loop.cuh"
 #include "providers/cuda/gemm/quantized/packed.cuh"
-#include "providers/cuda/tensor_map.cuh"
 
 namespace infiniops::cuda::gemm::quantized {
 
@@ -12,12 +12,13 @@ constexpr int kHalfOctets = many_rows::kHalfColumns / kOctetRows;
 // A box has `box_bytes` of each octet of a half tile.
 inline TmaTensor TmaTensorOfPacked(const QuantizedGemm& op, const Tensor& array, int box_bytes) {
   const PackedArray packed = PackedArray::Of(array);
-  return {array.data,
-          {packed.octet_bytes / 4, op.octets(), op.layer.present ? array.shape[0] : 1, 1},
-          {0, packed.octet_stride, packed.layer_stride},
-          {box_bytes / 4, kHalfOctets, 1, 1},
-          CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-          /*is_plain_words=*/true};
+  return Stacked({array.data,
+                  {packed.octet_bytes / 4, op.octets(), 1, 1},
+                  {0, packed.octet_stride},
+                  {box_bytes / 4, kHalfOctets, 1, 1},
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                  /*is_plain_words=*/true},
+                 array, 3);
 }
 
 // The part of a `Weights` that loads values and their records. A half of a stage has the first of

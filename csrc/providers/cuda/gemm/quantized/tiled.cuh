@@ -44,6 +44,28 @@ struct TiledParams {
   int stage_bytes;
   TileOutput<T> output;
   EarlyReads early;  // Of the weights.
+
+  template <class Shape>
+  static TiledParams Of(const QuantizedGemmFold& fold, int band_rows, EarlyReads early) {
+    const QuantizedGemm& op = fold.gemm;
+    const PackedWeights weights = PackedWeights::Of(fold);
+    const int octet_records = weights.format.BytesFor(Shape::kChunks);
+    return {weights,
+            Matrix<const char>::Of(op.a),
+            static_cast<int>(op.rows()),
+            static_cast<int>(op.size_k() * sizeof(T)),
+            static_cast<int>(CeilDiv(op.chunks(), Shape::kChunks)),
+            Divisor::Of(band_rows),
+            Divisor::Of(octet_records / kPacketBytes),
+            RoundUp(Shape::kRecordsAt + Shape::kOctets * octet_records, kCellBytes),
+            TileOutput<T>::Of(fold),
+            early};
+  }
+
+  template <class Shape>
+  int SharedBytes() const {
+    return std::max(kTiledStages * stage_bytes, Shape::kSumsBytes);
+  }
 };
 
 // One thread block's work in TiledKernel.
@@ -223,36 +245,25 @@ __global__ void __launch_bounds__(kTiledThreads, Shape::kRows <= 32 ? 2 : 1)
 template <class T, class Shape>
 Status LaunchTiled(const QuantizedGemmFold& fold, const Context& context) {
   constexpr int kMaxBands = 65535;  // The limit of a grid's second axis.
-  const QuantizedGemm& op = fold.gemm;
-  const PackedWeights weights = PackedWeights::Of(fold);
-  const int row_tiles = CeilDiv(op.rows(), Shape::kRows);
+  const int row_tiles = CeilDiv(fold.gemm.rows(), Shape::kRows);
   const int bands = std::min(CeilDiv(row_tiles, kBandRowTiles), kMaxBands);
-  const int octet_records = weights.format.BytesFor(Shape::kChunks);
-  const TiledParams<T> params{
-      weights,
-      Matrix<const char>::Of(op.a),
-      static_cast<int>(op.rows()),
-      static_cast<int>(op.size_k() * sizeof(T)),
-      static_cast<int>(CeilDiv(op.chunks(), Shape::kChunks)),
-      Divisor::Of(CeilDiv(row_tiles, bands)),
-      Divisor::Of(octet_records / kPacketBytes),
-      RoundUp(Shape::kRecordsAt + Shape::kOctets * octet_records, kCellBytes),
-      TileOutput<T>::Of(fold),
-      EarlyReadsOf(fold, context)};
+  const auto params = TiledParams<T>::template Of<Shape>(fold, CeilDiv(row_tiles, bands),
+                                                         EarlyReadsOf(fold, context));
   const LaunchShape shape{
-      int64_t{CeilDiv(weights.tiles, Shape::kTiles)} * params.band_rows.value, dim3(kTiledThreads),
-      std::max(kTiledStages * params.stage_bytes, Shape::kSumsBytes), static_cast<unsigned>(bands)};
+      int64_t{CeilDiv(params.weights.tiles, Shape::kTiles)} * params.band_rows.value,
+      dim3(kTiledThreads), params.template SharedBytes<Shape>(), static_cast<unsigned>(bands)};
   return Launch<TiledKernel<T, Shape>>(context, shape, params);
 }
 
-inline Status RunTiled(const QuantizedGemmFold& fold, const Context& context) {
-  return DispatchFormats(fold.gemm, [&](auto type, auto is_fp8) {
+// Calls back with the shape whose tiles have 16, 32 or 64 rows.
+template <class Callback>
+Status DispatchTiledShape(const QuantizedGemm& op, int tile_rows, Callback callback) {
+  return DispatchFormats(op, [&](auto type, auto is_fp8) {
     using T = typename decltype(type)::type;
     constexpr bool kFp8 = decltype(is_fp8)::value;
-    const int64_t rows = fold.gemm.rows();
-    if (rows <= 16) return LaunchTiled<T, TiledShape<T, kFp8, 16, 8>>(fold, context);
-    if (rows <= 96) return LaunchTiled<T, TiledShape<T, kFp8, 32, 4>>(fold, context);
-    return LaunchTiled<T, TiledShape<T, kFp8, 64, 2>>(fold, context);
+    if (tile_rows == 16) return callback(TiledShape<T, kFp8, 16, 8>{});
+    if (tile_rows == 32) return callback(TiledShape<T, kFp8, 32, 4>{});
+    return callback(TiledShape<T, kFp8, 64, 2>{});
   });
 }
 
