@@ -53,6 +53,8 @@ def _loop(tiles: _Tiles, step: Callable[..., Any], *start: jax.Array) -> Any:
 
 
 def _take(array: jax.Array, indices: jax.Array) -> jax.Array:
+    # XLA:CPU gathers bfloat16 through float32. Outside the loop, it would widen the whole array for that.
+    array, indices = jax.lax.optimization_barrier((array, indices))
     return array.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
@@ -94,16 +96,21 @@ def sum_outer_products(
     a: jax.Array, b: jax.Array, ids: jax.Array, groups: int, count: int, dtype: Any
 ) -> jax.Array:
     """For each of `count` groups, the sum of `outer(a[r], b[r])` over its rows."""
-    out = jnp.zeros((count, a.shape[1], b.shape[1]), dtype)
+    # XLA:CPU would widen all of a bfloat16 array for each update.
+    out = jnp.zeros((count, a.shape[1], b.shape[1]), jnp.uint16 if dtype == jnp.bfloat16 else dtype)
     if not (out.size and len(ids)):
-        return out
+        return jnp.zeros(out.shape, dtype)
 
-    def step(rows: jax.Array, chosen: jax.Array, out: jax.Array, total: jax.Array, last: jax.Array) -> Any:
-        sums = _dot("trm,trn->tmn", _take(a, rows), _take(b, rows), a.dtype == b.dtype == jnp.float32)
-        for group, part in zip(chosen, sums, strict=True):
-            total, last = jnp.where(group == last, total + part, part), group
-            out = jax.lax.dynamic_update_index_in_dim(out, total.astype(dtype), group, 0)
-        return out, total, last
+    def add(carry: Any, tile: Any) -> Any:
+        (out, total, last), (group, part) = carry, tile
+        total = jnp.where(group == last, total + part, part)
+        stored = jax.lax.bitcast_convert_type(total.astype(dtype), out.dtype)
+        return (jax.lax.dynamic_update_index_in_dim(out, stored, group, 0), total, group), None
+
+    def step(rows: jax.Array, chosen: jax.Array, *carry: jax.Array) -> Any:
+        parts = _dot("trm,trn->tmn", _take(a, rows), _take(b, rows), a.dtype == b.dtype == jnp.float32)
+        return jax.lax.scan(add, carry, (chosen, parts))[0]
 
     total = jnp.zeros(out.shape[1:], jnp.float32)
-    return _loop(_lay_out(ids, groups, total.size), step, out, total, jnp.int32(-1))[0]
+    out, *_ = _loop(_lay_out(ids, groups, total.size), step, out, total, jnp.int32(-1))
+    return jax.lax.bitcast_convert_type(out, dtype)
