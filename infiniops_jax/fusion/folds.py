@@ -20,6 +20,8 @@ ROLES = {
     "rotary": ("rotary_embedding",),
     "attention": ("flash_attn_with_kvcache",),
     "cache_write": ("reshape_and_cache_flash",),
+    "router": ("topk_softmax",),
+    "experts": ("fused_experts",),
 }
 
 
@@ -42,6 +44,7 @@ LINKS = (
     Link("k_norm", "rotary", {0: "key"}),
     Link("rotary", "attention", {0: "q", 1: "k"}),
     Link("rotary", "cache_write", {1: "key"}),
+    Link("router", "experts", {1: "topk_ids"}, is_stored=True),
 )
 
 # A step looks no further back than this for its producer, so that the time to plan a run stays linear.

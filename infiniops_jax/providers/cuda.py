@@ -16,6 +16,12 @@ _PACKET_BYTES = 16  # Of one load.
 PACKET = 8  # The 16-bit values in one.
 # XLA copies a layer out before its dot, which pays only for more rows than this.
 _MOST_ROWS_WITH_LAYER = 256
+_CHUNK_COLUMNS = 32  # Of a quantised weight.
+# The grouped products, and their operands that are read in packets.
+_GROUPED = {
+    "grouped_mm": ("mat_a", "mat_b"),
+    "fused_experts": ("hidden_states", "w1", "w1_scales", "w2", "w2_scales"),
+}
 
 
 def gpus() -> list[Any]:
@@ -39,6 +45,13 @@ def covers(architecture: str, capability: int, compiles_ptx: bool = True) -> boo
 
 def _rows(gemm: OperatorCall) -> int:
     return math.prod(gemm.operands["a"].shape[:-1])
+
+
+def _experts_and_width(call: OperatorCall) -> tuple[int, int]:
+    w2, is_quantized = call.operands["w2"], call.operands["w2_scales"] is not None
+    if is_quantized:
+        return w2.shape[-4], w2.shape[-2] * _CHUNK_COLUMNS
+    return w2.shape[-3], w2.shape[-1]
 
 
 class CudaProvider(NativeProvider):
@@ -103,7 +116,24 @@ class CudaProvider(NativeProvider):
                 return f"its head sizes are multiples of {PACKET}, got {q.shape[-1]}"
         if call.operator == "quantized_gemm" and call.operands["a"].dtype == jnp.float32:
             return "its kernels for quantised weights take float16 and bfloat16, got float32"
+        if call.operator in _GROUPED and (reason := self._declines_grouped(call)):
+            return reason
         return super().declines(call)
+
+    def _declines_grouped(self, call: OperatorCall) -> str | None:
+        if call.operator == "grouped_mm":
+            rows = call.operands["mat_a"]
+            sides = rows.shape[-1], call.outputs[0].shape[-1]
+        else:
+            rows, (experts, width) = call.operands["hidden_states"], _experts_and_width(call)
+            sides = rows.shape[-1], width
+            if experts > self.module.max_experts:
+                return f"its kernels take up to {self.module.max_experts} experts, got {experts}"
+        if rows.dtype == jnp.float32:
+            return "its grouped products take float16 and bfloat16, got float32"
+        if any(side % PACKET for side in sides):
+            return f"the sides of its grouped matrices are multiples of {PACKET}, got {list(sides)}"
+        return None
 
     def run(self, call: OperatorCall) -> Sequence[jax.Array]:
         if self.stands_alone(call) or self._pays_only_in_a_run(call):
@@ -140,6 +170,8 @@ class CudaProvider(NativeProvider):
             return _PACKET_BYTES if operand == "a" or (operand == "b" and needs_packets) else 1
         if call.operator == "quantized_gemm":
             return _PACKET_BYTES if operand in ("a", "values", "scales") else 1
+        if call.operator in _GROUPED:
+            return _PACKET_BYTES if operand in _GROUPED[call.operator] else 1
         is_heads = call.operator.startswith("flash_attn") and operand in ("q", "k", "v", "k_cache", "v_cache")
         return _PACKET_BYTES if is_heads else 1
 
@@ -155,6 +187,13 @@ class CudaProvider(NativeProvider):
         if call.operator == "quantized_gemm":
             size_k, may_round = call.operands["a"].shape[-1], call.options["rounds_activations"]
             return self.module.quantized_gemm_workspace_bytes(_rows(call), size_k, may_round)
+        if call.operator == "grouped_mm":
+            rows, groups = (call.operands[name].shape[0] for name in ("mat_a", "offs"))
+            return self.module.grouped_mm_workspace_bytes(rows, groups)
+        if call.operator == "fused_experts":
+            slots, hidden = math.prod(call.operands["topk_ids"].shape), call.outputs[0].shape[-1]
+            experts, width = _experts_and_width(call)
+            return self.module.experts_workspace_bytes(slots, experts, hidden, width)
         if call.operator == "argmax":
             *rows, length = call.operands["input"].shape
             return self.module.argmax_workspace_bytes(math.prod(rows), length)

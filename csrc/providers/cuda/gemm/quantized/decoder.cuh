@@ -57,6 +57,11 @@ struct Decoder {
     return decoder;
   }
 
+  __device__ __forceinline__ void SetZero(int row, float zero) {
+    biases[row][0] = Twice(kIsHalf ? -1024 - zero : zero * -0x1p-6f);
+    biases[row][1] = kIsHalf ? Twice(-64 - zero) : biases[row][0];
+  }
+
   __device__ __forceinline__ void ReadZeros(const ScaleReader& reader, uint32_t record,
                                             int gap_bytes) {
 #pragma unroll
@@ -103,11 +108,6 @@ struct Decoder {
 
   static __device__ __forceinline__ uint32_t MultiplyAdd(uint32_t a, uint32_t b, uint32_t c) {
     return BitCast<uint32_t>(__hfma2(BitCast<Pair>(a), BitCast<Pair>(b), BitCast<Pair>(c)));
-  }
-
-  __device__ __forceinline__ void SetZero(int row, float zero) {
-    biases[row][0] = Twice(kIsHalf ? -1024 - zero : zero * -0x1p-6f);
-    biases[row][1] = kIsHalf ? Twice(-64 - zero) : biases[row][0];
   }
 
   // In float16, a nibble becomes 1,024 plus itself or 16 times itself. In bfloat16, the low byte

@@ -51,7 +51,16 @@ class ScaleReader {
   }
 
   __device__ __forceinline__ float ScaleInGlobal(const char* record) const {
-    return Widen(*reinterpret_cast<const uint32_t*>(record + offset_));
+    return Widen(WordInGlobal(record));
+  }
+
+  // Its two steps, for a kernel that starts several loads before it needs the first.
+  __device__ __forceinline__ uint32_t WordInGlobal(const char* record) const {
+    return *reinterpret_cast<const uint32_t*>(record + offset_);
+  }
+
+  __device__ __forceinline__ float Widen(uint32_t word) const {
+    return ptx::WidenHighHalfIf(format_.is_half, ptx::Permute(word, selectors_));
   }
 
   // Only for a format that has zeros.
@@ -60,10 +69,6 @@ class ScaleReader {
   }
 
  private:
-  __device__ __forceinline__ float Widen(uint32_t word) const {
-    return ptx::WidenHighHalfIf(format_.is_half, ptx::Permute(word, selectors_));
-  }
-
   const ScaleFormat& format_;
   uint32_t offset_, selectors_;
 };
