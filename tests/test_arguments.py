@@ -62,6 +62,15 @@ GOOD = {
     ops.gelu_tanh_and_mul: {"input": ones(2, 8)},
     ops.argmax: {"input": ones(2, 8)},
     ops.sample: {"logits": ones(2, 8), "key": ones(2, dtype="uint32")},
+    ops.topk_softmax: {"gating_output": ones(2, 8), "topk": 2},
+    ops.fused_experts: {
+        "hidden_states": ones(2, 8),
+        "w1": ones(3, 8, 8),
+        "w2": ones(3, 8, 4),
+        "topk_weights": ones(2, 1),
+        "topk_ids": ints([2], [-1]),
+    },
+    ops.grouped_mm: {"mat_a": ones(5, 8), "mat_b": ones(3, 8, 4), "offs": ints(0, 2, 4)},
 }
 
 TREE = {"tree_mask": np.ones((1, 1), bool)}
@@ -198,6 +207,31 @@ BAD = [
     (ops.sample, {"top_p": 0}, ValueError, "`top_p` must be above 0 and at most 1, got 0"),
     (ops.sample, {"top_p": 1.0000001}, ValueError, "at most 1, got 1.0000001"),
     (ops.sample, {"top_p": True}, TypeError, "`top_p` must be a float or an integer, got bool"),
+    (ops.topk_softmax, {"topk": 9}, ValueError, "`topk` must be from 1 to the 8 experts, got 9"),
+    (ops.topk_softmax, {"topk": 0}, ValueError, "got 0"),
+    (ops.topk_softmax, {"gating_output": ones()}, ValueError, "must be [..., experts], got []"),
+    *(
+        (ops.fused_experts, *case)
+        for case in [
+            ({"topk_ids": ints([3], [0])}, ValueError, "`topk_ids` must be from -1 to 2, got 3"),
+            ({"topk_ids": ints([0], [-2])}, ValueError, "got -2"),
+            ({"topk_ids": ints(0, 1)}, ValueError, "`topk_ids` must be [2, topk], got [2]"),
+            ({"topk_weights": ones(2, 2)}, ValueError, "`topk_weights` must be [2, 1], got [2, 2]"),
+            ({"w1": ones(3, 4, 8)}, ValueError, "`w1` must be [3, 8, 8], got [3, 4, 8]"),
+            ({"w2": ones(3, 4, 8)}, ValueError, "`w2` must be [experts, 8, width], got [3, 4, 8]"),
+            ({"w2": ones(3, 8, 4, dtype="f")}, TypeError, "`w2` must be bfloat16, got float32"),
+            ({"w1": ones(0, 8, 8), "w2": ones(0, 8, 4)}, ValueError, "a width, got [0, 8, 4]"),
+            ({"layer": 0}, ValueError, "`w2` must be [layers, experts, 8, width], got [3, 8, 4]"),
+            ({"w1": ones(1, 3, 8, 8), "w2": ones(1, 3, 8, 4), "layer": 1}, ValueError, "0 to 0, got 1"),
+            ({"activation": "relu"}, ValueError, "one of 'silu', 'gelu', 'gelu_tanh', got 'relu'"),
+            ({"preferred_element_type": "float16"}, TypeError, "of `hidden_states`, got float16"),
+        ]
+    ),
+    (ops.grouped_mm, {"offs": ints(0, 3, 2)}, ValueError, "`offs` must not decrease, got 2 after 3"),
+    (ops.grouped_mm, {"offs": ints(0, 3, 6)}, ValueError, "`offs` must be from 0 to 5, got 6"),
+    (ops.grouped_mm, {"offs": ints(0, 3)}, ValueError, "`offs` must be [3], got [2]"),
+    (ops.grouped_mm, {"mat_a": ones(3, 5, 8)}, ValueError, "`mat_a` must be [M, K], got [3, 5, 8]"),
+    (ops.grouped_mm, {"trans_b": True}, ValueError, "`mat_b` must be [groups, N, 8], got [3, 8, 4]"),
 ]
 
 

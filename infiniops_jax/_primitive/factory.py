@@ -53,7 +53,7 @@ class Operator(OperatorSpec):
         implementation: str | None,
         operands: Mapping[str, refs.Operand | None],
         written: tuple[str, ...] = (),
-        **options: bool | int | float | str,
+        **options: bool | int | float | str | tuple[Any, ...],
     ) -> list[jax.Array]:
         """Apply it to checked operands, given in the order of the struct's `Bind`.
 

@@ -51,13 +51,15 @@ def _with_own_gates(shard: Application, mesh_axes: tuple[str, ...]) -> Applicati
         changes["layer"] = jnp.where(in_range(layer, len(shard["w1"])), jnp.int32(0), -1)
         weights = {name: jax.lax.dynamic_slice_in_dim(each, layer, 1) for name, each in weights.items()}
     for name in sorted(weights.keys() & {"w1", "w1_scales"}):
-        weights[name] = _trade_halves(weights[name], 1 if layer is None else 2, mesh_axes)
+        # One mesh axis at a time: `ppermute` numbers several in the mesh's order, and not in ours.
+        for mesh_axis in reversed(mesh_axes):
+            weights[name] = _trade_halves(weights[name], 1 if layer is None else 2, mesh_axis)
     return shard.replace(**weights, **changes)
 
 
-def _trade_halves(rows: jax.Array, axis: int, mesh_axes: tuple[str, ...]) -> jax.Array:
+def _trade_halves(rows: jax.Array, axis: int, mesh_axis: str) -> jax.Array:
     """Of `2n` blocks, device `d` has `2d` and `2d + 1`, and gets `d` and `n + d`."""
-    count, device = jax.lax.axis_size(mesh_axes), jax.lax.axis_index(mesh_axes)
+    count, device = jax.lax.axis_size(mesh_axis), jax.lax.axis_index(mesh_axis)
     first, second = jnp.split(rows, 2, axis)
     # In a round, a device gets only one block. So with an even count, those with `up` send in reverse.
     is_reversed = [count % 2 == 0 and 2 * each >= count for each in range(count)]
@@ -66,7 +68,7 @@ def _trade_halves(rows: jax.Array, axis: int, mesh_axes: tuple[str, ...]) -> jax
     for turn in range(2):
         blocks = [2 * each + (turn ^ is_reversed[each]) for each in range(count)]
         pairs = [(sender, block % count) for sender, block in enumerate(blocks)]
-        got.append(jax.lax.ppermute(sent[turn], mesh_axes, pairs))
+        got.append(jax.lax.ppermute(sent[turn], mesh_axis, pairs))
         for block in blocks:
             is_up[block % count] = block >= count
     in_order = jnp.array(is_up)[device]  # Whether `up` came last.

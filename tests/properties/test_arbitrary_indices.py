@@ -3,13 +3,18 @@
 The lanes `sanitize` and `gpu-sanitize` run these, to show that nothing is touched out of bounds.
 """
 
+from functools import partial
+
+import jax
+import numpy as np
 import pytest
 from hypothesis import strategies as st
 
 import infiniops_jax as ops
+from support import experts
 from support import indexed_cases as cases
 from support.attention_draws import SHORT, kvcache_cases, varlen_cases
-from support.draws import DAMAGES, damaged
+from support.draws import DAMAGES, SEEDS, damaged, normal, one_of
 
 pytestmark = pytest.mark.arbitrary_indices
 
@@ -92,3 +97,35 @@ def test_gemm(for_all, run):
         arguments = cases.gemm_arguments(**case)
         arguments = damaged(arguments, damages[:1], layer=[len(arguments["b"])])
         cases.check_gemm(run(ops.gemm, **arguments), **arguments)
+
+
+@pytest.mark.providers("cpu", "cuda")  # The tests in tests/ops give the definitions bad indices too.
+def test_fused_experts(for_all, implementation):
+    call = jax.jit(partial(ops.fused_experts, implementation=implementation))
+
+    @for_all(st.tuples(DAMAGES, SEEDS, one_of(2, 20, 150)), examples=20)
+    def _(drawn):
+        damages, seed, tokens = drawn
+        rng = np.random.default_rng(seed)
+        x, weights = normal(rng, "float16", tokens, 72), normal(rng, "float32", tokens, 3)
+        w1, w2 = experts.expert_weights(rng, "float16", 5, 72, 24, 2)
+        indices = {"topk_ids": rng.integers(5, size=(tokens, 3), dtype=np.int32), "layer": np.int32(1)}
+        ids, layer = damaged(indices, damages, topk_ids=[5], layer=[2]).values()
+        out = call(x, w1, w2, weights, ids, layer=layer)
+        if 0 <= layer < 2:
+            experts.assert_mixed(out, x, w1[layer], w2[layer], weights, ids)
+        else:
+            assert np.isnan(out).all()
+
+
+@pytest.mark.providers("cpu", "cuda")
+def test_grouped_mm(for_all, implementation):
+    call = jax.jit(partial(ops.grouped_mm, implementation=implementation), static_argnames="trans_b")
+
+    @for_all(st.tuples(DAMAGES, SEEDS, one_of(9, 600), st.booleans()), examples=20)
+    def _(drawn):
+        damages, seed, rows, trans_b = drawn
+        rng = np.random.default_rng(seed)
+        a, b = normal(rng, "bfloat16", rows, 72), normal(rng, "bfloat16", 5, 72, 72)
+        (offs,) = damaged({"offs": experts.group_ends(rng, rows, 5)["random"]}, damages, offs=[rows]).values()
+        experts.assert_grouped(call(a, b, offs=offs, trans_b=trans_b), a, b, offs, trans_b)

@@ -30,6 +30,15 @@ def calls(dtype):
     decode = KvcacheCase(dtype=dtype, lengths=(5000, 40, 900), new_tokens=1, page_size=16)
     prefill = VarlenCase(dtype=dtype, lengths=((200, 700), (65, 65)), causal=True)
     quantized = partial(ops.fuse(ops.gemm), trans_b=True, preferred_element_type="float32")
+    slots = normal(512, 4), rng.integers(8, size=(512, 4))
+    dense = normal(8, 512, 256), normal(8, 256, 256)
+    packed = ops.quantize(dense[0], "int4"), ops.quantize(dense[1], "fp8")
+
+    def experts(tokens, weights):
+        per_token = (each[:tokens] for each in slots)
+        rows = normal(tokens, 256)
+        return partial(ops.fused_experts, rows, *weights, *per_token, preferred_element_type="float32")
+
     return {
         "embedding": partial(ops.embedding, ids, x, max_norm=64.0),
         "rms_norm": partial(ops.rms_norm, x, x[0]),
@@ -62,6 +71,11 @@ def calls(dtype):
         "gelu_tanh_and_mul": partial(ops.gelu_tanh_and_mul, x),
         "argmax": partial(ops.argmax, x.astype(np.float32).round(), -1),
         "sample": partial(ops.sample, x, np.uint32([1, 2]), top_k=10 * np.arange(64), top_p=0.8),
+        "topk_softmax": partial(ops.topk_softmax, x, 8),
+        "fused_experts": experts(3, dense),
+        "fused_experts of many tokens": experts(512, dense),
+        "fused_experts on int4 and fp8": experts(64, packed),
+        "grouped_mm": partial(ops.grouped_mm, normal(512, 256), dense[1], offs=np.sort(ids[:8]) * 8),
     }
 
 

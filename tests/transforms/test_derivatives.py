@@ -10,6 +10,7 @@ from calls import CALLS
 
 import infiniops_jax as ops
 from support import assert_same_bits
+from support.experts import grouped_product, mixture, top_k_softmax
 from support.hlo import kernel_calls
 from support.references import GATES, gated
 from support.sampling import log_softmax
@@ -20,6 +21,7 @@ native = pytest.mark.providers("cpu", "cuda")
 STEP = 1e-5  # In float64, a central difference is then right to about 1e-9.
 TOLERANCE = 1e-5  # Of the largest value: some hundred units in float32's last place, for chains of sums.
 IDS, POSITIONS = np.int32([[3, 1, 3], [0, 3, 1]]), np.int32([2, 0, 2])
+ENDS = np.int32([2, 2, 29, 31])  # The third group has several tiles.
 
 
 def norm(x, weight):
@@ -30,6 +32,11 @@ def rotated(x, table):
     cos, sin = np.split(table[POSITIONS, None], 2, -1)
     z = (x[..., :2] + 1j * x[..., 2:4]) * (cos + 1j * sin)
     return np.concatenate([z.real, z.imag, x[..., 4:]], -1)
+
+
+def routed_experts(x, w1, w2, logits, **options):
+    slots = ops.topk_softmax(logits, 2, True, **options)
+    return ops.fused_experts(x, w1, w2, *slots, "gelu_tanh", layer=1, **options)
 
 
 # The shapes of the operands, the call and its formula.
@@ -56,6 +63,21 @@ FUNCTIONS = {
     ),
     "embedding": ([(5, 4)], partial(ops.embedding, IDS, sparse=True), lambda weight: [weight[IDS]]),
     "copy": ([(4,), (3, 4)], ops.copy, lambda src, out: [src + 0 * out]),
+    "topk_softmax": (
+        [(3, 5)],
+        lambda x, **options: ops.topk_softmax(x, 2, **options)[0],
+        lambda x: top_k_softmax(x, 2)[:1],
+    ),
+    "fused_experts": (
+        [(20, 6), (2, 5, 8, 6), (2, 5, 6, 4), (20, 5)],
+        routed_experts,
+        lambda x, w1, w2, logits: mixture(x, w1[1], w2[1], *top_k_softmax(logits, 2, True), "gelu_tanh")[:1],
+    ),
+    "grouped_mm": (
+        [(32, 3), (4, 3, 5)],
+        partial(ops.grouped_mm, offs=ENDS),
+        lambda a, b: [grouped_product(a, b, ENDS)[0]],
+    ),
 }
 
 
@@ -127,6 +149,19 @@ def test_second_derivatives(implementation, normal):
 
     gradient = jax.grad(lambda x: ops.silu_and_mul(x, implementation=implementation).sum())
     check_derivatives(lambda x: [gradient(x)], exact_gradient, [normal("float32", 8)], normal)
+
+
+@native
+def test_second_derivatives_of_a_grouped_product(implementation, normal):
+    def exact_gradients(a, b):
+        y, groups = grouped_product(a, b, ENDS)[0], map(slice, [0, *ENDS], ENDS)
+        return [grouped_product(y, b.mT, ENDS)[0], np.stack([a[rows].T @ y[rows] for rows in groups])]
+
+    def loss(a, b):
+        return jnp.square(ops.grouped_mm(a, b, offs=ENDS, implementation=implementation)).sum() / 2
+
+    points = [normal("float32", 32, 3), normal("float32", 4, 3, 5)]
+    check_derivatives(lambda *x: list(jax.grad(loss, (0, 1))(*x)), exact_gradients, points, normal)
 
 
 @native

@@ -31,7 +31,8 @@ def test_x64_changes_only_the_dtype_of_indices(implementation, rng, name):
     expected = jax.device_get(jax.jit(function)(operands))
     with jax.enable_x64():
         results = jax.jit(function)(with_int64(operands))
-    assert_same_results(results, [x.astype(np.int64) if x.dtype == np.int32 else x for x in expected])
+    indices = np.int32 if name == "topk_softmax" else np.int64  # As in vLLM, its ids are always int32.
+    assert_same_results(results, [x.astype(indices) if x.dtype == np.int32 else x for x in expected])
 
 
 @pytest.mark.providers("cpu", "cuda")

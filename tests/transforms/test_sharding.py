@@ -114,6 +114,8 @@ NEED_TO_TALK = {
         "k_cache",
     ),
     "summed axis": (CALLS["linear"], {"a": TOKENS, "b": P(None, None, "model"), "c": WHOLE}, "b"),
+    "grouped summed axis": (CALLS["grouped_mm"], {"mat_a": BOTH, "mat_b": PACKED}, "mat_b"),
+    "experts": (CALLS["fused_experts"], {"w1": PACKED, "w2": PACKED}, "w2"),
     "vocabulary": (CALLS["embedding"], {"input": WHOLE, "weight": P("model")}, "weight"),
     "vocabulary with max_norm": (
         CALLS["embedding_max_norm"],

@@ -50,6 +50,9 @@ ONE_CALL = [
     ("packed_prefill", BOUNDS),
     ("paged_prefill", f"q {BOUNDS} block_table"),
     ("paged_prefill", "k v"),
+    ("fused_experts", "hidden_states topk_weights topk_ids"),
+    ("fused_experts", "topk_ids"),
+    ("grouped_mm", "mat_a"),
 ]
 LOOP = [
     ("fused_add_rms_norm", "weight"),
@@ -58,6 +61,8 @@ LOOP = [
     ("dense_decode", "k_cache"),
     ("paged_append", f"{APPEND} layer"),
     ("paged_prefill", "layer"),
+    ("fused_experts", "w2 layer"),
+    ("grouped_mm", "mat_a offs"),
 ]
 # An example that is not listed maps its first operand, and those that it writes.
 ONE_CALL += [
@@ -189,6 +194,7 @@ def test_a_shared_cache_is_not_copied(implementation, rng, name, mapped, cache):
         ("packed_prefill", f"q k v {BOUNDS}", "cu_seqlens_k", [0, 3, 15, 2]),
         ("packed_prefill", f"q {BOUNDS}", "cu_seqlens_q", [0, 5, 6, 8]),
         ("paged_prefill", f"q {BOUNDS}", "cu_seqlens_k", [0, 3, 2**31 - 3, 2**31 - 1]),
+        ("fused_experts", "topk_ids", "topk_ids", [[0, 4], [-2, 1], [3, -1]] * 2),
     ],
 )
 def test_a_bad_index_stays_within_its_member(implementation, rng, name, mapped, spoiled, values):
