@@ -16,7 +16,8 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from engine_work import START_UP, Record, failure, measure, selected
+from engine_experts import experts_read
+from engine_work import MEMORY, MODELS, START_UP, Record, failure, measure, selected
 
 _EXIT_SECONDS = 15
 
@@ -119,13 +120,18 @@ def main(engine_name: str, model: str, *works: str) -> None:
         import_seconds = time.perf_counter() - start
         _wait_for_parent()
         start = time.perf_counter()
-        with engine.started(model) as generate:
+        with engine.started(model) as started:
             seconds = import_seconds + time.perf_counter() - start
             send({"work": START_UP, "seconds": seconds, "versions": engine.versions()})
             stage = "the rest"
             _wait_for_parent()
-            for record in measure(generate, selected(model, works)):
+            for record in measure(started.generate, selected(model, works)):
                 send(record)
+            if MODELS[model].has_experts:
+                for record in experts_read(started, selected(model, works)):
+                    send(record)
+                if engine_name == "ours":
+                    send({"work": MEMORY, "bytes_per_s": engine.bandwidth()})
             send({})  # There are no more.
     except Exception as error:
         send(failure(stage, error))

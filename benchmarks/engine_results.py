@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from engine_work import FIRST_JOB, JOB, MODELS, START_UP, Record
+from engine_experts import random_routing, step_bytes
+from engine_work import FIRST_JOB, JOB, MODELS, START_UP, Record, Work
 
 ENGINES = {"ours": "Ours", "vllm": "vLLM"}
 
@@ -25,8 +26,13 @@ def _describe(record: Record) -> str:
     name = f"{record['model']} {record['work']}"
     if "error" in record:
         return f"FAILED {name}, {record['who']}: {record['error']}"
+    label = f"{name:26}{record['who']:7}"
+    if "experts" in record:
+        return f"{label}{record['experts']:10.1f} experts a layer"
+    if "bytes_per_s" in record:
+        return f"{label}{record['bytes_per_s'] / 1e9:10,.0f} GB/s"
     rate = f"{record['tokens_per_s']:10,.0f} tokens/s" if "tokens_per_s" in record else ""
-    return f"{name:22}{record['who']:7}{rate:19}{1e3 * record['seconds']:12,.2f} ms"
+    return f"{label}{rate:19}{1e3 * record['seconds']:12,.2f} ms"
 
 
 @dataclass
@@ -50,13 +56,13 @@ class Results:
         own = [r for r in self.records if (r["model"], r["work"], r["who"]) == (model, work, who)]
         return next((r[key] for r in reversed(own) if key in r), None)
 
-    def rates(self, model: str, work: str) -> list[float | None]:
-        """Ours, and vLLM's best."""
-        peers = (self.figure(model, work, peer) for peer in MODELS[model].peers)
-        return [self.figure(model, work, "ours"), max(filter(None, peers), default=None)]
+    def compared(self, model: str, work: str, key: str = "tokens_per_s") -> list[float | None]:
+        """Our figure, and that of the fastest way to run vLLM."""
+        fastest = max(MODELS[model].peers, key=lambda peer: self.figure(model, work, peer) or 0)
+        return [self.figure(model, work, who, key) for who in ("ours", fastest)]
 
     def ratio(self, model: str, work: str) -> float | None:
-        return _over(*self.rates(model, work))
+        return _over(*self.compared(model, work))
 
     def table(self) -> list[str]:
         versions = dict.fromkeys(r["versions"] for r in self.records if "versions" in r)
@@ -65,19 +71,51 @@ class Results:
             f"{self.card}: {'; '.join(versions)}.\n",
             f"| Workload | {' | '.join(ENGINES.values())} | Ratio |",
             "|---|---|---|---|",
-            *(f"| {' | '.join(row)} |" for row in rows),
+            *map(_line, rows),
+            *self._experts_table(),
         ]
+
+    def _experts_table(self) -> list[str]:
+        bandwidth = max((r["bytes_per_s"] for r in self.records if "bytes_per_s" in r), default=None)
+        rows = [
+            self._experts_row(name, work, bandwidth)
+            for name, model in MODELS.items()
+            for work in model.works
+            if any(self.compared(name, work.name, "experts"))
+        ]
+        if not rows:
+            return []
+        heads = ["Workload", "Experts with random routing", "Ours read", "vLLM read"]
+        heads += ["Our % of the memory limit", "vLLM's"]
+        limit = (
+            f"The card read {bandwidth / 1e9:,.0f} GB/s." if bandwidth else "The limit needs a run of ours."
+        )
+        return [f"\n{limit}\n", _line(heads), f"{'|---' * len(heads)}|", *map(_line, rows)]
+
+    def _experts_row(self, model: str, work: Work, bandwidth: float | None) -> list[str]:
+        """Each engine's limit is for the experts that it read."""
+        experts, seconds = (self.compared(model, work.name, key) for key in ("experts", "seconds"))
+        read = [
+            step_bytes(model, work, count) if count and work.baseline_tokens else None for count in experts
+        ]
+        shares = [_over(rate, bandwidth) for rate in map(_over, read, seconds)]
+        counts = _cells("{:.1f}", [random_routing(model, work), *experts])
+        return [f"{model} {work.name}", *counts, *_cells("{:.0%}", shares)]
 
     def _rows(self, model: str) -> Iterable[list[str]]:
         def seconds(work: str) -> list[float | None]:
             return [self.figure(model, work, who, "seconds") for who in ENGINES]
 
         for work in MODELS[model].works:
-            rates = _cells("{:,.0f} tokens/s", self.rates(model, work.name))
+            rates = _cells("{:,.0f} tokens/s", self.compared(model, work.name))
             yield [f"{model} {work.name}", *rates, *_cells("{:.2f}", [self.ratio(model, work.name)])]
         slowdowns = map(_over, seconds(FIRST_JOB), seconds(JOB.name))
         yield [f"{model} first job's time over the second's", *_cells("{:.2f}", slowdowns), ""]
         yield [f"{model} {START_UP}", *_cells("{:.1f} s", seconds(START_UP)), ""]
+
+
+def _line(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
 def _over(top: float | None, bottom: float | None) -> float | None:

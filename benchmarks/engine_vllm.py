@@ -3,9 +3,11 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from engine_work import MODELS, VLLM_VARIABLES, Generate, config_folder, require_lengths
+from engine_work import MODELS, VLLM_VARIABLES, Engine, config_folder, require_lengths
+from routes_vllm import WORKER_EXTENSION, routes
 
 for name, value in VLLM_VARIABLES.items():
     os.environ.setdefault(name, value)
@@ -18,12 +20,15 @@ def versions() -> str:
 
 
 @contextmanager
-def started(model: str, prefix_caching: bool = False, **options: Any) -> Iterator[Generate]:
-    def generate(prompts: list[list[int]], count: int, temperature: float = 0.0, **sampling: Any) -> None:
+def started(model: str, prefix_caching: bool = False, **options: Any) -> Iterator[Engine]:
+    def generate(prompts: list[list[int]], count: int, temperature: float = 0.0, **sampling: Any) -> Any:
         params = SamplingParams(max_tokens=count, ignore_eos=True, temperature=temperature, **sampling)
         results = llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
-        require_lengths([result.outputs[0].token_ids for result in results], len(prompts), count)
+        require_lengths(answers := [result.outputs[0].token_ids for result in results], len(prompts), count)
+        return answers
 
+    if MODELS[model].has_experts:
+        options["worker_extension_cls"] = WORKER_EXTENSION
     with config_folder(model) as folder:
         llm = LLM(
             folder,
@@ -36,6 +41,6 @@ def started(model: str, prefix_caching: bool = False, **options: Any) -> Iterato
             **options,
         )
         try:
-            yield generate
+            yield Engine(generate, partial(routes, llm, generate))
         finally:
             llm.llm_engine.engine_core.shutdown()

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 # generate(prompts, count, **sampling) makes `count` tokens for each list of ids, greedily by default.
-Generate = Callable[..., None]
+Generate = Callable[..., Any]
 Record = dict[str, Any]
-START_UP, FIRST_JOB = "start-up", "first job"
+START_UP, FIRST_JOB, MEMORY = "start-up", "first job", "memory"
 _SEED, _DECODE_STEPS = 3, 128
 # vLLM needs no network, and neither DeepGEMM nor FlashInfer. To let it use those two, set theirs to 1.
 VLLM_VARIABLES = {
@@ -25,6 +25,14 @@ VLLM_VARIABLES = {
     "VLLM_HOST_IP": "127.0.0.1",
     "HF_HUB_OFFLINE": "1",
 }
+
+
+class Engine(NamedTuple):
+    """An engine that has loaded a model."""
+
+    generate: Generate  # It returns each answer's ids.
+    # From ids [sequences, positions], the experts that the model picks: [layers, sequences, positions, topk].
+    routes: Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -77,6 +85,11 @@ class Model:
     weights_gib: float
     cache_gib: int  # vLLM's KV cache. It has room for all the requests of any work at once.
     peers: Sequence[str] = ("vllm",)  # The ways to run vLLM. For each work, the fastest counts.
+    weight_bytes: float = 2  # For each weight of a layer's projections, with its share of a scale.
+
+    @property
+    def has_experts(self) -> bool:
+        return "num_experts" in self.config
 
 
 def _sizes(
@@ -110,12 +123,24 @@ _GEMMA = {
     "sliding_window": 1024,
     "tie_word_embeddings": True,
 }
+_QWEN3_30B = _sizes(48, 2048, 6144, kv_heads=4) | {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "vocab_size": 151936,
+    "hidden_act": "silu",
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "decoder_sparse_step": 1,
+}
 
 
 def _compressed(form: str, weights: dict[str, Any], activations: dict[str, Any] | None) -> dict[str, Any]:
     weights = weights | {"symmetric": True, "dynamic": False}
     group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
-    scheme = {"format": form, "ignore": ["lm_head"], "config_groups": {"group_0": group}}
+    head_and_routers = ["lm_head", r"re:.*\.mlp\.gate$"]
+    scheme = {"format": form, "ignore": head_and_routers, "config_groups": {"group_0": group}}
     method = {"quant_method": "compressed-tensors", "quantization_status": "compressed"}
     return {"quantization_config": method | scheme}
 
@@ -166,6 +191,18 @@ MODELS = {
         weights_gib=37,
         cache_gib=4,
         peers=("vllm", "marlin"),
+    ),
+    "30B-A3B": Model(_QWEN3_30B, [*_batches(1, 16, 64), _ONE_PROMPT], weights_gib=57, cache_gib=2),
+    "30B-A3B-fp8": Model(
+        _QWEN3_30B | _FP8, [*_batches(1, 16, 64), _ONE_PROMPT], weights_gib=29.2, cache_gib=2, weight_bytes=1
+    ),
+    "30B-A3B-int4": Model(
+        _QWEN3_30B | _INT4,
+        [*_batches(1, 16, 64), _ONE_PROMPT],
+        weights_gib=15.6,
+        cache_gib=2,
+        peers=("vllm", "marlin"),
+        weight_bytes=1 / 2 + 2 / 128,
     ),
 }
 WORK_NAMES = list(dict.fromkeys(work.name for model in MODELS.values() for work in model.works))

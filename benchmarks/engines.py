@@ -19,14 +19,14 @@ _VLLM_WORKING_GIB = 8  # For a model's activations, logits and CUDA graphs.
 Peer = tuple[str, str]  # An engine and a model.
 
 
-def fitting_together(models: Sequence[str], free_gib: float) -> list[list[Peer]]:
-    """Groups the models' peers so that the GPU holds each group at once. vLLM's start-up takes minutes."""
+def fitting_together(peers: Sequence[Peer], free_gib: float) -> list[list[Peer]]:
+    """Groups the peers so that the GPU holds each group at once. vLLM's start-up takes minutes."""
 
     def gib(group: Sequence[Peer]) -> float:
         return sum(MODELS[name].weights_gib + MODELS[name].cache_gib + _VLLM_WORKING_GIB for _, name in group)
 
     groups: list[list[Peer]] = []
-    for peer in ((engine, model) for model in models for engine in MODELS[model].peers):
+    for peer in peers:
         if group := next((group for group in groups if gib([*group, peer]) <= free_gib), None):
             group.append(peer)
         else:
@@ -54,7 +54,8 @@ def _run(models: Sequence[str], free_gib: float, flags: argparse.Namespace) -> G
             stack.callback(process.stop)
             return process
 
-        groups = fitting_together(models, free_gib) if "vllm" in flags.engines else []
+        peers = [(way, model) for model in models for way in MODELS[model].peers if way in flags.peers]
+        groups = fitting_together(peers, free_gib) if "vllm" in flags.engines else []
         early = {peer: launch(*peer) for group in groups for peer in group if flags.overlap}
         for model in models if "ours" in flags.engines else ():
             yield from _time_group([launch("ours", model)], flags)
@@ -69,6 +70,8 @@ def _parser() -> argparse.ArgumentParser:
     work_help = f"any of: {', '.join(WORK_NAMES)} (default: all)"
     add("--work", nargs="+", choices=WORK_NAMES, default=WORK_NAMES, metavar="NAME", help=work_help)
     add("--engines", nargs="+", choices=list(ENGINES), help="default: both, or none with --merge")
+    ways = list(dict.fromkeys(way for model in MODELS.values() for way in model.peers))
+    add("--peers", nargs="+", choices=ways, default=ways, help="the ways to run vLLM (default: all)")
     add("--save", type=Path, metavar="FILE", help="write the records as JSON, for --merge and plot.py")
     add("--merge", nargs="+", type=Path, default=[], metavar="FILE", help="saved runs to put in the table")
     add(

@@ -118,9 +118,11 @@ def time_gemm(
     (m, k, n), count = work.sizes, int(2e9 // work.bytes)
     shape = (k, n) if work.option else (n, k)
     layers = [(normal(m, k), normal(*shape), normal(n)) for _ in range(count)]
-    # Separate activations keep XLA from joining the products, and one result keeps the host's part small.
+    # Separate activations keep XLA from joining the products.
     products = wrap(lambda layers: [product(*layer) for layer in layers])
-    return (
-        timed(lambda layers: sum(y[0, 0] for y in jax.lax.optimization_barrier(products(layers))), layers)
-        / count
-    )
+    return timed(lambda layers: one_result(products(layers)), layers) / count
+
+
+def one_result(matrices: Sequence[jax.Array]) -> Any:
+    """A scalar that needs all of each matrix to be computed. One result keeps the host's part small."""
+    return sum(matrix[0, 0] for matrix in jax.lax.optimization_barrier(matrices))

@@ -12,6 +12,8 @@ IDLE = "idle"
 _LONG_GAP_US = 20  # Launches that are already queued follow each other sooner than this.
 # The first pattern that is found in a kernel's qualified name gives its kind.
 _KINDS = {
+    r"^infiniops.*::grouped::": "experts' products",
+    r"^infiniops.*::experts::": "routing and combining",
     r"^infiniops.*::gemm::": "gemm",
     r"^infiniops.*::Decode\w*Kernel": "decode attention",
     r"^infiniops.*::attention::": "prefill attention",

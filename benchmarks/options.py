@@ -51,6 +51,14 @@ def _ours() -> Iterator[Generate]:
     yield generate
 
 
+@contextmanager
+def _vllm() -> Iterator[Generate]:
+    from engine_vllm import started
+
+    with started("8B", prefix_caching=True) as engine:  # Without the cache, `n` answers share nothing.
+        yield engine.generate
+
+
 def _median_seconds(
     generate: Generate, table: dict[str, dict[str, Any]], prompts: int, length: int, count: int
 ) -> dict[str, float]:
@@ -78,14 +86,8 @@ def main() -> None:
     parser.add_argument("engine", choices=["ours", "vllm"])
     parser.add_argument("--save", type=Path, metavar="FILE", help="write the milliseconds as JSON")
     flags = parser.parse_args()
-    if flags.engine == "vllm":
-        import engine_vllm
-
-        engine = engine_vllm.started("8B", prefix_caching=True)  # Without it, `n` answers share nothing.
-    else:
-        engine = _ours()
     figures: dict[str, float] = {}
-    with engine as generate:
+    with (_vllm if flags.engine == "vllm" else _ours)() as generate:
         for table in measure(generate):
             figures |= table
             plain = next(iter(table.values()))

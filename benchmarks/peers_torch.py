@@ -40,7 +40,8 @@ def workspace(owner: str) -> Any:
 def replayed(step: Callable[[], Any]) -> float:
     step()
     torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    # JAX may be in this process too, and its threads must not end the capture.
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         step()
     return workloads.seconds(graph.replay, lambda _: torch.cuda.synchronize())
 

@@ -78,8 +78,8 @@ def _vllm(config: dict[str, Any] | None) -> Iterator[Generate]:
     import engine_vllm
 
     known = config and {key: value for key, value in config.items() if key != "adaptive"}
-    with engine_vllm.started("8B", prefix_caching=True, speculative_config=known) as generate:
-        yield generate
+    with engine_vllm.started("8B", prefix_caching=True, speculative_config=known) as engine:
+        yield engine.generate
 
 
 def _milliseconds(generate: Generate, batch: int, count: int, **sampling: Any) -> float:

@@ -73,14 +73,14 @@ def main() -> int:
 
     results = Results(first_card()[0])
     label = {"model": flags.model, "who": "ours", "versions": engine_ours.versions()}
-    with engine_ours.started(flags.model) as generate:
+    with engine_ours.started(flags.model) as engine:
         # All timing comes first, since launches may stay slower once the profiler has been attached.
-        for record in measure(generate, selected(flags.model, [*(flags.work or known), *profiled])):
+        for record in measure(engine.generate, selected(flags.model, [*(flags.work or known), *profiled])):
             results.add(label | record, flags.save)
         for work in selected(flags.model, profiled):
             print(f"\n{flags.model} {work.name} on the {results.card}", flush=True)
             try:
-                print(*profile(generate, work, flags.kernels), sep="\n", flush=True)
+                print(*profile(engine.generate, work, flags.kernels), sep="\n", flush=True)
             except Exception as error:
                 results.add(label | failure(f"{work.name}'s profile", error), flags.save)
     return 1 if failures(results.records) else 0

@@ -145,8 +145,9 @@ _MANY_ROW_GEMMS = [
     for shape in [(4096, 28672), (14336, 4096), (2048, 16384), (8192, 2048)]
     for m in (128, 256, 400, 2048, 8192)
 ]
+READ_PROBE = Workload("read", "limit read", _PROBE_BYTES / 1e9, "GB/s", bytes=_PROBE_BYTES)
 WORKLOADS = [
-    Workload("read", "limit read", _PROBE_BYTES / 1e9, "GB/s", bytes=_PROBE_BYTES),
+    READ_PROBE,
     Workload("matmul", "limit matmul", _PROBE_FLOPS / 1e12, "TFLOP/s", flops=_PROBE_FLOPS),
     *MAIN_DECODES,
     decode_work("16x4k head size 64", [4096] * 16, HeadShape(size=64)),

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
@@ -36,14 +37,50 @@ class LLM:
 """
 
 
+# Each of its two layers sends token `t` to the experts from `8 * (t % 16)` on. Each answer counts up from 0.
+VLLM_WITH_EXPERTS = """
+import pkgutil
+from types import SimpleNamespace as SamplingParams, SimpleNamespace as Result
+import numpy as np
+
+__version__ = "0.0"
+
+class Tensor(np.ndarray):
+    clone = cpu = numpy = np.ndarray.copy
+
+class Router:
+    capture = None
+    def set_capture_fn(self, capture):
+        self.capture = capture
+
+class LLM:
+    def __init__(self, folder, worker_extension_cls, **options):
+        self.llm_engine = Result(engine_core=Result(shutdown=lambda: None))
+        self.routers, self.worker = [Router(), Router()], pkgutil.resolve_name(worker_extension_cls)()
+        modules = [Result(), *(Result(router=router) for router in self.routers)]
+        self.worker.get_model = lambda: Result(modules=lambda: modules)
+
+    def collective_rpc(self, name, args=()):
+        return [getattr(self.worker, name)(*args)]
+
+    def generate(self, prompts, params, use_tqdm):
+        tokens = np.concatenate([prompt["prompt_token_ids"] for prompt in prompts])
+        for step in np.split(tokens, range(4096, len(tokens), 4096)):
+            for router in self.routers:
+                if router.capture and len(step) > 512:
+                    router.capture((8 * (step[:, None] % 16) + np.arange(8)).view(Tensor))
+        return [Result(outputs=[Result(token_ids=list(range(params.max_tokens)))]) for _ in prompts]
+"""
+
+
 @pytest.fixture
 def module(monkeypatch):
     monkeypatch.syspath_prepend(BENCHMARKS)
     return importlib.import_module
 
 
-def engines(folder, *arguments):
-    (folder / "vllm.py").write_text(VLLM)
+def engines(folder, *arguments, vllm=VLLM):
+    (folder / "vllm.py").write_text(vllm)
     (folder / "nvidia-smi").write_text("#!/bin/sh\necho 'Card, 81000'\n")
     (folder / "nvidia-smi").chmod(0o755)
     paths = {"PATH": f"{folder}:{os.environ['PATH']}", "PYTHONPATH": f"{folder}:{BENCHMARKS}"}
@@ -113,6 +150,86 @@ def test_a_decode_step_is_the_time_that_more_tokens_add(module, monkeypatch):
     assert [record["tokens_per_s"] for record in records] == [64 / 0.25, 16 / 0.25]
 
 
+def test_the_three_forms_of_the_model_with_experts_share_an_h200(module):
+    peers = [("vllm", f"30B-A3B{form}") for form in ("", "-fp8", "-int4")]
+    assert module("engines").fitting_together(peers, free_gib=139) == [peers]
+
+
+def test_rows_that_collapse_onto_the_same_experts_are_reported(tmp_path):
+    flags = "--engines=vllm", "--peers=vllm", "--models=30B-A3B-int4", "--work", "batch 16", "one prompt"
+    lines = engines(tmp_path, *flags, vllm=VLLM_WITH_EXPERTS).stdout.splitlines()
+    assert [line for line in lines if line.startswith("|")][-2:] == [
+        "| 30B-A3B-int4 batch 16 | 82.4 |  | 8.0 |  |  |",
+        "| 30B-A3B-int4 one prompt | 128.0 |  | 128.0 |  |  |",
+    ]
+    assert not any("marlin" in line for line in lines)
+
+
+def test_distinct_experts_are_counted_in_each_layer_and_timed_step(module):
+    (work,) = module("engine_work").selected("30B-A3B", ["batch 16"])
+    experts = module("engine_experts")
+    routes = np.random.default_rng(0).random((3, 16, 159, 128)).argsort()[..., :8]
+    routes[:, :, :31] = np.arange(8)  # The prompt and the baseline's steps.
+    expected = np.mean([len(set(layer[:, step].flat)) for layer in routes for step in range(31, 159)])
+    assert experts.distinct_experts(routes, work) == pytest.approx(expected)
+    assert experts.random_routing("30B-A3B", work) == pytest.approx(expected, rel=0.01)
+
+
+def test_our_routes_are_those_of_each_sequence_alone(module, tmp_path):
+    from infiniops_jax.llama import LLM
+
+    sizes = {"num_hidden_layers": 2, "hidden_size": 64, "moe_intermediate_size": 32, "vocab_size": 64}
+    sizes |= {"num_attention_heads": 4, "head_dim": 32}
+    (tmp_path / "config.json").write_text(json.dumps(module("engine_work").MODELS["30B-A3B"].config | sizes))
+    llm = LLM(tmp_path, load_format="dummy", dtype="float32")
+    layers = [layer._replace(attention_norm=np.ones(64, np.float32)) for layer in llm.weights.layers]
+    llm.update_weights(llm.weights._replace(layers=layers))  # So that the context matters.
+    routes = module("routes_ours").routes(llm, np.array([[1, 2, 3], [4, 2, 3], [1, 2, 3]]))
+    assert routes.shape == (2, 3, 3, 8)
+    assert (routes[:, 0] == routes[:, 2]).all()
+    assert (routes[:, 0, 1:] != routes[:, 1, 1:]).any()
+
+
+@pytest.mark.parametrize(("form", "weight_bytes"), [("", 2), ("-fp8", 1), ("-int4", 0.515625)])
+def test_the_memory_limit_is_for_the_experts_that_each_engine_read(module, form, weight_bytes):
+    # Qwen3-30B-A3B's weights: a layer's attention, one expert, a layer's router, and the head.
+    attention, expert, router, head = 18_874_368, 4_718_592, 262_144, 311_164_928
+    cache = 16 * 96 * 2 * 4 * 128
+
+    def step_bytes(experts):
+        return 48 * (weight_bytes * (attention + experts * expert) + 2 * (router + cache)) + 2 * head
+
+    model, results = f"30B-A3B{form}", module("engine_results").Results("Card")
+    (work,) = module("engine_work").selected(model, ["batch 16"])
+    assert module("engine_experts").step_bytes(model, work, 80) == step_bytes(80)
+    results.records.append({"model": model, "work": "memory", "who": "ours", "bytes_per_s": 4e12})
+    for who, experts, share in ("ours", 80, 0.9), ("vllm", 40, 0.5):
+        label, seconds = {"model": model, "work": "batch 16", "who": who}, step_bytes(experts) / 4e12 / share
+        results.records += [label | {"seconds": seconds, "tokens_per_s": 1}, label | {"experts": experts}]
+    assert results.table()[-1] == f"| {model} batch 16 | 82.4 | 80.0 | 40.0 | 90% | 50% |"
+
+
+def test_grouped_products_have_all_their_rows_in_even_or_skewed_groups(module):
+    for case in module("expert_work").GROUPED:
+        assert (len(case.sizes), case.sizes.sum()) == (case.groups, case.rows)
+        mean = case.rows / case.groups
+        assert case.sizes.max() == mean if case.spread == "even" else case.sizes.max() > 2 * mean
+
+
+def test_grouped_mm_is_compared_with_the_fastest_peer_and_a_wrong_row_is_caught(module):
+    torch, benchmark = pytest.importorskip("torch"), module("grouped_mm")
+    case = benchmark.GROUPED[0]
+    times = {"ours": 4, "ours, trans_b": 2, "torch": 6, "torch, transposed": 5, "ragged_dot": 9}
+    records = [{"work": case.name, "who": who, "seconds": time} for who, time in times.items()]
+    assert "| 1.50 | 1.25 | 2.50 |" in benchmark.table([case], records)[-1]
+
+    a, b, sizes = torch.ones(3, 2), torch.arange(1.0, 4)[:, None, None].expand(3, 2, 1), np.array([1, 0, 2])
+    benchmark.require_product(torch.tensor([[2.0], [6], [6]]), a, b, sizes)
+    for wrong in 4, np.nan:
+        with pytest.raises(ValueError, match="Wrong result"):
+            benchmark.require_product(torch.tensor([[2.0], [wrong], [6]]), a, b, sizes)
+
+
 def test_the_server_is_compared_with_generate_and_a_part_that_fails_loses_no_other(tmp_path):
     for needed in ("fastapi", "httptools", "prometheus_client", "uvicorn", "uvloop"):
         pytest.importorskip(needed)
@@ -156,6 +273,8 @@ def test_a_streams_times_are_those_of_its_whole_events(module):
             "gemm",
             "ManyRowsKernel<bfloat16, 128>",
         ),
+        ("grouped::hopper::GroupedKernel<half>(P)", "experts' products", "GroupedKernel<half>"),
+        ("experts::SortKernel(grouped::P)", "routing and combining", "SortKernel"),
         ("attention::DecodeMergeKernel<64>(P)", "decode attention", "DecodeMergeKernel<64>"),
         ("attention::hopper::MergeKernel<half>(P)", "prefill attention", "MergeKernel<half>"),
         ("(anonymous namespace)::DrawKernel<float>(P)", "sampling", "DrawKernel<float>"),
