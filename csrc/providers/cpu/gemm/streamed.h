@@ -35,7 +35,7 @@ class StreamedGemm {
   }
 
  private:
-  static constexpr int kMaxColumns = 512, kBytesAhead = 1024;
+  static constexpr int kMaxColumns = 512;
   static constexpr int kMaxTileRows = 3, kMaxSums = kRegisters * 3 / 4;
   static constexpr int kVectors = Factors<T>::kVectors;
 
@@ -49,6 +49,14 @@ class StreamedGemm {
     const T* streams[kStreams];
     int64_t bytes_ahead, chunk_bytes;  // Of the first prefetch, and from one to the next.
   };
+
+  int BytesAhead() const {
+#ifdef __AVX512BF16__
+    // Only AMD CPUs choose this build. On Zen 5 this reads short rows of weights a tenth faster.
+    if (p_.rows <= 2) return 256;
+#endif
+    return 1024;
+  }
 
   // A matrix's activations are [chunks, rows].
   RowChunk* Packed(int64_t matrix, int64_t row) const {
@@ -76,7 +84,7 @@ class StreamedGemm {
     for (int column = 0; column < part; ++column) {
       for (int s = 0; s < kStreams; ++s)  // Past the edge, the last row again.
         pass.streams[s] = weights + std::min(s * part + column, columns - 1) * p_.weight_stride;
-      pass.bytes_ahead = kBytesAhead + (tiles - 1) * share;
+      pass.bytes_ahead = BytesAhead() + (tiles - 1) * share;
       ForEachTile<kMaxTileRows>(p_.rows, [&](int row, auto rows) {
         MultiplyTile<rows>(Packed(matrix, row), pass, &results[row][column], part);
         pass.bytes_ahead += share;
