@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,11 +25,12 @@ Seconds = dict[str, list[float]]  # Of ours, and of each of the peer's settings.
 
 
 class ModelSizes(NamedTuple):
-    """The sizes of a Llama that its roofline depends on."""
+    """The sizes of a model that its roofline depends on."""
 
     layers: int
     hidden: int
-    mlp: int
+    mlp: int  # In a mixture, the width of all the experts that one token chooses.
+    experts: int  # That the router chooses from, or 0.
     query_width: int
     kv_width: int
     vocabulary: int
@@ -41,7 +43,8 @@ def read_sizes(model: str) -> ModelSizes:
     return ModelSizes(
         layers=config["num_hidden_layers"],
         hidden=hidden,
-        mlp=config["intermediate_size"],
+        mlp=config["intermediate_size"] * config.get("num_experts_per_tok", 1),
+        experts=config.get("num_local_experts", 0),
         query_width=heads * head_size,
         kv_width=config["num_key_value_heads"] * head_size,
         vocabulary=config["vocab_size"],
@@ -63,7 +66,7 @@ class Scenario(NamedTuple):
     def work(self, model: ModelSizes) -> tuple[float, float]:
         """The least bytes read, in a 16-bit type, and float operations."""
         query, kv = model.query_width, model.kv_width
-        body = model.layers * model.hidden * (2 * query + 2 * kv + 3 * model.mlp)
+        body = model.layers * model.hidden * (2 * query + 2 * kv + 3 * model.mlp + model.experts)
         head, steps = model.vocabulary * model.hidden, self.output - 1
         keys = self.prompt + self.output / 2 if steps else self.prompt / 2  # That a token sees, on average.
         flops = 2 * self.tokens * (body + 2 * model.layers * query * keys)
@@ -80,16 +83,25 @@ SCENARIOS = [
 ]
 
 
-def our_seconds(llm: LLM, scenario: Scenario) -> float:
-    """Through `generate`, host work included."""
-    prompts = np.random.default_rng(0).integers(llm.model.vocab_size, size=(scenario.batch, scenario.prompt))
+def seconds_of(generate: Callable[[np.ndarray, int], None], vocabulary: int, scenario: Scenario) -> float:
+    """Times `generate(prompts, new tokens)` on random prompts."""
+    prompts = np.random.default_rng(0).integers(vocabulary, size=(scenario.batch, scenario.prompt))
 
     def call(tokens: int) -> float:
         start = time.perf_counter()
-        llm.generate(prompts.tolist(), max_new_tokens=tokens, ignore_eos=True, **OFF)
+        generate(prompts, tokens)
         return time.perf_counter() - start
 
     return call(scenario.output) - (call(1) if scenario.output > 1 else 0)
+
+
+def our_seconds(llm: LLM, scenario: Scenario) -> float:
+    """Through `generate`, host work included."""
+
+    def generate(prompts: np.ndarray, tokens: int) -> None:
+        llm.generate(prompts.tolist(), max_new_tokens=tokens, ignore_eos=True, **OFF)
+
+    return seconds_of(generate, llm.model.vocab_size, scenario)
 
 
 class RooflineProbe:
@@ -107,6 +119,10 @@ class RooflineProbe:
 
     def note(self, rates: np.ndarray) -> None:
         self.limits = np.maximum(self.limits, rates)
+
+    def __str__(self) -> str:
+        bandwidth, peak = self.limits / 1e9
+        return f"Roofline: {bandwidth:.1f} GB/s, {peak:.0f} GFLOP/s."
 
 
 def rate(scenario: Scenario, seconds: list[float]) -> str:
@@ -164,10 +180,7 @@ def main() -> None:
                 print(f"{scenario.name}: {ours:.2f} s, and {theirs:.2f} s with {setting}", file=sys.stderr)
         probe.note(np.array(scenario.work(model)) / min(map(statistics.median, seconds.values())))
 
-    bandwidth, peak = probe.limits / 1e9
-    print(
-        f"{flags.threads} threads, {instruction_set}. Roofline: {bandwidth:.1f} GB/s, {peak:.0f} GFLOP/s.\n"
-    )
+    print(f"{flags.threads} threads, {instruction_set}. {probe}\n")
     print("| Scenario | Batch | Input | Output | Ours | llama.cpp | Ratio | % of roofline | Its best |")
     print(f"{'|---' * 9}|")
     for scenario, seconds in results.items():
