@@ -1,4 +1,4 @@
-"""Traces a model once, to check it against the protocol and to learn what cache it needs."""
+"""Traces a model once, to check it against the protocol and to learn its cache and its experts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from infiniops_jax.engine.devices import Devices
+from infiniops_jax.engine.expert_calls import ExpertCall, expert_calls
 from infiniops_jax.engine.kv_cache import CacheLayout
 from infiniops_jax.engine.protocol import KVLayer, Model, checked_layer, is_traced, kv_scales_of
 from infiniops_jax.engine.weights import PlacedWeights
@@ -58,8 +59,8 @@ def _inputs(findings: _Findings) -> tuple[jax.Array, _ProbeKV]:
     return jnp.zeros(PROBE_TOKENS, jnp.int32), _ProbeKV(np.zeros(len(findings.layers), np.int32), findings)
 
 
-def probe(model: Model, weights: PlacedWeights, devices: Devices) -> CacheLayout:
-    """The layout of a cache in the dtypes of the model's keys. `model` is one device's."""
+def probe(model: Model, weights: PlacedWeights, devices: Devices) -> tuple[CacheLayout, list[ExpertCall]]:
+    """The layout of a cache in the dtypes of the model's keys, and any experts. `model` is one device's."""
     findings, tree = _Findings(model.kv_layers), weights.tree
 
     def count_visits(arrays: list[jax.Array]) -> Any:
@@ -76,7 +77,11 @@ def probe(model: Model, weights: PlacedWeights, devices: Devices) -> CacheLayout
         )
         # Counts that JAX has traced must be computed. That is quick: they need none of the model.
         visits = findings.visits if findings.visits is not None else traced.lower().compile()(weights.arrays)
-    for layer, count in enumerate(np.asarray(visits).tolist()):
+    return _layout(findings, np.asarray(visits)), list(expert_calls(traced.jaxpr.jaxpr, PROBE_TOKENS))
+
+
+def _layout(findings: _Findings, visits: np.ndarray) -> CacheLayout:
+    for layer, count in enumerate(visits.tolist()):
         if count != 1:
             raise ValueError(
                 f"`forward` must call `kv.attend` once for each of its {len(findings.layers)} `kv_layers`, "

@@ -8,6 +8,7 @@ import numpy as np
 
 from infiniops_jax import providers
 from infiniops_jax.engine.devices import Devices
+from infiniops_jax.engine.expert_calls import ExpertCall
 from infiniops_jax.engine.kv_cache import CacheLayout
 from infiniops_jax.engine.shapes import Limits
 
@@ -22,11 +23,19 @@ class StepMemory(NamedTuple):
     free_bytes: int  # The same in every process, so that they choose the same limits.
 
     @classmethod
-    def of(cls, weight_shapes: Sequence[tuple[int, ...]], vocab_size: int, devices: Devices) -> Self:
+    def of(
+        cls,
+        weight_shapes: Sequence[tuple[int, ...]],
+        experts: Sequence[ExpertCall],
+        vocab_size: int,
+        devices: Devices,
+    ) -> Self:
         matrices = [shape for shape in weight_shapes if len(shape) > 1]
         widest = max((size for shape in matrices for size in shape if size != vocab_size), default=0)
         free = int(devices.from_process_0(np.array([devices.free_bytes()], np.int64))[0])
-        return cls(2 * 4 * widest, 4 * vocab_size, free)  # Two activations as wide as any weight, in float32.
+        activations = 2 * 4 * widest  # Two that are as wide as any weight, in float32.
+        workspace = max((call.token_bytes for call in experts), default=0)
+        return cls(activations + workspace, 4 * vocab_size, free)
 
     @property
     def default_share(self) -> int:

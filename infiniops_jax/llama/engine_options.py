@@ -88,15 +88,18 @@ def build_engine(
     local_model, specs = _sharded(model, weights, devices.size)
     placed = PlacedWeights(weights, specs, devices)
     cache_dtype = None if (name := options.kv_cache_dtype) == "auto" else _fp8.FORMATS.get(name, name)
-    layout = probe(local_model, placed, devices).stored_as(cache_dtype)
-    steps = StepFunctions(local_model, placed.tree, layout, Operators(options.implementation))
+    layout, experts = probe(local_model, placed, devices)
+    steps = StepFunctions(
+        local_model, placed.tree, layout.stored_as(cache_dtype), Operators(options.implementation)
+    )
     speculation = None
     if config := options.drafting:
-        target = Drafted(steps, placed, devices, cache_dtype)
+        target = Drafted(steps, placed, devices, cache_dtype, experts)
         lookup = config.prompt_lookup_min, config.prompt_lookup_max
         speculation = with_draft(target, *draft) if draft else with_ngrams(target, *lookup)
 
-    limits, least_tokens, most_tokens = _sizes(steps, placed, devices, options, speculation)
+    memory = StepMemory.of(placed.local_shapes(), experts, local_model.vocab_size, devices)
+    limits, least_tokens, most_tokens = _sizes(steps, memory, devices, options, speculation)
     least, most = (
         pages_for(each, limits.page_size) + limits.spare_pages for each in (least_tokens, most_tokens)
     )
@@ -115,7 +118,7 @@ def build_engine(
 
 def _sizes(
     steps: StepFunctions,
-    weights: PlacedWeights,
+    memory: StepMemory,
     devices: Devices,
     options: EngineOptions,
     speculation: Speculation | None,
@@ -123,7 +126,6 @@ def _sizes(
     """With the tokens that the pool holds at first, and at most."""
     page_size = pick_page_size(options.implementation)
     layout = steps.layout.joined(speculation.drafter.layouts if speculation else ())
-    memory = StepMemory.of(weights.local_shapes(), steps.model.vocab_size, devices)
     defaults = default_limits(options.implementation, steps.layout, devices, page_size)
     limits = choose_limits(
         replace(defaults, max_drafts=options.drafting.num_speculative_tokens if options.drafting else 0),

@@ -1,9 +1,12 @@
 """Chooses how many tokens a step drafts. It goes by counts alone, so that a run repeats."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
+
+from infiniops_jax.engine.expert_calls import ExpertCall
 
 _HOPED_ACCEPTANCE = 0.8  # Before there are counts.
 _DECAY = 0.9  # Of the counts, at each step.
@@ -31,17 +34,26 @@ class PassCost(NamedTuple):
 
     fixed: float = 0.0
     per_token: float = 0.0
+    routed: float = 0.0  # For reading every expert.
+    share: float = 0.0  # The part of the experts that one token uses.
 
     @classmethod
-    def of(cls, matrices: list[Any], layers: int, shards: int, device: DeviceCosts) -> Self:
-        """`matrices` are the weights that a pass reads, over all devices."""
+    def of(
+        cls, matrices: list[Any], experts: Sequence[ExpertCall], layers: int, shards: int, device: DeviceCosts
+    ) -> Self:
+        """`matrices` are the weights that a pass may read, over all devices, with those of `experts`."""
         read = sum(leaf.nbytes for leaf in jax.tree.leaves(matrices)) / shards
         products = sum(math.prod(matrix.shape) for matrix in matrices) / shards
-        return cls(read + layers * device.layer_bytes, products * device.product_bytes)
+        routed = min(sum(call.nbytes for call in experts), read)  # Calls may share their weights.
+        share = sum(call.share for call in experts) / max(len(experts), 1)
+        products -= min(sum(call.weights for call in experts), products) * (1 - share)
+        fixed = read - routed + layers * device.layer_bytes
+        return cls(fixed, products * device.product_bytes, routed, share)
 
     def at(self, tokens: int) -> float:
-        """Reading the weights and multiplying overlap in part."""
-        return math.hypot(self.fixed, tokens * self.per_token)
+        """Reading the weights and multiplying overlap in part. Tokens are taken to be routed at random."""
+        chosen = 1 - (1 - self.share) ** tokens
+        return math.hypot(self.fixed + chosen * self.routed, tokens * self.per_token)
 
 
 class StepCosts(NamedTuple):

@@ -1,5 +1,6 @@
 """Makes the drafter of each method, with its weights on the devices."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from jax.sharding import PartitionSpec
 
 from infiniops_jax._primitive.sharding import varying_axes
 from infiniops_jax.engine.devices import AXIS, Devices
+from infiniops_jax.engine.expert_calls import ExpertCall
 from infiniops_jax.engine.kv_cache import CacheLayout
 from infiniops_jax.engine.packed_weights import is_packed
 from infiniops_jax.engine.probe import probe, probe_inputs
@@ -38,6 +40,7 @@ class Drafted(NamedTuple):
     weights: PlacedWeights
     devices: Devices
     cache_dtype: Any  # If the caller has chosen one.
+    experts: Sequence[ExpertCall]
 
 
 def with_ngrams(target: Drafted, shortest: int, longest: int) -> Speculation:
@@ -56,12 +59,11 @@ def with_draft(target: Drafted, model: Any, weights: Any, is_sharded: bool) -> S
     placed, shards = PlacedWeights(weights, specs, devices), devices.size if is_sharded else 1
     vocabulary, layers = target.steps.model.vocab_size, tuple(model.kv_layers)
     if not isinstance(model, EagleHead):
-        layout = replace(
-            probe(model, placed, devices).stored_as(target.cache_dtype), is_replicated=not is_sharded
-        )
+        layout, experts = probe(model, placed, devices)
+        layout = replace(layout.stored_as(target.cache_dtype), is_replicated=not is_sharded)
         drafter = ModelDrafter(StepFunctions(model, placed.tree, layout, ops), model.vocab_size < vocabulary)
         body, head = _matrices(placed, model.vocab_size)
-        return Speculation(drafter, placed, _costs(target, body + head, len(layers), shards))
+        return Speculation(drafter, placed, _costs(target, body + head, len(layers), shards, experts))
 
     state = _state_type(target, model, placed)
     layout = CacheLayout(layers, (state.dtype,) * len(layers), is_stacked=False, is_replicated=not is_sharded)
@@ -90,15 +92,17 @@ def _state_type(target: Drafted, head: EagleHead, weights: PlacedWeights) -> jax
 
 
 def _matrices(weights: PlacedWeights, vocabulary: int) -> tuple[list[Any], list[Any]]:
-    """Those that a pass reads whole: the body's, and one table of the vocabulary for the head."""
+    """Those that a pass may read whole: the body's, and one table of the vocabulary for the head."""
     leaves = jax.tree.leaves(weights.tree.join(weights.arrays), is_packed)
     matrices = [leaf for leaf in leaves if len(getattr(leaf, "shape", ())) > 1]
     tables = [matrix for matrix in matrices if vocabulary in matrix.shape]
     return [matrix for matrix in matrices if vocabulary not in matrix.shape], tables[:1]
 
 
-def _costs(target: Drafted, matrices: list[Any], layers: int, shards: int) -> StepCosts:
+def _costs(
+    target: Drafted, matrices: list[Any], layers: int, shards: int, experts: Sequence[ExpertCall] = ()
+) -> StepCosts:
     device, model = CPU_COSTS if target.devices.on_cpu else GPU_COSTS, target.steps.model
     body, head = _matrices(target.weights, model.vocab_size)
-    own = PassCost.of(body + head, len(model.kv_layers), target.devices.size, device)
-    return StepCosts(device.step_bytes, own, PassCost.of(matrices, layers, shards, device))
+    own = PassCost.of(body + head, target.experts, len(model.kv_layers), target.devices.size, device)
+    return StepCosts(device.step_bytes, own, PassCost.of(matrices, experts, layers, shards, device))
