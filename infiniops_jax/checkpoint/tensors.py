@@ -18,6 +18,9 @@ from infiniops_jax.checkpoint.hub import NotCachedError
 from infiniops_jax.checkpoint.shards import Parameter, TensorSlice
 from infiniops_jax.checkpoint.tensor_file import DTYPES, FORMATS, StoredTensor, list_tensors
 
+# A model's experts have millions of short rows, and a system call for a part of each would take minutes.
+_LEAST_COLUMNS_TO_READ = 1024
+
 
 class NoSafetensorsError(FileNotFoundError):
     """The checkpoint has its weights in another format, or has none."""
@@ -75,7 +78,12 @@ class Safetensors:
             rows = each.rows[max(first - start, 0) :][: len(rest)]
             if rows and each.columns:
                 out = rest[: len(rows), : len(each.columns)]
-                self.find_floats(each, expert).read_into(out, rows.start, each.columns.start)
+                stored = self.find_floats(each, expert)
+                if each.experts and len(each.columns) < min(each.width, _LEAST_COLUMNS_TO_READ):
+                    stored.read_into(whole := np.empty((len(rows), each.width), stored.dtype), rows.start, 0)
+                    out[...] = whole[:, each.columns.start : each.columns.stop]
+                else:
+                    stored.read_into(out, rows.start, each.columns.start)
 
     def format_of(self, name: str) -> str | None:
         """As safetensors names it. `None` if there is no such tensor."""

@@ -31,18 +31,20 @@ def with_quantization(model: Decoder, raw: Settings) -> Decoder:
     config = read_quantization(raw)
     # A config may name a module as transformers does in memory, which is another of the family's locations.
     namings = product(model.locations, model.expert_names or [None])
-    aliases = [model.parameters(1, *location, expert_names=experts) for location, experts in namings]
+    aliases = [model.parameters(1, *location, expert_names=names) for location, names in namings]
     modules = [list(_modules(parameters)) for parameters in aliases]
     roles = {name: role for each in modules for name, role in each}
     found, routers = config.readings(roles), set(map(_module, _routers(aliases[0].layers)))
+    experts = {_module(each) for each in slices_in(aliases[0]) if each.experts}
     readings: dict[str, Readings] = {}
     for names in zip(*([name for name, _ in each] for each in modules), strict=True):
         every = [reading for name in names for reading in found[name]]
         if roles[names[0]] == "embedding" and any(every):
             raise ValueError(f"a quantised embedding is not supported, and this quantises {names[0]}")
-        # Exclusions are explicit, so one under any of the names is the likeliest reading. Most writers
-        # leave a router plain without saying so.
-        is_excluded = names[0] in routers or any(found[name][:1] == (None,) for name in names)
+        # Exclusions are explicit, so one under any of the names is the likeliest reading. But "gate" means
+        # the router and not the experts' `gate_up_proj`, and most writers leave a router plain unasked.
+        own = names[:1] if names[0] in experts else names
+        is_excluded = names[0] in routers or any(found[name][:1] == (None,) for name in own)
         likeliest = [None] if is_excluded or not every else []
         readings |= {name: tuple(dict.fromkeys([*likeliest, *found[name], *every])) for name in names}
     quantization = Quantization(readings, config.has_kv_scales)

@@ -36,7 +36,7 @@ def test_the_choice_of_dtype(checkpoint, in_config, argument, expected):
 @pytest.mark.parametrize(
     ("changes", "text"),
     [
-        ({"model_type": "gpt2"}, "`model_type` must be one of gemma3, .*, qwen3, got 'gpt2'"),
+        ({"model_type": "gpt2"}, "`model_type` must be one of gemma3, .*, qwen3_moe, got 'gpt2'"),
         ({"dtype": "float64"}, "got 'float64'. Pass `dtype`"),
         ({"intermediate_size": 8}, r"gate_proj.weight must be \[8, 96\], got \[152, 96\]"),
         ({"tie_word_embeddings": False}, "has no tensor lm_head.weight"),

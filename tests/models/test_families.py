@@ -19,6 +19,10 @@ SETTINGS = {
     "olmo2": {},
     "granite": {"embedding_multiplier": 12, "residual_multiplier": 0.22, "attention_multiplier": 0.125},
     "minicpm": {"scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 64},
+    # With every expert chosen, no near tie can route the two dtypes apart.
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 32},
+    "mixtral": {"num_local_experts": 2},
+    "granitemoe": {"num_local_experts": 2, "residual_multiplier": 0.22},
 }
 
 

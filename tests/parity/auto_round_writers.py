@@ -110,7 +110,7 @@ def _int4_grid(linear, group_size, sym):
 
 def _activation_order(name, size):
     """GPTQ takes it from a layer's input, so layers that share an input share an order."""
-    shared = re.sub(r"\.([qkv]|gate|up)_proj$", "", name)
+    shared = re.sub(r"\.(([qkv]|gate|up)_proj|w[13])$", "", name)
     return torch.randperm(size, generator=torch.Generator().manual_seed(zlib.crc32(shared.encode())))
 
 
@@ -119,7 +119,7 @@ def _rewrite(folder, dtype, config, pack, skipped, head=False):
     path, stored, dequantized = folder / "model.safetensors", {}, {}
     for key, tensor in load_file(path).items():
         name, tensor = key.removesuffix(".weight"), tensor.to(dtype)
-        is_layer = name.endswith("_proj") or (head and name == "lm_head")
+        is_layer = name.endswith(("_proj", ".w1", ".w2", ".w3")) or (head and name == "lm_head")
         if is_layer and not (skipped and skipped in name):
             linear = torch.nn.Linear(*tensor.shape[::-1], bias=False)
             linear.weight.copy_(tensor)

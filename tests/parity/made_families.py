@@ -81,11 +81,22 @@ SETTINGS = {
     },
 }
 FAMILIES = list(SETTINGS)
+_QWEN3_MOE = {"model_type": "qwen3_moe", "head_dim": 128, "num_experts": 16, "num_experts_per_tok": 4}
+EXPERT_SETTINGS = {
+    "qwen3_moe": _QWEN3_MOE | {"moe_intermediate_size": 96, "norm_topk_prob": True},
+    # Only layer 1 has experts. On several devices they are padded.
+    "qwen3_moe-mixed": _QWEN3_MOE
+    | {"moe_intermediate_size": 40, "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+    | {"use_sliding_window": True, "sliding_window": 24, "attention_bias": True},
+    "mixtral": {"model_type": "mixtral", "intermediate_size": 128, "sliding_window": 24},
+    "granitemoe": SETTINGS["granite"]
+    | {"model_type": "granitemoe", "intermediate_size": 64, "num_experts_per_tok": 3, "mlp_bias": False},
+}
 
 
-def make_family(name, folder, **changes):
+def make_family(name, folder, adjust=None, hub_names=True, **changes):
     """In bfloat16, so that every dtype loads the same values."""
-    text = json.dumps(_SIZES | SETTINGS[name] | changes)
+    text = json.dumps(_SIZES | (SETTINGS | EXPERT_SETTINGS)[name] | changes)
     settings = json.loads(text)
     is_minicpm = name == "minicpm"
     config = minicpm_as_granite(settings) if is_minicpm else transformers.AutoConfig.for_model(**settings)
@@ -93,7 +104,9 @@ def make_family(name, folder, **changes):
     _adjust_norms(model.model, is_gemma=name == "gemma3")
     if name == "olmo2":  # No norm follows its embedding, which the branches would drown.
         model.model.embed_tokens.weight.data *= 16
-    model.to(torch.bfloat16).save_pretrained(folder)
+    if adjust:
+        adjust(model.model)
+    model.to(torch.bfloat16).save_pretrained(folder, save_original_format=hub_names)
     if is_minicpm:
         (folder / "config.json").write_text(text)
     return folder

@@ -84,11 +84,13 @@ def assert_16_bit_bound(model, dtype, implementation, prompts, results=None):
     assert_as_close(exact, theirs, prompts, results)
 
 
-def assert_as_close(reference, rival, prompts, results):
+def assert_as_close(reference, rival, prompts, results, average=np.mean):
     """The results are about as close to the reference as the rival's scores of them are."""
     exact, theirs = score(reference, prompts, results), score(rival, prompts, results)
     assert exact.size >= 500
-    our_error = abs(np.concatenate([result.logprobs for result in results]) - exact).mean()
-    their_error = abs(theirs - exact).mean()
-    print(f"mean error {our_error:.2e}, which is {our_error / their_error:.2f} of transformers'")
+    our_error = average(abs(np.concatenate([result.logprobs for result in results]) - exact))
+    their_error = average(abs(theirs - exact))
+    print(
+        f"{average.__name__} error {our_error:.2e}, which is {our_error / their_error:.2f} of transformers'"
+    )
     assert our_error <= 1.25 * their_error

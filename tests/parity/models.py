@@ -85,8 +85,8 @@ def random_model(config, device="cpu", seed=0):
     with torch.device(device), torch.no_grad():
         model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config))
         for key, parameter in model.named_parameters():
-            if parameter.ndim == 2:
-                parameter.normal_(std=1.5 * parameter.shape[1] ** -0.5)
+            if parameter.ndim in (2, 3):
+                parameter.normal_(std=1.5 * parameter.shape[-1] ** -0.5)
             elif "norm" in key:
                 parameter.uniform_(0.5, 1.5)
             else:

@@ -53,12 +53,12 @@ class Twins(NamedTuple):
     dequantized: Path
 
 
-def make_twins(name, family, folder):
+def make_twins(name, family, folder, **changes):
     twins = Twins(folder / "quantized", folder / "dequantized")
     # 320 leaves a partial block of 128. 384 is an odd number of groups of 128.
     width = 320 if "fp8" in name or "partial" in name else 384
     # auto-round packs a head's rows 32 at a time.
-    make_family(family, twins.quantized, intermediate_size=width, vocab_size=1024)
+    make_family(family, twins.quantized, **{"intermediate_size": width, "vocab_size": 1024} | changes)
     _make_uneven(twins.quantized / "model.safetensors")
     shutil.copytree(twins.quantized, twins.dequantized)
     weights = {key: tensor.contiguous() for key, tensor in FORMATS[name](twins.quantized).items()}

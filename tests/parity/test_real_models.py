@@ -14,7 +14,14 @@ pytestmark = [pytest.mark.large, pytest.mark.providers("cpu")]
 QUESTION = "Why is the sky blue? Answer in two sentences."
 
 
-@pytest.mark.parametrize("name", ["allenai/OLMo-2-0425-1B-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "allenai/OLMo-2-0425-1B-Instruct",
+        "HuggingFaceTB/SmolLM2-360M-Instruct",
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+    ],
+)
 def test_a_real_model_answers_with_transformers_tokens(implementation, cli, name):
     options = "--dtype", "float32", "--implementation", implementation, "--max-new-tokens", 48, "--json"
     code, out, err = cli("generate", "--model", name, "--prompt", QUESTION, "--temperature", 0, *options)

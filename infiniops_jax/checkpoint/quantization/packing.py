@@ -154,7 +154,7 @@ class _Packer:
     def __call__(self, block: Any, count: Any, selection: _Selection) -> QuantizedWeight:
         if not self.has_experts:
             return self._one(block, count, selection)
-        axes: Any = (0 if np.ndim(selection.columns) == 2 else None, None)
+        axes: Any = (0 if selection.columns is not None and selection.columns.ndim == 2 else None, None)
         return jax.vmap(self._one, (0, None, _Selection(*axes)))(block, count, selection)
 
     def _one(self, block: Any, count: Any, selection: _Selection) -> QuantizedWeight:
