@@ -130,7 +130,7 @@ build_for_gpus() {
 lane_cuda_build() {
   CUDAARCHS="80;90" build_for_gpus cuda-build "80, 90a-real"
   # ptxas also says when it makes products wait for each other, or ignores setmaxnreg.
-  ! grep -E "Registers are spilled|\(C75[0-9]{2}\)" "$scratch/build.log" | grep -E "attention|many_rows|SplitK" | grep -v Li256E ||
+  ! grep -E "Registers are spilled|\(C75[0-9]{2}\)" "$scratch/build.log" | grep -E "attention|many_rows|SplitK|TallWeights" | grep -v Li256E ||
     fail "These kernels spill or stall, and not at head size 256."
   pytest tests/cuda_build
 }

@@ -48,11 +48,9 @@ def call_count(case: Grouped) -> int:
 @functools.cache
 def _compiled(who: str, case: Grouped) -> Any:
     """(layers, groups) gives the first layer's product. `case` has no spread, which is data."""
-    wrap: Any = (lambda function: function) if who == RAGGED_DOT else ops.fuse
-    products = wrap(lambda layers, groups: [_JAX_PRODUCTS[who](a, b, groups) for a, b in layers])
 
     def launch(layers: Any, groups: jax.Array) -> tuple[jax.Array, Any]:
-        first, *others = products(layers, groups)
+        first, *others = (_JAX_PRODUCTS[who](a, b, groups) for a, b in layers)
         return first, one_result(others)
 
     shapes = (

@@ -1,4 +1,5 @@
 #include "providers/cuda/experts/combine.cuh"
+#include "providers/cuda/experts/one_token.cuh"
 #include "providers/cuda/grouped/multiply.cuh"
 
 namespace infiniops::cuda {
@@ -49,6 +50,9 @@ Status RunExperts(const FusedExperts& op, const experts::FoldedRouter& router,
   const Tensor sorted =
       Tensor::Dense(workspace + layout.sorted_at, dtype, {layout.rows, op.hidden()});
   const Tensor gated = Tensor::Dense(workspace + layout.gated_at, dtype, {layout.rows, op.width()});
+  if (op.tokens() == 1 && slots > 0 && slots <= experts::kMostSlotsOfOneToken) {
+    return experts::RunOneToken(op, router, gated, context);
+  }
   const int capacity =
       grouped::CapacityFor(slots, op.experts(), op.tokens(),
                            op.w1.is_quantized() || op.w2.is_quantized(), context.device);

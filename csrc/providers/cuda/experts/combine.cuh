@@ -38,8 +38,9 @@ __global__ void __launch_bounds__(kCombineThreads)
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const int slot = min(first + i, params.topk - 1);
-      rows[i] = slot == first + i ? __ldcg(params.slot_rows + token * params.topk + slot) : kUnused;
-      weights[i] = __ldcg(params.weights[token] + slot);
+      rows[i] = slot == first + i ? ptx::LoadFromL2(params.slot_rows + token * params.topk + slot)
+                                  : kUnused;
+      weights[i] = ptx::LoadFromL2(params.weights[token] + slot);
     }
     ptx::WaitForPreviousKernel();
     uint4 results[kBatch];

@@ -4,12 +4,9 @@
 
 #include "providers/cuda/experts/topk.cuh"
 #include "providers/cuda/for_each.cuh"
-#include "providers/cuda/gemm/folded_norm.cuh"
 #include "providers/cuda/grouped/tiles.cuh"
 
 namespace infiniops::cuda::experts {
-
-using gemm::Matrix;
 
 // In place of a slot's expert or row.
 constexpr int kUnused = FusedExperts::kNoExpert, kBad = -2;
@@ -53,19 +50,6 @@ struct Routing {
     for (int slot = 0; slot < topk.value; ++slot) {
       if (const int row = rows[slot]; row >= 0) sorted[row][packet] = values;
     }
-  }
-};
-
-// A topk_softmax that is folded into the routing.
-struct FoldedRouter {
-  Router router;
-  Matrix<const char> logits;  // Its data is null if there is none.
-  Matrix<float> weights;
-  Matrix<int32_t> ids;
-
-  static FoldedRouter Of(const TopkSoftmax& op) {
-    return {Router::Of(op), Matrix<const char>::Of(op.gating_output),
-            Matrix<float>::Of(op.topk_weights), Matrix<int32_t>::Of(op.topk_ids)};
   }
 };
 

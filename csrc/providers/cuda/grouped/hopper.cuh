@@ -16,6 +16,10 @@ using namespace gemm::many_rows;
 
 constexpr int kHeights = kMaxTileRows / kHeightStep;
 
+// If all tiles are short, the sums take so few registers that two blocks fit an SM.
+template <class Weights>
+constexpr int kBlocksPerSm = kGreatestTileRows<Weights> == kHeightStep ? 2 : 1;
+
 // The parameters of GroupedKernel.
 template <class Weights, class T>
 struct GroupedParams {
@@ -42,8 +46,8 @@ struct Placed {
   StagedOutput<T> output;
 
   template <class Params>
-  __device__ __forceinline__ Placed(const Params& params, int index)
-      : job(params.table.JobAt(index, params.columns)), output(params.output) {
+  __device__ __forceinline__ Placed(const Params& params, const Job& own)
+      : job(own), output(params.output) {
     job.rows = Uniform(job.rows);
     schedule.tile_rows = params.heights[HeightIndex()];
     segment.first_row = job.first_row;
@@ -58,18 +62,29 @@ struct Placed {
   }
 };
 
-// The numbers of this block's jobs.
-struct Turns {
-  unsigned index = blockIdx.x / kPairBlocks, end;
+// This block's jobs. Each warp walks them for itself, and loads the next one's entry ahead.
+template <class Weights, class T>
+class Turns {
+ public:
+  __device__ __forceinline__ Turns(const GroupedParams<Weights, T>& params)
+      : params_(params),
+        entry_(params.table.Fetch(index_, params.columns)),
+        end_(Uniform(params.table.Tiles()) * params.columns.value) {}
 
-  template <class Params>
-  __device__ __forceinline__ Turns(const Params& params)
-      : end(Uniform(params.table.Tiles()) * params.columns.value) {}
+  __device__ __forceinline__ bool empty() const { return index_ >= end_; }
 
-  __device__ __forceinline__ unsigned Next() const { return index + gridDim.x / kPairBlocks; }
-  __device__ __forceinline__ bool done() const { return index >= end; }
-  __device__ __forceinline__ bool is_last() const { return Next() >= end; }
-  __device__ __forceinline__ void Advance() { index = Next(); }
+  __device__ __forceinline__ Placed<T> Next() {
+    const Placed<T> placed(params_, TileTable::JobOf(entry_, index_, params_.columns));
+    index_ += gridDim.x / kPairBlocks;
+    entry_ = params_.table.Fetch(index_, params_.columns);
+    return placed;
+  }
+
+ private:
+  const GroupedParams<Weights, T>& params_;
+  unsigned index_ = blockIdx.x / kPairBlocks;
+  uint4 entry_;
+  unsigned end_;
 };
 
 template <class Weights, class T>
@@ -81,9 +96,8 @@ __device__ __forceinline__ void ProduceJobs(const GroupedParams<Weights, T>& par
   Stage stage{params.layout};
   bool has_waited = false;
 #pragma unroll 1
-  for (Turns turns(params); !turns.done(); turns.Advance()) {
-    const Placed<T> placed(params, turns.index);
-    if (!turns.is_last()) params.table.Prefetch(turns.Next(), params.columns);
+  for (Turns turns(params); !turns.empty();) {
+    const Placed<T> placed = turns.Next();
     const CUtensorMap& activations = params.activations[placed.HeightIndex()];
     const int height = placed.schedule.tile_rows, own_row = RankInPair() * (height >> 1);
     const int group = Uniform(placed.job.group), first_row = Uniform(placed.job.first_row);
@@ -149,14 +163,14 @@ __device__ __forceinline__ void ConsumeJobs(const GroupedParams<Weights, T>& par
   Sums<Weights::CapacityOf(kRows) / 8> sums = {};
   Turns turns(params);
   ptx::WaitForPreviousKernel();
-  for (int phase = 0; !turns.done(); ++phase, turns.Advance()) {
-    const Placed<T> placed(params, turns.index);
+  for (int phase = 0; !turns.empty(); ++phase) {
+    const Placed<T> placed = turns.Next();
     const Staging staging{placed.schedule, params.layout};
     AccumulateRows<kRows>(params.weights, {placed.schedule, placed.segment, 0}, sums, stage);
     params.layout.Ready().Wait(phase);
     placed.output.Finish(staging, placed.segment, sums, /*poisoned=*/false);
     params.layout.Staged().Arrive();
-    if (turns.is_last()) {  // Nothing hides the last tile, so they help.
+    if (turns.empty()) {  // Nothing hides the last tile, so they help.
       params.layout.Staged().Wait(phase);
       placed.output.Store(staging, placed.segment, threadIdx.x, kConsumers + kStorers);
     }
@@ -167,20 +181,21 @@ template <class Weights, class T>
 __device__ __forceinline__ void StoreJobs(const GroupedParams<Weights, T>& params) {
   Turns turns(params);
   ptx::WaitForPreviousKernel();
-  for (int phase = 0; !turns.done(); ++phase, turns.Advance()) {
-    const Placed<T> placed(params, turns.index);
+  for (int phase = 0; !turns.empty(); ++phase) {
+    const Placed<T> placed = turns.Next();
     params.layout.Ready().Arrive();
     params.layout.Staged().Wait(phase);
-    const int helpers = turns.is_last() ? kConsumers : 0;
+    const int helpers = turns.empty() ? kConsumers : 0;
     placed.output.Store({placed.schedule, params.layout}, placed.segment,
                         helpers + threadIdx.x - kConsumers, helpers + kStorers);
   }
 }
 
 template <class Weights, class T>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm<Weights>)
     GroupedKernel(const __grid_constant__ GroupedParams<Weights, T> params) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  constexpr bool kIsShort = kBlocksPerSm<Weights> == 2;  // A thread then starts with 80 registers.
   const int warp = WarpIndex();
   if (warp == kProducerWarp && ptx::ElectOne()) {
     params.weights.ForEachBox(
@@ -190,10 +205,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   params.early.Begin();
 
   if (warp < kConsumerWarps) {
-    ptx::GrowRegisters<kConsumerRegisters<Weights>>();
+    ptx::GrowRegisters<kIsShort ? 96 : kConsumerRegisters<Weights>>();
     ConsumeJobs<kGreatestTileRows<Weights>>(params);
   } else {
-    ptx::ShrinkRegisters<kOtherRegisters<Weights>>();
+    ptx::ShrinkRegisters<kIsShort ? 48 : kOtherRegisters<Weights>>();
     if (warp == kProducerWarp) {
       ProduceJobs(params);
     } else {
@@ -233,7 +248,9 @@ Status LaunchGrouped(const Grouped<Op>& product, LayerIndex layer, const Context
   schedule.slabs = Weights::SlabsOf(params.ring_rows);
   INFINIOPS_TRY(params.weights.Describe(op, schedule, context));
   params.panels = CeilDiv(op.size_k(), schedule.slabs * kSlabK);
-  params.layout = SharedLayout::Of(params.ring_rows, params.weights, context.device);
+  Device share = context.device;
+  share.shared_bytes_per_sm /= kBlocksPerSm<Weights>, share.sm_count *= kBlocksPerSm<Weights>;
+  params.layout = SharedLayout::Of(params.ring_rows, params.weights, share);
   for (int index = 0; index < product.table.capacity / kHeightStep; ++index) {
     params.heights[index] =
         HeightFor<Weights>((index + 1) * kHeightStep, Weights::CapacityOf(params.ring_rows));
@@ -241,7 +258,7 @@ Status LaunchGrouped(const Grouped<Op>& product, LayerIndex layer, const Context
                       .Encode(params.activations[index], context));
   }
 
-  const int pairs = std::min(std::max(context.device.sm_count / kPairBlocks, 1),
+  const int pairs = std::min(std::max(share.sm_count / kPairBlocks, 1),
                              product.table.most_tiles * params.columns.value);
   LaunchShape shape{pairs * kPairBlocks, dim3(kThreads), params.layout.bytes()};
   shape.cluster_blocks = kPairBlocks;

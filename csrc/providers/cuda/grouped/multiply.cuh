@@ -26,9 +26,11 @@ inline int CapacityFor(int64_t rows, int64_t groups, int64_t most_rows, bool is_
     if (is_quantized) return most_rows <= 16 ? 16 : mean <= 16 ? 32 : 64;
     return most_rows <= 32 || mean <= 8 ? 32 : 128;
   }
+  // Decoding takes as long for a short tile as for a tall one, but short ones let more warps do it.
+  if (is_quantized && mean <= kHeightStep / 2) return kHeightStep;
   // Taller tiles leave room for fewer stages, so they are only for groups that are likely to fill
   // them.
-  const int64_t likely = std::max<int64_t>(mean + mean / 4, 128);
+  const int64_t likely = std::max<int64_t>(mean + mean / 4, is_quantized && mean <= 32 ? 64 : 128);
   const int64_t greatest = is_quantized ? kMostQuantizedRows : 256;
   return RoundUp(std::min({most_rows, likely, greatest}), kHeightStep);
 }

@@ -13,8 +13,7 @@
 
 #include "providers/cuda/elements.cuh"
 #include "providers/cuda/grouped/workspace.h"
-#include "providers/cuda/ptx/async_copy.cuh"
-#include "providers/cuda/ptx/scalar.cuh"
+#include "providers/cuda/ptx/l2_load.cuh"
 
 namespace infiniops::cuda::grouped {
 
@@ -61,12 +60,12 @@ struct TileTable {
     uint8_t tiles, place;
   };
 
-  uint64_t* count;
+  int32_t* count;
   Entry* entries;
   int capacity, most_tiles;
 
   static TileTable In(void* workspace, int64_t rows, int64_t groups, int capacity) {
-    return {static_cast<uint64_t*>(workspace), static_cast<Entry*>(workspace) + 1, capacity,
+    return {static_cast<int32_t*>(workspace), static_cast<Entry*>(workspace) + 1, capacity,
             static_cast<int>(TableBytes::MostTiles(rows, groups, capacity))};
   }
 
@@ -86,15 +85,18 @@ struct TileTable {
     if (threadIdx.x == 0) *count = totals >> 32;
   }
 
-  // It comes first. A kernel may read the table before its wait, so this also makes the L1 forget
-  // an earlier table.
-  __device__ __forceinline__ int Tiles() const { return ptx::LoadAcquire(count); }
+  __device__ __forceinline__ int Tiles() const { return ptx::LoadFromL2(count); }
 
-  // The job that has this number, where each tile has `columns` jobs.
-  __device__ __forceinline__ Job JobAt(int index, const Divisor& columns) const {
-    const int tile = columns.Quotient(index);
-    const Entry band = BitCast<Entry>(*reinterpret_cast<const uint4*>(entries + tile));
-    const unsigned within = index - (tile - band.place) * columns.value;
+  // The entry for the job that has this number, where each tile has `columns` jobs. Past the last
+  // tile it is junk, so that the load need not wait for the count.
+  __device__ __forceinline__ uint4 Fetch(unsigned index, const Divisor& columns) const {
+    const int tile = min(columns.Quotient(index), most_tiles - 1);
+    return ptx::LoadFromL2(reinterpret_cast<const uint4*>(entries + tile));
+  }
+
+  static __device__ __forceinline__ Job JobOf(uint4 entry, int index, const Divisor& columns) {
+    const Entry band = BitCast<Entry>(entry);
+    const unsigned within = index - (columns.Quotient(index) - band.place) * columns.value;
     const int first_row = band.first_row + within % band.tiles * band.height;
     return {band.group, first_row, min(int{band.height}, band.end_row - first_row),
             static_cast<int>(within / band.tiles), band.tiles > 1};
@@ -102,14 +104,11 @@ struct TileTable {
 
   // For a grid with a block for each job that there can be. A block that has none may end.
   __device__ __forceinline__ bool JobOfBlock(const Divisor& columns, Job& job) const {
+    const uint4 entry = Fetch(blockIdx.x, columns);
     const bool has_job = columns.Quotient(blockIdx.x) < Tiles();
-    if (has_job) job = JobAt(blockIdx.x, columns);
+    if (has_job) job = JobOf(entry, blockIdx.x, columns);
     if (!has_job && blockIdx.x == 0) ptx::WaitForPreviousKernel();
     return has_job;
-  }
-
-  __device__ __forceinline__ void Prefetch(int index, const Divisor& columns) const {
-    ptx::PrefetchToL1(entries + columns.Quotient(index));
   }
 
  private:
