@@ -98,6 +98,22 @@ def quantized_gemm(rows, format, dtype="bfloat16", width=8, depth=32):
     return call
 
 
+def experts(dtype="bfloat16", hidden=32, count=2, format=None):
+    def call(**options):
+        x, w1, w2 = (
+            ones(*shape, dtype=dtype) for shape in [(1, hidden), (count, 16, hidden), (count, hidden, 8)]
+        )
+        w1 = ops.quantize(w1, format) if format else w1
+        return ops.fused_experts(x, w1, w2, ones(1, 1), FIRST[None], **options)
+
+    return call
+
+
+def grouped(dtype="bfloat16", depth=8):
+    mm = partial(ops.grouped_mm, ones(1, depth, dtype=dtype), ones(1, depth, 8, dtype=dtype), offs=FIRST)
+    return [mm, experts(dtype, depth)]
+
+
 X, TOKEN, FIRST = ones(1, 8), ones(1, 1, 8), np.array([0])
 CALLS = {
     "The norms": [
@@ -107,6 +123,7 @@ CALLS = {
         partial(ops.silu_and_mul, X),
         partial(ops.argmax, X),
         partial(ops.sample, X, ones(2, dtype="uint32"), top_k=2, top_p=0.5),
+        partial(ops.topk_softmax, X, 2),
     ],
     "`embedding`": [partial(ops.embedding, FIRST, X, max_norm=limit) for limit in (None, 1.0)],
     "`copy`": [partial(ops.copy, X.astype(dtype), X) for dtype in ("bfloat16", "float32")],
@@ -148,6 +165,10 @@ CALLS = {
     ],
     "16-bit `gemm` on a `Q": [quantized_gemm(1, "int4", width=5, depth=12), quantized_gemm(300, "fp8")],
     "float32 `gemm` on a `Q": [quantized_gemm(1, "int4", "float32")],
+    "16-bit `grouped_mm`": [*grouped(), experts(format="int4")],
+    "Those in float32": [*grouped("float32"), *grouped(depth=12)],
+    "`fused_experts` with over": [experts(hidden=8, count=4097)],
+    "`fused_experts` on a `Q": [experts(hidden=40, format="fp8")],
     "An operand with more": [partial(ops.silu_and_mul, ones(*[2] * 9))],
 }
 

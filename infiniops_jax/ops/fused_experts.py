@@ -166,29 +166,23 @@ def _batched(batch: Batch) -> list[jax.Array] | None:
     return [batch.parted(y)]
 
 
-def _example(data: ExampleData, hidden: int, width: int, *layers: int) -> dict[str, Any]:
-    """Each product is below 1, so that rounding it stays within the tolerance of a check."""
-
+def _example(data: ExampleData) -> dict[str, Any]:
     def matrices(rows: int, columns: int) -> np.ndarray:
-        return (data.floats(*layers, 4, rows, columns, dtype=np.float32) / (2 * columns**0.5)).astype(
-            data.dtype
-        )
+        """A product is about as large as its input, which suits the tolerance of a check."""
+        return (data.floats(3, 4, rows, columns, dtype=np.float32) / columns**0.5).astype(data.dtype)
 
     return {
-        "hidden_states": data.floats(6, hidden),
-        "w1": matrices(2 * width, hidden),
-        "w2": matrices(hidden, width),
-        "topk_weights": data.positive(6, 2),
+        "hidden_states": data.floats(6, data.width),
+        "w1": matrices(2 * 32, data.width),
+        "w2": matrices(data.width, 32),
+        "topk_weights": data.positive(6, 2) / 2,
         "topk_ids": data.ints(5, 6, 2) - 1,
+        "layer": data.ints(3),
     }
 
 
-_TOKENS_SHARDED = dict.fromkeys(_PER_TOKEN, sharded(data=0))
-
 _EXAMPLES = {
-    "fused_experts": Example(
-        lambda d: _example(d, d.width, 16, 3) | {"layer": d.ints(3)}, _TOKENS_SHARDED, (sharded(data=0),)
-    ),
+    "fused_experts": Example(_example, dict.fromkeys(_PER_TOKEN, sharded(data=0)), (sharded(data=0),)),
 }
 
 _OPERATOR = Operator(

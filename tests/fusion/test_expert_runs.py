@@ -25,9 +25,9 @@ def sparse_layer(x, residual, router, w1, w2, topk, renormalize):
     ("dtype", "tokens", "experts", "topk", "renormalize", "format"),
     [
         pytest.param("bfloat16", 1, 128, 8, True, None, marks=pytest.mark.smoke),
-        ("float16", 3, 300, 2, False, None),
+        pytest.param("float16", 3, 300, 2, False, None, marks=pytest.mark.smoke),
         ("float16", 1, 8, 2, False, "int4"),
-        ("bfloat16", 16, 60, 8, True, None),
+        ("bfloat16", 32, 60, 8, True, None),
         ("float16", 64, 8, 1, False, None),
         ("bfloat16", 200, 8, 2, True, "fp8"),
     ],

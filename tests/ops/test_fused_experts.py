@@ -113,6 +113,8 @@ def test_it_matches_the_reference(check_every_routing, case):
     [
         Case("float16", 1, 1, 1, 8, 8),
         Case("float16", 1, 8, 2, 1056, 328, result="float32"),
+        Case("bfloat16", 1, 60, 12, 72, 64),
+        Case("float16", 3, 4096, 8, 8, 8),
         Case("bfloat16", 3, 300, 8, 64, 72, activation="gelu"),
         pytest.param(Case("bfloat16", 16, 128, 8, 72, 64), marks=smoke),
         Case("float16", 16, 8, 1, 328, 1056),
@@ -122,7 +124,9 @@ def test_it_matches_the_reference(check_every_routing, case):
         Case("float16", 65, 300, 2, 72, 64),
         Case("float16", 200, 3, 2, 1056, 256),
         Case("bfloat16", 700, 2, 1, 256, 328),
-        Case("float16", 700, 128, 8, 64, 72),
+        pytest.param(Case("float16", 300, 128, 8, 24, 8), marks=smoke),
+        Case("float16", 1025, 32, 8, 24, 40),
+        pytest.param(Case("float16", 1, 8, 2, 96, 160, "fp8/row int4/32z"), marks=smoke),
         Case("bfloat16", 1, 8, 8, 384, 256, "int4/128z int4/128z"),
         Case("float16", 1, 3, 2, 1056, 384, "fp8/block fp8/block"),
         Case("bfloat16", 3, 8, 2, 160, 96, "fp8/row int4/rowz", "gelu", "float32"),
@@ -132,6 +136,8 @@ def test_it_matches_the_reference(check_every_routing, case):
         Case("float16", 65, 8, 2, 160, 96, "int4/rowz fp8/row", "gelu_tanh"),
         Case("bfloat16", 200, 8, 2, 384, 256, "int4/128z int4/128z"),
         Case("float16", 700, 8, 2, 160, 96, "fp8/row dense", result="float32"),
+        Case("float16", 480, 8, 2, 160, 32, "int4/128z fp8/row"),
+        Case("bfloat16", 700, 16, 4, 96, 32, "int4/32z int4/rowz"),
     ],
     ids=str,
 )
@@ -145,13 +151,12 @@ def test_float32_and_any_size(check_every_routing):
 
 
 @pytest.mark.arbitrary_indices
-@pytest.mark.parametrize(
-    "case", [Case("bfloat16", 3, 8, 2, 64, 96, "dense int4/32z"), Case("float16", 200, 8, 2, 72, 64)], ids=str
-)
-def test_a_layer_is_picked_and_a_bad_one_gives_nan(implementation, rng, normal, case):
+@pytest.mark.parametrize("tokens", [1, 200])
+def test_a_layer_is_picked_and_a_bad_one_gives_nan(implementation, rng, normal, tokens):
+    case = Case("bfloat16", tokens, 8, 2, 64, 96, "dense int4/32z")
     given, exact = draw_weights(rng, case, 3)
-    x, ids = normal(case.dtype, case.tokens, case.hidden), routings(rng, *case[1:4])["some slots unused"]
-    weights, ids[0] = normal("float32", *ids.shape), -1
+    x, ids = normal(case.dtype, case.tokens, case.hidden), routings(rng, *case[1:4])["uniform"]
+    weights, ids[1::7] = normal("float32", *ids.shape), -1
     call = partial(operator_of(case, implementation), x, *given, weights, ids)
     for layer in (0, 2):
         checker_of(case, implementation)(call(layer=layer), x, *(each[layer] for each in exact), weights, ids)

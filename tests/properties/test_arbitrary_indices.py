@@ -103,7 +103,7 @@ def test_gemm(for_all, run):
 def test_fused_experts(for_all, implementation):
     call = jax.jit(partial(ops.fused_experts, implementation=implementation))
 
-    @for_all(st.tuples(DAMAGES, SEEDS, one_of(2, 20, 150)), examples=20)
+    @for_all(st.tuples(DAMAGES, SEEDS, one_of(1, 20, 300)), examples=20)
     def _(drawn):
         damages, seed, tokens = drawn
         rng = np.random.default_rng(seed)

@@ -43,6 +43,12 @@ def assert_grouped(actual, mat_a, mat_b, offs, trans_b=False, dtype=None):
     assert_rounded(np.asarray(actual), exact, dtype or mat_a.dtype, terms)
 
 
+def _growing_ends(rows, groups):
+    """Each group is longer than the last by the same amount, so that tiles have every height."""
+    triangles = np.arange(1, groups + 1).cumsum()
+    return triangles * rows // triangles[-1]
+
+
 def group_ends(rng, rows, groups):
     """By name. Those from "decreasing" on are valid only when traced."""
 
@@ -52,6 +58,7 @@ def group_ends(rng, rows, groups):
     named = {
         "even": np.arange(1, groups + 1) * rows // groups,
         "random": ends(np.ones(groups)),
+        "growing": _growing_ends(rows, groups),
         "skewed": ends(rng.permutation(0.5 ** np.arange(groups))),
         "one group": np.where(np.arange(groups) < groups // 2, 0, rows),
         "rows left over": ends(np.ones(groups), rows // 2),
@@ -68,8 +75,10 @@ def routings(rng, tokens, experts, topk):
     uniform = rng.random((tokens, max(experts, topk))).argsort()[:, :topk] % experts
     bad = uniform.copy()
     bad[::5, -1] = np.resize([experts, -2, 2**31 - 1, -(2**31), 2**28], len(bad[::5]))
+    growing = np.searchsorted(_growing_ends(uniform.size, experts), rng.permutation(uniform.size), "right")
     named = {
         "uniform": uniform,
+        "growing": growing.reshape(shape),
         "all on one expert": np.full(shape, experts - 1),
         "most experts empty": rng.choice(rng.integers(experts, size=3), shape, p=[0.7, 0.29, 0.01]),
         "some slots unused": np.where(rng.random(shape) < 0.4, -1, uniform),

@@ -27,7 +27,7 @@ def gradient(*argnums, **options):
 @on_xla
 @pytest.mark.parametrize("format", [None, "int4"])
 def test_no_array_is_experts_times_tokens_or_a_copy_of_the_weights(implementation, format):
-    tokens, experts, hidden, topk = 1024, 512, 128, 2
+    tokens, experts, hidden, topk = 1024, 4096, 128, 2
     x, w1, w2, weights = (
         jax.ShapeDtypeStruct(shape, "bfloat16")
         for shape in [(tokens, hidden), (experts, 256, hidden), (experts, hidden, 128), (tokens, topk)]
@@ -38,11 +38,11 @@ def test_no_array_is_experts_times_tokens_or_a_copy_of_the_weights(implementatio
         lambda *x: ops.fused_experts(*x, implementation=implementation).sum(dtype="float32"), (0, 3)
     )
     compiled = jax.jit(both).lower(x, w1, w2, weights, np.zeros((tokens, topk), np.int32)).compile()
-    # The smaller weight takes 16 MiB in bfloat16, and a row for each token and expert would take 128.
-    assert compiled.memory_analysis().temp_size_in_bytes < 12 * 2**20
+    # The smaller weight takes 128 MiB in bfloat16, and a row for each token and expert would take 1 GiB.
+    assert compiled.memory_analysis().temp_size_in_bytes < 96 * 2**20
 
 
-@on_xla
+@on_cpu
 def test_a_tile_of_the_backward_pass_updates_one_group_s_gradient(implementation):
     def loss(b, a, offs):
         return ops.grouped_mm(a, b, offs=offs, implementation=implementation).sum(dtype="float32")
@@ -58,12 +58,12 @@ def test_a_tile_of_the_backward_pass_updates_one_group_s_gradient(implementation
 def test_a_nan_reaches_only_the_gradients_of_its_own_token_and_experts(implementation, rng, normal):
     x, (w1, w2) = normal("bfloat16", 40, 16), expert_weights(rng, "bfloat16", 6, 16, 8)
     weights, ids = normal("float32", 40, 2), rng.integers(-1, 4, size=(40, 2))
-    ids[:3] = [4, -1], [-1, -1], [0, 6]
+    ids[-3:] = [-1, -1], [0, 6], [4, -1]
     function = jax.jit(gradient(0, 1, 2, 3, implementation=implementation))
     clean = jax.device_get(function(x, w1, w2, weights, ids))
-    x[:3] = w1[5] = w2[5] = weights[ids == -1] = np.nan
+    x[-3:] = w1[5] = w2[5] = weights[ids == -1] = np.nan
     spoiled = jax.device_get(function(x, w1, w2, weights, ids))
-    for found, wanted, own in zip(spoiled, clean, (0, 4, 4, (0, 0)), strict=True):
+    for found, wanted, own in zip(spoiled, clean, (-1, 4, 4, (-1, 0)), strict=True):
         assert np.isnan(found[own]).all()
         found, wanted = found.copy(), wanted.copy()
         found[own] = wanted[own] = 0
