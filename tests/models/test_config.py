@@ -197,7 +197,7 @@ def test_other_ways_to_say_the_same(read, changes):
 @pytest.mark.parametrize(
     ("changes", "text"),
     [
-        ({"model_type": "gpt2"}, "`model_type` must be one of gemma3, .*, qwen3, got 'gpt2'"),
+        ({"model_type": "gpt2"}, "`model_type` must be one of gemma3, .*, qwen3_moe, got 'gpt2'"),
         (
             {"architectures": ["LlamaForSequenceClassification"]},
             "`architectures` .*ForSequenceClassification",
