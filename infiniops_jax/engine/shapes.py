@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
+from infiniops_jax.engine.pool import pages_for
+
 # If every row ends within this many steps, the sizes on the way down do not pay for their compiles.
 _LAST_STEPS, _VERY_LAST_STEPS = 64, 4
 _LONG_STEP_TOKENS = 4096
@@ -114,7 +116,7 @@ class Limits:
     @property
     def spare_pages(self) -> int:
         """Past a sequence's end, for drafts. The device verifies as many in every row, whatever its limit."""
-        return -(-(1 + self.max_drafts) // self.page_size) if self.max_drafts else 0
+        return pages_for(1 + self.max_drafts, self.page_size) if self.max_drafts else 0
 
     @property
     def scored_tokens(self) -> int:
@@ -136,7 +138,7 @@ class Limits:
     def table_reach(self, longest: int) -> int:
         """How many tokens a row of the block table holds, when it must hold `longest`."""
         reach = min(bucket(longest, max(self.least_reach, self.page_size), factor=4), self.max_length)
-        return -(-reach // self.page_size) * self.page_size
+        return pages_for(reach, self.page_size) * self.page_size
 
     def shape(self, rows: int, tokens: int, longest: int, may_decode: bool = True) -> StepShape:
         """For a step of `tokens` in all, whose table must have room for `longest` tokens a row."""

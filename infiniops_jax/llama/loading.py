@@ -17,7 +17,7 @@ from infiniops_jax.llama.checks import require_choice
 from infiniops_jax.llama.defaults import SamplingDefaults
 from infiniops_jax.llama.engine_options import EngineOptions
 from infiniops_jax.models.decoder import Decoder
-from infiniops_jax.models.eagle.recognition import refuse_a_head
+from infiniops_jax.models.eagle.recognition import declared_method, refuse_a_head, stored_method
 from infiniops_jax.models.families import read_model
 from infiniops_jax.models.kv_scales import with_kv_scales
 from infiniops_jax.models.quantized_modules import QUANTIZATIONS, format_to_round_to, with_gptq_config
@@ -70,7 +70,9 @@ def load_checkpoint(
             "A checkpoint that is already quantised needs no option."
         )
     files = ModelFiles(name, revision)
-    refuse_a_head(files)
+    with files.settings("config.json", required=True) as raw:
+        declared = declared_method(raw)
+    refuse_a_head(files.name, declared)
     model = read_model(files, options.implementation, options.max_model_len)
     options.context_within(model.context_length)
     format_to_round_to(model, quantization)
@@ -81,7 +83,7 @@ def load_checkpoint(
     if check:
         check(model, tokenizer)
     tensors = RandomTensors() if load_format == "dummy" else Safetensors(files)
-    refuse_a_head(files, tensors)
+    refuse_a_head(files.name, stored_method(tensors))
     model = with_stored_settings(model, files, tensors)
     format = format_to_round_to(model, quantization)
     with jax.set_mesh(None):  # A trainer's mesh may be in force, with other devices.

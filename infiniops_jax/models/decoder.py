@@ -145,6 +145,3 @@ class Decoder(SharedLayers, ABC):
             if not (fault := mismatch(parameters := self.parameters(size, head=head), weights)):
                 return parameters
         raise ValueError(f"These weights are not those of this {type(self).__name__}: {fault}.")
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(layers={self.config.layers}, hidden={self.config.hidden})"

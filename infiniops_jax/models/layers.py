@@ -23,6 +23,9 @@ class SharedLayers:
     ops: Operators
     parallel: TensorParallel | None = None
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(layers={self.config.layers}, hidden={self.config.hidden})"
+
     @property
     def kv_layers(self) -> list[KVLayer]:
         kv_heads = max(self.config.kv_heads // (self.parallel.size if self.parallel else 1), 1)

@@ -131,9 +131,6 @@ class Head(SharedLayers, ABC):
             x, residual, kv = llama_layer(self, layer, index, x, residual, tables[index], kv)
         return x, residual, kv
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(layers={self.config.layers}, hidden={self.config.hidden})"
-
 
 def side_by_side(parts: Sequence[jax.Array]) -> jax.Array:
     """Concatenates `[T, width]` arrays as elementwise work. `jnp.concatenate` would end a run of `fuse`."""

@@ -3,7 +3,6 @@
 import re
 from itertools import product
 
-from infiniops_jax.checkpoint.files import ModelFiles
 from infiniops_jax.checkpoint.settings import Settings
 from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
 
@@ -39,11 +38,10 @@ def stored_method(tensors: Safetensors | RandomTensors) -> str | None:
     return "eagle" if any(f"{body}{fc}.weight" in tensors for fc in FC_MODULES) else None
 
 
-def refuse_a_head(files: ModelFiles, tensors: Safetensors | RandomTensors | None = None) -> None:
-    with files.settings("config.json", required=True) as raw:
-        method = (tensors and stored_method(tensors)) or declared_method(raw)
+def refuse_a_head(name: str, method: str | None) -> None:
+    """`method` is what the checkpoint's config or its tensors say."""
     if method:
         raise ValueError(
-            f"{files.name!r} is a draft for another model, and cannot generate alone. Load the model that "
-            f"it was trained for, with `speculative_config={{'model': {files.name!r}}}`."
+            f"{name!r} is a draft for another model, and cannot generate alone. Load the model that "
+            f"it was trained for, with `speculative_config={{'model': {name!r}}}`."
         )

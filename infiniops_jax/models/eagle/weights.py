@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from infiniops_jax.checkpoint import transfer
+from infiniops_jax.checkpoint.shards import slices_in
 from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
 from infiniops_jax.engine.devices import Devices
 from infiniops_jax.engine.speculation.protocol import Target
@@ -23,7 +24,7 @@ _BESIDE_THE_HEAD = re.compile(r"(model\.)?(d2t|t2d)|verifier_(norm|lm_head)\.wei
 
 
 def check_tensors(head: Head, tensors: Safetensors | RandomTensors) -> None:
-    slices = [each for parameter in jax.tree.leaves(head.parameters(1)) for each in parameter.slices]
+    slices = slices_in(head.parameters(1))
     unused = {name for name in tensors.unused_by(slices) if not _BESIDE_THE_HEAD.fullmatch(name)}
     if isinstance(head, Eagle1):
         if head.input_norms:  # MiniCPM4's head stores a final norm that it never applies.
