@@ -386,3 +386,38 @@ def test_the_workspace_has_room_for_a_tile_that_is_higher_than_the_rows(launches
     weight = quantized("int4", 16_896, 128, group_size=group_size)
     (kernel,) = launches(H100, ops.gemm, ones(rows, 128), weight, trans_b=True)
     assert 150 * KB < kernel.shared_bytes <= 227 * KB
+
+
+@ops.fuse
+def experts_layer(x, router, w1, w2, implementation):
+    x, residual = ops.fused_add_rms_norm(x, x, None)
+    routing = ops.topk_softmax(ops.gemm(x, router, trans_b=True, layer=0), 8)
+    return ops.fused_experts(x, w1, w2, *routing), residual
+
+
+@pytest.mark.parametrize("format", [None, "int4", "fp8"])
+@pytest.mark.parametrize(("tokens", "count"), [(1, 3), (2, 6), (16, 6), (17, 7), (256, 7), (257, 8)])
+@pytest.mark.parametrize("device", [H100, RTX_4090])
+def test_a_layer_of_experts_launches(launches, device, tokens, count, format):
+    """One token folds the norm and needs no sorting. Up to 16 fold the router."""
+    if device is RTX_4090 and tokens > 256:
+        count -= 1  # The router's gemm is XLA's dot.
+    weights = ones(16, 256, 128), ones(16, 128, 128)
+    with jax.default_device(jax.devices("cpu")[0]):
+        weights = [ops.quantize(each, format) if format else each for each in weights]
+    kernels = launches(device, experts_layer, ones(tokens, 128), ones(1, 16, 128), *weights)
+    assert len(kernels) == count
+    assert most_shared(kernels) <= device[1] - KB
+    # The first product waits for the routing, so the kernels after it need not.
+    after_it = 1 if tokens == 1 else 2
+    assert [kernel.reads_early for kernel in kernels[-after_it - 1 :]] == [False] + [True] * after_it
+
+
+@pytest.mark.parametrize("trans_b", [False, True])
+@pytest.mark.parametrize("rows", [1, 100, 3000])
+@pytest.mark.parametrize("device", [H100, RTX_4090])
+def test_grouped_mm_takes_two_launches_and_fits(launches, device, rows, trans_b):
+    arrays = ones(rows, 64), ones(8, 64, 64)
+    kernels = launches(device, ops.grouped_mm, *arrays, offs=ones(8, dtype="int32"), trans_b=trans_b)
+    assert len(kernels) == 2
+    assert device[1] / 2 < most_shared(kernels) <= device[1] - KB

@@ -72,12 +72,14 @@ Status RunExperts(const FusedExperts& op, const experts::FoldedRouter& router,
   // The first product waits before it lets any later kernel start, so those may read the routing
   // early.
   const bool multiplies = slots > 0 && !op.w1.values.empty();
+  const EarlyReads early{multiplies &&
+                         EarlyReads::Of(context, op.w2.values, op.w2.scales, op.layer).allowed};
   if (multiplies) {
     INFINIOPS_TRY(
         Project(op.w1, op.layer, sorted, gated, op.activation(), routing.table, {false}, context));
-    INFINIOPS_TRY(Project(op.w2, op.layer, gated, sorted, {}, routing.table, {true}, context));
+    INFINIOPS_TRY(Project(op.w2, op.layer, gated, sorted, {}, routing.table, early, context));
   }
-  return experts::Combine(op, routing, {multiplies}, context);
+  return experts::Combine(op, routing, early, context);
 }
 
 }  // namespace

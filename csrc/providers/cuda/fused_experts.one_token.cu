@@ -29,7 +29,7 @@ struct OneTokenParams {
   Activation activation;
   void* out;
   bool out_is_float32;
-  EarlyReads early;  // Of all but `gated` and `slot_weights`.
+  EarlyReads early;  // Of DownKernel's weights.
 };
 
 template <class Dot>
@@ -37,24 +37,6 @@ struct BlockMemory {
   uint32_t sink[kMaxWarps * kWarpSize];
   float sums[kMaxWarps][kOctetRows];
   int ids[kMaxWarps];
-
-  // Finds the ids of the first `slots`, for the whole block.
-  __device__ __forceinline__ void FindIds(const OneTokenParams& params, int slots, bool stores) {
-    if (WarpIndex() == 0) {
-      if (const FoldedRouter& folded = params.folded; folded.logits.data) {
-        Router router = folded.router;
-        if (!stores) router.topk = slots;
-        router.Route(folded.logits.data, stores ? folded.weights.data : nullptr,
-                     [&](int slot, int id) {
-                       ids[slot] = id;
-                       if (stores) folded.ids.data[slot] = id;
-                     });
-      } else if (threadIdx.x < slots) {
-        ids[threadIdx.x] = ptx::LoadFromL2(params.ids + threadIdx.x);
-      }
-    }
-    __syncthreads();
-  }
 
   // This warp's part of an octet's product.
   __device__ __forceinline__ void Multiply(const OneTokenParams& params, int layer, int expert,
@@ -77,6 +59,25 @@ struct BlockMemory {
   }
 };
 
+// For one warp: finds the ids up to that of `slot`. The first block finds them all, and stores the
+// results of a folded router.
+__device__ __forceinline__ void FindIds(const OneTokenParams& params, int slot, int* ids) {
+  const FoldedRouter& folded = params.folded;
+  if (!folded.logits.data) {
+    if (threadIdx.x == 0) ids[slot] = params.ids[slot];
+    return;
+  }
+  const bool stores = blockIdx.x == 0;
+  Router router = folded.router;
+  if (!stores) router.topk = slot + 1;
+  router.Route(folded.logits.data, stores ? folded.weights.data : nullptr, [&](int own, int id) {
+    ids[own] = id;
+    if (stores) folded.ids.data[own] = id;
+  });
+  if (stores) __threadfence();
+}
+
+// It lets DownKernel start only when the ids are in the L2, so that kernel can read them early.
 template <class Dot>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Dot::kBlocks)
     GateKernel(const __grid_constant__ OneTokenParams params) {
@@ -84,9 +85,12 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Dot::kBlocks)
   __shared__ BlockMemory<Dot> memory;
   const int slot = params.gate_octets.Quotient(blockIdx.x);
   const int octet = params.gate_octets.Remainder(blockIdx.x);
-  params.early.Begin();
+  ptx::WaitForPreviousKernel();
+  if (blockIdx.x > 0) ptx::AllowNextKernel();
   const int layer = params.layer.Read();
-  memory.FindIds(params, slot + 1, /*stores=*/blockIdx.x == 0);
+  if (WarpIndex() == 0) FindIds(params, slot, memory.ids);
+  __syncthreads();
+  ptx::AllowNextKernel();
   const int expert = memory.ids[slot];
   if (layer == LayerIndex::kBad || !InRange(expert, params.experts)) return;
   const int is_up = params.parts.Quotient(WarpIndex());
@@ -106,7 +110,9 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, Dot::kBlocks)
   __shared__ float slot_weights[kMaxWarps];
   params.early.Begin();
   const int layer = params.layer.Read();
-  memory.FindIds(params, params.topk, /*stores=*/false);
+  if (threadIdx.x < params.topk)
+    memory.ids[threadIdx.x] = ptx::LoadFromL2(params.ids + threadIdx.x);
+  __syncthreads();
   const auto is_real = [&](int slot) {
     return layer != LayerIndex::kBad && InRange(memory.ids[slot], params.experts);
   };
@@ -140,13 +146,9 @@ Status LaunchOn(const ExpertMatrices& matrices, DType dtype, OneTokenParams para
     params.weights = ExpertWeights::Of(matrices);
     params.parts = Divisor::Of(std::min(CeilDiv(size_k, kBatchK<Dot>), kMaxWarps / octets));
     params.part_k = RoundUp(CeilDiv(size_k, params.parts.value), Dot::kStepK);
-    params.early = {!kIsGate};  // The first kernel waits before it lets the second start.
     LaunchShape shape{blocks, dim3(octets * params.parts.value * kWarpSize)};
     shape.carveout = kCarveoutForL1;
-    if constexpr (kIsGate)
-      return Launch<GateKernel<Dot>>(context, shape, params);
-    else
-      return Launch<DownKernel<Dot>>(context, shape, params);
+    return Launch<kIsGate ? GateKernel<Dot> : DownKernel<Dot>>(context, shape, params);
   };
   return DispatchHalf(dtype, [&](auto type) {
     using T = typename decltype(type)::type;
@@ -174,6 +176,7 @@ Status RunOneToken(const FusedExperts& op, const FoldedRouter& router, const Ten
   const DType dtype = op.hidden_states.dtype;
   INFINIOPS_TRY(
       LaunchOn<true>(op.w1, dtype, params, op.topk() * params.gate_octets.value, context));
+  params.early = EarlyReads::Of(context, op.w2.values, op.w2.scales, op.layer);
   return LaunchOn<false>(op.w2, dtype, params, op.hidden() / kOctetRows, context);
 }
 

@@ -82,9 +82,10 @@ inline Status Combine(const FusedExperts& op, const Routing& routing, EarlyReads
                              Divisor::Of(CeilDiv(routing.packets, kCombineThreads)),
                              routing.layer,
                              early};
+  LaunchShape shape{op.tokens() * params.token_blocks.value, dim3(kCombineThreads)};
+  if (AreFew(op.tokens(), op.topk())) shape.carveout = kLargestCarveout;  // That of the products.
   return DispatchHalf(op.hidden_states.dtype, [&](auto type) {
-    return Launch<CombineKernel<typename decltype(type)::type>>(
-        context, {op.tokens() * params.token_blocks.value, dim3(kCombineThreads)}, params);
+    return Launch<CombineKernel<typename decltype(type)::type>>(context, shape, params);
   });
 }
 

@@ -151,6 +151,7 @@ class QuantizedDot {
     Decode decoder = Decode::Plain();
 #pragma unroll
     for (int step = 0; step < kSteps; step += 2) {
+      if (4 * step * kCellPackets >= x.count) break;
       ptx::Fragment own[kCellPackets];
 #pragma unroll
       for (int i = 0; i < kCellPackets; ++i) {

@@ -60,7 +60,7 @@ struct RouteFewParams {
 };
 
 constexpr int kFewSlots = 2048, kFewTokens = 256, kFewWarps = 16;
-constexpr int kFoldedTokens = 2 * kFewWarps;  // For more, a kernel of its own is faster.
+constexpr int kFoldedTokens = kFewWarps;  // For more, a kernel of its own is faster.
 
 // For a decode step, in one launch. Every block finds the experts of all slots. The first writes
 // the table. Each other has a token, whose rows it finds by counting the slots that sort before its
@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kFewWarps* kWarpSize)
     first_packet = routing.states[token][threadIdx.x];
 
   if (folded.logits.data) {
-    for (int each = warp; each < routing.tokens; each += kFewWarps) {
+    if (const int each = warp; each < routing.tokens) {
       folded.router.Route(folded.logits[each], each == token ? folded.weights[each] : nullptr,
                           [&](int slot, int id) {
                             experts[each * topk + slot] = id < routing.experts ? id : kBad;
