@@ -35,9 +35,16 @@ class StreamedGemm {
   }
 
  private:
-  static constexpr int kMaxColumns = 512;
+  static constexpr int kMaxColumns = 512, kBytesAhead = 1024;
   static constexpr int kMaxTileRows = 3, kMaxSums = kRegisters * 3 / 4;
   static constexpr int kVectors = Factors<T>::kVectors;
+
+  // Only AMD CPUs choose the build with BF16 instructions. One stream does fill their bandwidth.
+#ifdef __AVX512BF16__
+  static constexpr bool kPrefersOneStream = true;
+#else
+  static constexpr bool kPrefersOneStream = false;
+#endif
 
   // One chunk of a row of activations.
   struct RowChunk {
@@ -49,14 +56,6 @@ class StreamedGemm {
     const T* streams[kStreams];
     int64_t bytes_ahead, chunk_bytes;  // Of the first prefetch, and from one to the next.
   };
-
-  int BytesAhead() const {
-#ifdef __AVX512BF16__
-    // Only AMD CPUs choose this build. On Zen 5 this reads short rows of weights a tenth faster.
-    if (p_.rows <= 2) return 256;
-#endif
-    return 1024;
-  }
 
   // A matrix's activations are [chunks, rows].
   RowChunk* Packed(int64_t matrix, int64_t row) const {
@@ -75,6 +74,10 @@ class StreamedGemm {
   }
 
   void Multiply(int64_t matrix, int64_t first_column, int columns) const {
+    if constexpr (kPrefersOneStream) {
+      if (p_.rows == 1 && p_.weight_stride == p_.size_k && columns % kStreams == 0)
+        return MultiplyInOneStream(matrix, first_column, columns);
+    }
     const int part = CeilDiv(columns, kStreams), tiles = CeilDiv(p_.rows, kMaxTileRows);
     const T* const weights = p_.Weights(matrix) + first_column * p_.weight_stride;
     const int64_t share = p_.size_k * sizeof(T) / tiles;
@@ -84,7 +87,7 @@ class StreamedGemm {
     for (int column = 0; column < part; ++column) {
       for (int s = 0; s < kStreams; ++s)  // Past the edge, the last row again.
         pass.streams[s] = weights + std::min(s * part + column, columns - 1) * p_.weight_stride;
-      pass.bytes_ahead = BytesAhead() + (tiles - 1) * share;
+      pass.bytes_ahead = kBytesAhead + (tiles - 1) * share;
       ForEachTile<kMaxTileRows>(p_.rows, [&](int row, auto rows) {
         MultiplyTile<rows>(Packed(matrix, row), pass, &results[row][column], part);
         pass.bytes_ahead += share;
@@ -92,6 +95,32 @@ class StreamedGemm {
     }
     for (int row = 0; row < p_.rows; ++row)
       p_.StoreResults(matrix, row, first_column, columns, results[row]);
+  }
+
+  // For one row, with the same bits. It multiplies by adjacent rows of weights while it prefetches
+  // the next ones in the order of their addresses, so short rows cost no more than long ones.
+  void MultiplyInOneStream(int64_t matrix, int64_t first_column, int columns) const {
+    const RowChunk* const x = Packed(matrix, 0);
+    const int64_t size_k = p_.size_k;
+    float results[kMaxColumns];
+    for (int column = 0; column < columns; column += kStreams) {
+      const T* const weights = p_.Weights(matrix) + (first_column + column) * size_k;
+      const uintptr_t next = AddressOf(weights + kStreams * size_k);
+      Floats sums[1][kStreams] = {};
+      ForEachChunk(size_k, [&](int64_t index, int count) INFINIOPS_INLINE {
+        ForEachSum(sums, [&](Floats& sum, int, int s) INFINIOPS_INLINE {
+          const uintptr_t ahead = next + (index * kStreams * kChunkSize + s * count) * sizeof(T);
+          for (unsigned line = 0; line < kChunkSize * sizeof(T); line += kLineBytes)
+            __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));  // Into the L1 cache.
+          Floats factors[kVectors];
+          Factors<T>::Unpack(weights + s * size_k + index * kChunkSize, count, factors);
+          INFINIOPS_UNROLL
+          for (int v = 0; v < kVectors; ++v) Factors<T>::Add(sum, x[index].factors[v], factors[v]);
+        });
+      });
+      StoreSums(sums, results + column, kStreams);
+    }
+    p_.StoreResults(matrix, 0, first_column, columns, results);
   }
 
   // The microkernel. In a row of `results`, the streams' columns are `part` apart.
