@@ -22,6 +22,9 @@ class GraniteMoe(Granite):
             f"{_BLOCK}.router.layer", (f"{_BLOCK}.input_linear.weight",), f"{_BLOCK}.output_linear.weight"
         ),
         ExpertNames.stacked(f"{_BLOCK}.router", _BLOCK),
+        # llm-compressor gives each expert these modules, beside either name of the router.
+        ExpertNames.separate(f"{_BLOCK}.router.layer", _BLOCK),
+        ExpertNames.separate(f"{_BLOCK}.router", _BLOCK),
     )
 
     @classmethod

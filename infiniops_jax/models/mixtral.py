@@ -25,6 +25,9 @@ class Mixtral(Llama):
     expert_names = (
         ExpertNames.separate("block_sparse_moe.gate", "block_sparse_moe", ("w1", "w3", "w2")),
         ExpertNames.stacked("mlp.gate", "mlp"),
+        # llm-compressor gives each expert these modules, under either name of the block.
+        ExpertNames.separate("block_sparse_moe.gate", "block_sparse_moe"),
+        ExpertNames.separate("mlp.gate", "mlp"),
     )
 
     @classmethod

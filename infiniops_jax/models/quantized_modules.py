@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import product
+from itertools import product, takewhile
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from infiniops_jax.checkpoint.quantization.configs import read_quantization
 from infiniops_jax.checkpoint.quantization.made import random_matrix, rounded_matrix
 from infiniops_jax.checkpoint.quantization.matrix import Matrix
 from infiniops_jax.checkpoint.quantization.scheme import Readings, Role
+from infiniops_jax.checkpoint.quantization.stacked import Stack
 from infiniops_jax.checkpoint.quantization.stored import stored_matrix
 from infiniops_jax.checkpoint.quantization.stored_experts import stored_experts
 from infiniops_jax.checkpoint.settings import Settings
@@ -20,7 +21,7 @@ from infiniops_jax.checkpoint.tensors import RandomTensors, Safetensors
 from infiniops_jax.models.config import Config
 from infiniops_jax.models.decoder import Decoder
 from infiniops_jax.models.metadata import Quantization
-from infiniops_jax.models.parameters import ExpertLayer
+from infiniops_jax.models.parameters import ExpertLayer, ExpertNames
 from infiniops_jax.ops._packing import GROUP_SIZES
 
 QUANTIZATIONS = ("fp8", "int4")  # What `quantization=` takes.
@@ -85,13 +86,13 @@ def quantized_matrices(
     if not (quantization := model.metadata.quantization):
         return {}
     used = {each.name for each in slices_in(parameters)}
-    matrices = {}
+    matrices, stacks = {}, dict(_stacks(parameters.layers))
     for name, weight in _weights_in([parameters.layers, parameters.head]).items():
         readings = quantization.readings[module := _module(weight)]
         if isinstance(tensors, RandomTensors):
             matrix = random_matrix(weight, readings[0], dtype) if readings[0] else None
         elif weight.experts:
-            matrix = stored_experts(tensors, weight, readings)
+            matrix = stored_experts(tensors, weight, stacks[name], readings)
         else:
             matrix = stored_matrix(tensors, module, weight.shape, readings, f"{module}.bias" in used)
         if matrix:
@@ -117,6 +118,18 @@ def _weights_in(parameters: Any) -> dict[str, TensorSlice]:
 
 def _routers(layers: Any) -> list[TensorSlice]:
     return slices_in([layer.router for layer in layers if isinstance(layer, ExpertLayer)])
+
+
+def _stacks(layers: Any) -> Iterator[tuple[str, Stack]]:
+    """For the name of each projection of the experts."""
+    for layer in (each for each in layers if isinstance(each, ExpertLayer)):
+        router, gate, up, down = (each.name for each in slices_in([layer.router, layer.w1, layer.w2]))
+        pairs = zip(router.split("."), down.split("."), strict=False)
+        block = ".".join(part for part, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        names = ExpertNames.stacked(router, block)
+        for half, name in enumerate((gate, up)):
+            yield name, Stack(names.gate_up[0], None if gate == up else half, is_fused=gate == up)
+        yield down, Stack(names.down)
 
 
 def _module(weight: TensorSlice) -> str:

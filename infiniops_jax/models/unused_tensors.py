@@ -8,8 +8,9 @@ from collections.abc import Iterable
 _MODEL_PART = re.compile(
     r"model\.|language_model\.|((base_model|model|module|_orig_mod)\.)*(embed_tokens|layers|norm|lm_head)\."
 )
-# Tables that follow from the config, and Transformer Engine's scratch state.
-_DERIVED = re.compile(r"\.(rotary_emb|rope|freqs_cis)\b|\._extra_state$")
+# Tables that follow from the config, Transformer Engine's scratch state, and an empty tensor that
+# llm-compressor leaves beside stacked experts.
+_DERIVED = re.compile(r"\.(rotary_emb|rope|freqs_cis)\b|\._extra_state$|\.experts\.novices$")
 _BESIDE_THE_MODEL = re.compile(
     r"""
     ^model\.(v_head|value_head|score|optimizer)\b               # Modules that the logits do not depend on.

@@ -191,7 +191,8 @@ def _stored_expert_names(
 def _is_stored(weight: str, tensors: Safetensors | RandomTensors) -> bool:
     """Whether plain or quantised."""
     module = weight.removesuffix(".weight")
-    return any(name in tensors for name in (weight, f"{module}.qweight", f"{module}.weight_packed"))
+    names = weight, f"{module}.qweight", f"{module}.weight_packed", f"{weight}.weight_packed"
+    return any(name in tensors for name in names)
 
 
 def _check_room(config: Config, size: int, dtype: str, devices: Devices) -> None:

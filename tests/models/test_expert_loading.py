@@ -95,6 +95,18 @@ def test_four_devices_cut_groups_and_only_some_experts_need_zero_points(tmp_path
     assert_holds(layer, load_tensors(plain) | {f"{name}.weight": weight}, 768)
 
 
+def test_actorder_by_group_gives_each_expert_its_order(tmp_path):
+    folder, plain = write_quantized_experts(tmp_path, write.w4a16(symmetric=False, actorder="group"))
+    (layer,), tensors = load_on(folder).layers, load_tensors(plain)
+    x = np.random.default_rng(0).normal(size=HIDDEN).astype(np.float32)
+    for expert in range(EXPERTS):
+        gate, up, down = (tensors[f"{module(expert, kind)}.weight"] for kind in ("gate", "up", "down"))
+        both = as_floats(layer.w1.weight)[expert] @ x[layer.w1.order[expert]]
+        expected = down @ ((gate @ x) * (up @ x))
+        got = as_floats(layer.w2)[expert] @ (both[:96] * both[96:])
+        np.testing.assert_allclose(got, expected, atol=1e-5 * abs(expected).max())
+
+
 def test_rounding_while_loading_reads_both_forms_alike(tmp_path):
     def rounded():
         files, devices = ModelFiles(tmp_path), Devices(jax.devices("cpu")[:1])
@@ -191,12 +203,27 @@ def test_quantised_experts_that_cannot_be_one_weight_are_refused(tmp_path, form,
         load_on(write_quantized_experts(tmp_path, form, **options)[0])
 
 
-def test_a_quantised_stack_is_refused(tmp_path):
-    folder, plain = write_quantized_experts(tmp_path, write.block_fp8())
+@pytest.mark.parametrize(
+    ("form", "changes", "text"),
+    [
+        (write.block_fp8(), {}, r"has no tensor .*experts\.down_proj_scale_inv"),
+        (write.block_fp8(), {f"{STACK}_scale_inv": np.ones((4, 1, 1), "f4")}, r"inv must be \[5, 1, 1\]"),
+        (write.awq(), {}, "down_proj is F8_E4M3, which does not fit the quantisation config"),
+        (write.w4a16(), {f"{STACK}.weight_packed": np.ones((5, 128, 8), "i4")}, r"must be \[5, 128, 12\]"),
+        (write.compressed_fp8("channel"), {STACK: np.asarray, f"{STACK}_scale": np.ones(5, "f4")}, "not use"),
+    ],
+)
+def test_a_faulty_quantised_stack_is_refused(tmp_path, form, changes, text):
+    folder, plain = write_quantized_experts(tmp_path, form)
     stack_experts(plain)
-    edit_tensors(plain, {STACK: lambda old: old.astype(FP8)})
+    edit_tensors(plain, {STACK: lambda old: old.astype(FP8)} | changes)
     edit_config(plain, **json.loads((folder / "config.json").read_text()))
-    with pytest.raises(
-        ValueError, match=r"each have tensors of their own, and .*experts\.down_proj holds all"
-    ):
+    with pytest.raises(ValueError, match=text):
         load_on(plain)
+
+
+def test_stacked_scales_whose_blocks_span_separate_gate_and_up_are_refused(tmp_path):
+    folder, _ = write_quantized_experts(tmp_path, write.block_fp8())
+    edit_tensors(folder, {f"{LAYER}mlp.experts.gate_up_proj_scale_inv": np.ones((5, 2, 1), "f4")})
+    with pytest.raises(ValueError, match="an expert's width must be a multiple of 128, got 96"):
+        load_on(folder)

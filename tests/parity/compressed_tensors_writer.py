@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 
 @torch.no_grad()
-def compressed(folder, preset, ignore=(), kv_strategy=None, weights_only=False, **weight_options):
+def compressed(folder, preset, ignore=(), kv_strategy=None, weights_only=False, model=None, **weight_options):
     """Changes the folder in place, and returns the dequantised weights in float32."""
     # Imported here, so that the other parity tests run without it.
     from compressed_tensors import ModelCompressor
@@ -23,8 +23,8 @@ def compressed(folder, preset, ignore=(), kv_strategy=None, weights_only=False, 
         ignore=["lm_head", *ignore],
         kv_cache_scheme={"num_bits": 8, "type": "float", "strategy": kv_strategy} if kv_strategy else None,
     )
-    path, model = folder / "model.safetensors", load(folder, "bfloat16")
-    original = set(load_file(path))
+    path, model = folder / "model.safetensors", model or load(folder, "bfloat16")
+    original = set(load_file(path)) | (set(model.state_dict()) - {"lm_head.weight"})
     apply_quantization_config(model, config)
     _calibrate(model)
 

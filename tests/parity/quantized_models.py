@@ -53,7 +53,8 @@ class Twins(NamedTuple):
     dequantized: Path
 
 
-def make_twins(name, family, folder, **changes):
+def make_twins(name, family, folder, write=None, **changes):
+    """`write` is for a format that is not among `FORMATS`."""
     twins = Twins(folder / "quantized", folder / "dequantized")
     # 320 leaves a partial block of 128. 384 is an odd number of groups of 128.
     width = 320 if "fp8" in name or "partial" in name else 384
@@ -61,7 +62,7 @@ def make_twins(name, family, folder, **changes):
     make_family(family, twins.quantized, **{"intermediate_size": width, "vocab_size": 1024} | changes)
     _make_uneven(twins.quantized / "model.safetensors")
     shutil.copytree(twins.quantized, twins.dequantized)
-    weights = {key: tensor.contiguous() for key, tensor in FORMATS[name](twins.quantized).items()}
+    weights = {key: tensor.contiguous() for key, tensor in (write or FORMATS[name])(twins.quantized).items()}
     save_file(weights, twins.dequantized / "model.safetensors", {"format": "pt"})
     return twins
 

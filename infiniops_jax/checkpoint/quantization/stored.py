@@ -44,10 +44,10 @@ def stored_matrix(
             f"By the quantisation config, {module} is quantised to {scheme.format}, but the tensor "
             f"{module}.weight is {FORMATS[tensors.format_of(f'{module}.weight') or '']}."
         )
-    return _Module(tensors, module, shape, scheme).matrix(has_bias)
+    return StoredModule(tensors, module, shape, scheme).matrix(has_bias)
 
 
-class _Module:
+class StoredModule:
     """Finds one module's tensors, and remembers which it has accounted for."""
 
     def __init__(self, tensors: Safetensors, name: str, shape: tuple[int, ...], scheme: Scheme) -> None:
@@ -107,8 +107,9 @@ class _Module:
     def _packed(self) -> Matrix:
         words = self._find("weight_packed", _WORDS, (self._rows, ceil_div(self._columns, 8)))
         scales = self._find("weight_scale", FORMATS, (self._rows, self._groups))
-        recorded = self._find("weight_shape", _INDICES, (2,))
-        if (shape := recorded.read().tolist()) != (expected := [self._rows, self._columns]):
+        expected = self._recorded_shape()
+        recorded = self._find("weight_shape", _INDICES, (len(expected),))
+        if (shape := recorded.read().tolist()) != expected:
             raise ValueError(f"By config.json, the tensor {recorded.name} must hold {expected}, got {shape}.")
 
         def open_values() -> ReadRows:
@@ -119,6 +120,9 @@ class _Module:
         return self._matrix(
             open_values, _decode_packed, scales, np.asarray, self._packed_zeros(), order=order
         )
+
+    def _recorded_shape(self) -> list[int]:
+        return [self._rows, self._columns]
 
     def _packed_zeros(self) -> Callable[[], np.ndarray] | None:
         if self._scheme.is_symmetric:
@@ -133,12 +137,12 @@ class _Module:
         shapes = [grid, *([grid[:1]] if self._groups == 1 else []), *([()] if grid == (1, 1) else [])]
         kind = "weight_scale_inv" if self._has("weight_scale_inv") else "weight_scale"  # Both multiply.
         if not self._has(kind) and self._scheme.block_rows not in (1, None):
-            raise ValueError(f"The checkpoint has no tensor {self._name}.weight_scale_inv or {kind}.")
+            raise ValueError(f"The checkpoint has no tensor {self._name_of('weight_scale_inv')} or {kind}.")
         scales = self._find(kind, FORMATS, *shapes)
         for kind in ("weight_zero_point", "input_zero_point"):
             self._allow_zeros(kind, "fp8 is symmetric")
         # Activations get a scale for each token as they come.
-        self._used |= {f"{self._name}.input_scale", f"{self._name}.activation_scale"}
+        self._used |= {self._name_of("input_scale"), self._name_of("activation_scale")}
 
         def open_values() -> ReadRows:
             array = values.read()
@@ -212,17 +216,20 @@ class _Module:
     def _allow_zeros(self, kind: str, reason: str) -> None:
         """A tensor that some writers store although it changes nothing."""
         if self._has(kind):
-            self._used.add(name := f"{self._name}.{kind}")
+            self._used.add(name := self._name_of(kind))
             if not self._tensors.is_zero(name):
                 raise ValueError(f"The tensor {name} must be absent or all zeros, because {reason}.")
 
+    def _name_of(self, kind: str) -> str:
+        return f"{self._name}.{kind}"
+
     def _has(self, kind: str) -> bool:
-        return f"{self._name}.{kind}" in self._tensors
+        return self._name_of(kind) in self._tensors
 
     def _find(
         self, kind: str, formats: Sequence[str] | dict[str, str], *shapes: tuple[int, ...]
     ) -> StoredTensor:
-        self._used.add(name := f"{self._name}.{kind}")
+        self._used.add(name := self._name_of(kind))
         return self._tensors.find(name, list(formats), shapes)
 
 

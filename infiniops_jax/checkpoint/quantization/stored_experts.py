@@ -1,5 +1,6 @@
-"""One projection of all of a layer's experts, from a quantised module for each."""
+"""One projection of all of a layer's experts, from the quantised matrix of each."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -9,24 +10,25 @@ import numpy as np
 
 from infiniops_jax.checkpoint.quantization.matrix import Matrix, ReadRows
 from infiniops_jax.checkpoint.quantization.scheme import Readings
+from infiniops_jax.checkpoint.quantization.stacked import Stack, comes_from_a_stack, stacked_matrices
 from infiniops_jax.checkpoint.quantization.stored import stored_matrix
 from infiniops_jax.checkpoint.shards import TensorSlice
-from infiniops_jax.checkpoint.tensor_file import FORMATS
 from infiniops_jax.checkpoint.tensors import Safetensors
 from infiniops_jax.ops._packing import DEFAULT_ZERO
 
 
-def stored_experts(tensors: Safetensors, weight: TensorSlice, readings: Readings) -> Matrix | None:
+def stored_experts(
+    tensors: Safetensors, weight: TensorSlice, stack: Stack, readings: Readings
+) -> Matrix | None:
     """`None` if they have plain weights. Writers often skip experts unasked, so the tensors decide that."""
-    if weight.is_in_stack:
-        if (format := tensors.format_of(weight.name)) and format not in FORMATS:
-            raise ValueError(
-                f"Quantised experts must each have tensors of their own, and {weight.name} holds all of a "
-                f"layer's as {format}."
-            )
+    modules = [weight.name_for(expert).removesuffix(".weight") for expert in range(weight.experts)]
+    found: Sequence[Matrix | None]
+    if comes_from_a_stack(tensors, weight, stack):
+        found = stacked_matrices(tensors, weight, stack, readings)
+    else:
+        found = [stored_matrix(tensors, name, weight.shape, (*readings, None), False) for name in modules]
+    if not (matrices := [each for each in found if each]):
         return None
-    modules = [name.removesuffix(".weight") for name in weight.names]
-    found = [stored_matrix(tensors, name, weight.shape, (*readings, None), False) for name in modules]
     kinds = [f"{each.format} with {each.scale_dtype} scales" if each else "not quantised" for each in found]
     for module, kind in zip(modules, kinds, strict=True):
         if kind != kinds[0]:
@@ -34,8 +36,6 @@ def stored_experts(tensors: Safetensors, weight: TensorSlice, readings: Readings
                 f"A layer's experts must be quantised alike, but {modules[0]} is {kinds[0]}, and {module} "
                 f"is {kind}."
             )
-    if not (matrices := [each for each in found if each]):
-        return None
     order, has_zeros = None, any(each.has_zeros for each in matrices)
     if any(each.order is not None for each in matrices):
         in_order = np.arange(weight.width, dtype=np.int32)
