@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import jax
@@ -40,9 +41,12 @@ _ROW_ERROR = 0.01  # Rounding to bfloat16 gives about 0.002.
 
 
 def call_count(case: Grouped) -> int:
-    """Calls in a launch, each on weights of its own: 1 ms of a fast GPU's work, which hides the host's."""
+    """Calls in a launch, each on weights of its own: 1 ms of a fast GPU's work, which hides the host's.
+
+    There are at least five, since XLA replays no fewer as a CUDA graph.
+    """
     least_seconds = max(2 * case.groups * case.k * case.n / 4e12, case.flops / 7e14)
-    return int(np.clip(np.ceil(1e-3 / least_seconds), 2, 16))
+    return int(np.clip(np.ceil(1e-3 / least_seconds), 5, 16))
 
 
 @functools.cache
@@ -103,13 +107,18 @@ def _measure(who: str, case: Grouped) -> Record:
 
 
 def _records(names: Sequence[str], cases: Sequence[Grouped]) -> Iterator[Record]:
+    """Large products slow down as the GPU warms, so several contenders run in order and then in reverse."""
     _compile_side_by_side(names, cases)
     for case in cases:
-        for who in names:
+        runs: dict[str, list[Record]] = {who: [] for who in names}
+        for who in [*names, *reversed(names)] if len(names) > 1 else names:
             try:
-                yield {"work": case.name, "who": who} | _measure(who, case)
+                runs[who].append(_measure(who, case))
             except Exception as error:
                 yield {"who": who} | failure(case.name, error)
+        for who, own in runs.items():
+            if own:
+                yield own[0] | {"work": case.name, "who": who, "seconds": fmean(r["seconds"] for r in own)}
 
 
 def table(cases: Sequence[Grouped], records: Sequence[Record]) -> list[str]:
