@@ -147,7 +147,7 @@ Status LaunchOn(const ExpertMatrices& matrices, DType dtype, OneTokenParams para
     params.parts = Divisor::Of(std::min(CeilDiv(size_k, kBatchK<Dot>), kMaxWarps / octets));
     params.part_k = RoundUp(CeilDiv(size_k, params.parts.value), Dot::kStepK);
     LaunchShape shape{blocks, dim3(octets * params.parts.value * kWarpSize)};
-    shape.carveout = kCarveoutForL1;
+    shape.carveout = CarveoutOfNeighbours(context);
     return Launch<kIsGate ? GateKernel<Dot> : DownKernel<Dot>>(context, shape, params);
   };
   return DispatchHalf(dtype, [&](auto type) {
