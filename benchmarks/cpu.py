@@ -114,8 +114,10 @@ class RooflineProbe:
         subprocess.run(["c++", *flags, "-pthread", source, "-o", self._command[0]], check=True)
         self.limits = np.zeros(2)
 
-    def run(self) -> None:
-        self.note(np.array(subprocess.check_output(self._command).split(), float))
+    def run(self) -> np.ndarray:
+        """The rates of this run alone."""
+        self.note(rates := np.array(subprocess.check_output(self._command).split(), float))
+        return rates
 
     def note(self, rates: np.ndarray) -> None:
         self.limits = np.maximum(self.limits, rates)

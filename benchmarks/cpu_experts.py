@@ -38,10 +38,12 @@ def peer_seconds(peer: PreTrainedModel, scenario: Scenario) -> float:
     return seconds_of(generate, peer.config.vocab_size, scenario)
 
 
-def row(scenario: Scenario, seconds: Seconds, least_seconds: float) -> str:
+def row(scenario: Scenario, seconds: Seconds, least_seconds: float, shares: list[float]) -> str:
     ours, theirs = (statistics.median(seconds[who]) for who in ("bfloat16", PEER))
     rates = [rate(scenario, times) for times in seconds.values()]
-    return f"| {' | '.join((scenario.name, *rates))} | {theirs / ours:.2f} | {least_seconds / ours:.0%} |"
+    low, middle, high = np.quantile(shares, [0.25, 0.5, 0.75])
+    cells = f"{theirs / ours:.2f}", f"{middle:.0%} ({low:.0%} to {high:.0%})", f"{least_seconds / ours:.0%}"
+    return f"| {' | '.join((scenario.name, *rates, *cells))} |"
 
 
 def main() -> None:
@@ -58,21 +60,28 @@ def main() -> None:
     probe = RooflineProbe(folder, flags.threads, peer.get_memory_footprint(), avx2_only)
 
     results: dict[Scenario, Seconds] = {scenario: defaultdict(list) for scenario in scenarios}
+    # A shared machine's bandwidth can halve within a minute, so each call is also set against the probes
+    # just before and after it.
+    shares: dict[Scenario, list[float]] = defaultdict(list)
     for scenario, seconds in results.items():
         for timer in timers.values():
             timer(scenario)  # Compiles, and sizes the pool.
         for _ in range(flags.rounds):
-            probe.run()
+            before = probe.run()
             for name, timer in timers.items():
                 seconds[name].append(timer(scenario))
+                if name == "bfloat16":
+                    limits = (before + probe.run()) / 2
+                    shares[scenario].append(max(scenario.work(model) / limits) / seconds[name][-1])
                 print(f"{scenario.name}: {seconds[name][-1]:.2f} s with {name}", file=sys.stderr)
         probe.note(np.array(scenario.work(model)) / statistics.median(seconds["bfloat16"]))
 
     print(f"{flags.threads} threads, {providers.CPU.instruction_set}. {probe} Rates are in tokens/s.\n")
-    print(f"| Scenario | {' | '.join(timers)} | bfloat16 / {PEER} | bfloat16's % of roofline |")
-    print(f"{'|---' * 6}|")
+    heads = "Scenario", *timers, f"bfloat16 / {PEER}", "% of the roofline beside it", "% of the best roofline"
+    print(f"| {' | '.join(heads)} |")
+    print(f"{'|---' * len(heads)}|")
     for scenario, seconds in results.items():
-        print(row(scenario, seconds, max(scenario.work(model) / probe.limits)))
+        print(row(scenario, seconds, max(scenario.work(model) / probe.limits), shares[scenario]))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,8 @@ WORKLOADS = {
     "8B fp8 decode, batch 1": "8B-fp8 batch 1",
     "8B fp8 job of 400 requests": "8B-fp8 job",
     "70B int4 decode, batch 1": "70B-int4 batch 1",
+    "30B-A3B experts, decode, batch 1": "30B-A3B batch 1",
+    "30B-A3B experts, decode, batch 16 and 64": r"30B-A3B batch \d\d",
     "Gemma 4B decode, batch 1": "gemma-4B batch 1",
     "Causal prefill attention": "prefill .*",
     "Paged decode attention, equal lengths": r"decode \d.*",
@@ -32,6 +34,7 @@ WORKLOADS = {
 SECTIONS = (
     "Models",
     "Quantised models",
+    "Expert models",
     "Sampling options and scoring",
     "Speculative decoding",
     "Attention",
