@@ -78,11 +78,11 @@ __global__ void __launch_bounds__(kFewWarps* kWarpSize)
     first_packet = routing.states[token][threadIdx.x];
 
   if (folded.logits.data) {
-    if (const int each = warp; each < routing.tokens) {
-      folded.router.Route(folded.logits[each], each == token ? folded.weights[each] : nullptr,
+    if (warp < routing.tokens) {  // A warp ranks each token's logits.
+      folded.router.Route(folded.logits[warp], warp == token ? folded.weights[warp] : nullptr,
                           [&](int slot, int id) {
-                            experts[each * topk + slot] = id < routing.experts ? id : kBad;
-                            if (each == token) folded.ids[each][slot] = id;
+                            experts[warp * topk + slot] = id < routing.experts ? id : kBad;
+                            if (warp == token) folded.ids[warp][slot] = id;
                           });
     }
   } else {
