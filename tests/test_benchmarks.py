@@ -175,6 +175,8 @@ def test_distinct_experts_are_counted_in_each_layer_and_timed_step(module):
     assert experts.random_routing("30B-A3B", work) == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.providers("cpu")
+@pytest.mark.usefixtures("implementation")
 def test_our_routes_are_those_of_each_sequence_alone(module, tmp_path):
     from infiniops_jax.llama import LLM
 

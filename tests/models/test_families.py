@@ -1,9 +1,12 @@
 """Every family on dummy weights: the engine against the model's own `forward`, and a training step."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
 
+from infiniops_jax.engine.operators import Operators
 from infiniops_jax.llama import LLM, PackedKV
 from infiniops_jax.models.families import FAMILIES
 from support.checkpoints import CONFIG, edit_config
@@ -55,7 +58,8 @@ def test_the_engine_gives_what_forward_gives(implementation, tmp_path, rng, mode
     (result,) = llm.generate([prompt.tolist()], max_new_tokens=8, ignore_eos=True)
     tokens = np.concatenate([prompt, result.token_ids])
     exact = jax.tree.map(lambda array: array.astype("float32"), llm.weights)
-    expected = jax.jit(lambda weights: logprobs_of(llm.model, weights, tokens))(exact)
+    plain = replace(llm.model, ops=Operators("xla"))  # `cuda` has no float32 experts.
+    expected = jax.jit(lambda weights: logprobs_of(plain, weights, tokens))(exact)
     np.testing.assert_allclose(result.logprobs, expected[-8:], atol=0.03)
 
 

@@ -146,8 +146,10 @@ Status LaunchOn(const ExpertMatrices& matrices, DType dtype, OneTokenParams para
     params.weights = ExpertWeights::Of(matrices);
     params.parts = Divisor::Of(std::min(CeilDiv(size_k, kBatchK<Dot>), kMaxWarps / octets));
     params.part_k = RoundUp(CeilDiv(size_k, params.parts.value), Dot::kStepK);
+    constexpr bool kIsInt4 = std::is_same_v<Dot, QuantizedDot<typename Dot::T, false>>;
     LaunchShape shape{blocks, dim3(octets * params.parts.value * kWarpSize)};
-    shape.carveout = CarveoutOfNeighbours(context);
+    // Only int4 has so few bytes in flight that it can do without the large L1.
+    shape.carveout = kIsInt4 ? CarveoutOfNeighbours(context) : kCarveoutForL1;
     return Launch<kIsGate ? GateKernel<Dot> : DownKernel<Dot>>(context, shape, params);
   };
   return DispatchHalf(dtype, [&](auto type) {
