@@ -6,9 +6,9 @@ namespace infiniops::cuda {
 namespace {
 
 using gemm::Matrix;
+using gemm::quantized::kMaxK;
 
 Status ExpectKernel(const FusedExperts& op) {
-  constexpr int64_t kMaxK = 1 << 26;  // So that an int can count the bytes of an octet.
   if (SizeOf(op.hidden_states.dtype) != 2 || op.width() % gemm::kPacketK ||
       !FitWholePackets(op.out, op.hidden_states, op.w1.values, op.w1.scales, op.w2.values,
                        op.w2.scales)) {

@@ -10,12 +10,11 @@ namespace {
 namespace quantized = gemm::quantized;
 
 Status ExpectKernel(const QuantizedGemm& op) {
-  constexpr int64_t kMaxK = 1 << 26;  // So that an int can count the bytes of an octet.
   if (!FitWholePackets(op.a, op.values, op.scales) || !gemm::AreMatrices(op.a, op.out)) {
     return InvalidArgument("the CUDA kernels need evenly spaced rows that start on 16 bytes");
   }
-  if (op.size_k() > kMaxK) {
-    return InvalidArgument("K must be at most ", kMaxK, ", got ", op.size_k());
+  if (op.size_k() > quantized::kMaxK) {
+    return InvalidArgument("K must be at most ", quantized::kMaxK, ", got ", op.size_k());
   }
   return ExpectCountFits("each side of the product", std::max(op.rows(), op.width()));
 }

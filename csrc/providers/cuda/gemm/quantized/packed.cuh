@@ -13,6 +13,7 @@ namespace infiniops::cuda::gemm::quantized {
 constexpr int kOctetRows = QuantizedGemm::kOctetRows, kChunkK = QuantizedGemm::kChunkK;
 constexpr int kCellBytes = QuantizedGemm::kCellBytes, kPieceBytes = 2 * kCellBytes;
 constexpr int kCoarseChunks = 1 << QuantizedGemm::kMaxGroupShift;  // Of a group of 128.
+constexpr int64_t kMaxK = 1 << 26;  // So that an int can count the bytes of an octet.
 
 // The kernels learn all this at run time, since it matters only once a group.
 struct ScaleFormat {
