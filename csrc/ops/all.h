@@ -9,6 +9,7 @@
 #include "ops/copy.h"
 #include "ops/elementwise.h"
 #include "ops/embedding.h"
+#include "ops/flash_attn_backward.h"
 #include "ops/flash_attn_varlen_func.h"
 #include "ops/flash_attn_with_kvcache.h"
 #include "ops/fused_add_rms_norm.h"
@@ -36,10 +37,10 @@ struct OperatorList {
 
 // Each of these has a custom call of its own.
 using PublicOperators =
-    OperatorList<Argmax, Copy, Embedding, FlashAttnVarlenFunc, FlashAttnWithKvcache,
-                 FusedAddRmsNorm, FusedExperts, GeluAndMul, GeluTanhAndMul, Gemm, GroupedMm,
-                 PickTokens, QuantizedGemm, ReshapeAndCacheFlash, RmsNorm, RotaryEmbedding, Sample,
-                 SiluAndMul, TopkSoftmax>;
+    OperatorList<Argmax, Copy, Embedding, FlashAttnBackward, FlashAttnVarlenFunc,
+                 FlashAttnWithKvcache, FusedAddRmsNorm, FusedExperts, GeluAndMul, GeluTanhAndMul,
+                 Gemm, GroupedMm, PickTokens, QuantizedGemm, ReshapeAndCacheFlash, RmsNorm,
+                 RotaryEmbedding, Sample, SiluAndMul, TopkSoftmax>;
 
 // What a run may hold.
 using AllOperators = PublicOperators::With<Elementwise>;

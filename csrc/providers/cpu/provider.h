@@ -11,6 +11,7 @@ Status Run(const Argmax& op, const Context& context);
 Status Run(const Copy& op, const Context& context);
 Status Run(const Elementwise& op, const Context& context);
 Status Run(const Embedding& op, const Context& context);
+Status Run(const FlashAttnBackward& op, const Context& context);
 Status Run(const FlashAttnVarlenFunc& op, const Context& context);
 Status Run(const FlashAttnWithKvcache& op, const Context& context);
 Status Run(const FusedAddRmsNorm& op, const Context& context);

@@ -43,6 +43,12 @@ __device__ __forceinline__ void CopyHalfAsync(uint32_t target, const void* sourc
   INFINIOPS_COPY_ASYNC("cp.async.ca.shared.global [%0], [%1], 8");
 }
 
+// The same for 4 bytes.
+__device__ __forceinline__ void CopyWordAsync(uint32_t target, const void* source, bool wanted,
+                                              bool writes = true) {
+  INFINIOPS_COPY_ASYNC("cp.async.ca.shared.global [%0], [%1], 4");
+}
+
 #undef INFINIOPS_COPY_ASYNC
 
 // Starts a copy of the first `bytes` of 16, and writes zeros for the rest.
