@@ -15,6 +15,7 @@ from infiniops_jax._primitive import (
     row_axes,
     sharded,
 )
+from infiniops_jax._primitive.checkpointing import Dot, checkpoint_as_dot
 from infiniops_jax.ops._checks import Checks
 from infiniops_jax.ops._indexing import in_range, take_or_nan
 from infiniops_jax.ops._product import product_on_shard, scale_and_add
@@ -134,6 +135,12 @@ def _axes(a: Any, b: Any, layer: Any, trans_a: bool, trans_b: bool, **_: Any) ->
     return Axes(names, [(*rows, "columns")])
 
 
+def _dot(a: Any, b: Any, layer: Any, trans_a: bool, trans_b: bool, **_: Any) -> Dot:
+    b_shape = b.shape[layer is not None :]
+    batch = tuple(range(len(b_shape) - 2))
+    return Dot(a.shape, b_shape, (a.ndim - 1 - trans_a, len(batch) + trans_b), batch)
+
+
 def _batched(batch: Batch) -> list[jax.Array] | None:
     if batch.maps("layer"):
         return None
@@ -199,3 +206,4 @@ _OPERATOR = Operator(
     on_shard=product_on_shard,
     examples=_EXAMPLES,
 )
+checkpoint_as_dot(_OPERATOR, _dot)

@@ -6,6 +6,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from infiniops_jax._primitive import Application, Axes, Batch, Example, Operand, Operator, Split, sharded
+from infiniops_jax._primitive.checkpointing import Dot, checkpoint_as_dot
 from infiniops_jax.ops._checks import Checks
 from infiniops_jax.ops._grouped_product import grouped_product
 from infiniops_jax.ops._product import summed_over
@@ -69,6 +70,11 @@ def _axes(trans_b: bool, **_: Any) -> Axes:
     return Axes(names, [("rows", "columns")])
 
 
+def _dot(mat_a: Any, mat_b: Any, trans_b: bool, **_: Any) -> Dot:
+    """Each row meets one matrix, as in a linear layer."""
+    return Dot(mat_a.shape, mat_b.shape[1:], (1, int(trans_b)))
+
+
 def _on_shard(shard: Application, split: Split) -> list[jax.Array]:
     if "rows" in split:
         first = jax.lax.axis_index(split["rows"]) * len(shard["mat_a"])
@@ -107,3 +113,4 @@ _OPERATOR = Operator(
     on_shard=_on_shard,
     examples=_EXAMPLES,
 )
+checkpoint_as_dot(_OPERATOR, _dot)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from infiniops_jax._primitive import Axes, Batch, Example, ExampleData, Operator, read, row_axes, sharded
+from infiniops_jax._primitive.checkpointing import Dot, checkpoint_as_dot
 from infiniops_jax.ops import _packing
 from infiniops_jax.ops._checks import Checks
 from infiniops_jax.ops._indexing import in_range
@@ -117,6 +118,10 @@ def _axes(a: Any, values: Any, scales: Any, **_: Any) -> Axes:
     return Axes(names, [(*rows, columns)])
 
 
+def _dot(a: Any, values: Any, **_: Any) -> Dot:
+    return Dot(a.shape, (values.shape[-3] * OCTET_ROWS, a.shape[-1]), (a.ndim - 1, 1))
+
+
 def _batched(batch: Batch) -> list[jax.Array] | None:
     if not batch.maps_only("a", "c"):
         return None
@@ -193,3 +198,4 @@ _OPERATOR = Operator(
     on_shard=product_on_shard,
     examples=_EXAMPLES,
 )
+checkpoint_as_dot(_OPERATOR, _dot)

@@ -1,0 +1,109 @@
+"""`jax.checkpoint`: a policy that keeps the results of `dot_general` keeps those of our products too.
+
+A policy is asked about each primitive, and JAX's own policies know none of ours.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax.ad_checkpoint import Recompute, Saveable, checkpoint_name
+from jax.extend.core import JaxprEqn, Var
+from jax.interpreters.partial_eval import partial_eval_jaxpr_custom_rules
+
+from infiniops_jax._primitive.application import Application
+from infiniops_jax._primitive.spec import OperatorSpec
+
+Policy = Callable[..., Any]
+
+
+class Dot(NamedTuple):
+    """The `dot_general` that stands for a call: the shapes of its operands, and its dimension numbers."""
+
+    a: Sequence[int]
+    b: Sequence[int]
+    contracted: tuple[int, int]
+    batch: tuple[int, ...] = ()
+
+
+class Passes(NamedTuple):
+    """What becomes of an equation in each pass, in the form that JAX takes from a rule."""
+
+    forward: JaxprEqn | None
+    backward: JaxprEqn | None
+    is_tangent: Sequence[bool]  # For each result.
+    is_in_backward: Sequence[bool]  # For each result. JAX saves one that is not, if that pass needs it.
+    saved: Sequence[Var]
+
+
+def checkpoint_as_dot(operator: OperatorSpec, dot: Callable[..., Dot]) -> None:
+    """`dot` takes the operands' types and the options, by name."""
+    partial_eval_jaxpr_custom_rules[operator.primitive] = functools.partial(_split, operator, dot)
+
+
+def _split(
+    operator: OperatorSpec,
+    dot: Callable[..., Dot],
+    policy: Policy,
+    is_tangent: Sequence[bool],
+    is_in_backward: Sequence[bool],
+    equation: JaxprEqn,
+) -> Any:
+    results = len(equation.outvars)
+    missing = [
+        atom
+        for atom, is_there in zip(equation.invars, is_in_backward, strict=True)
+        if isinstance(atom, Var) and not is_there
+    ]
+    if any(is_tangent):
+        return Passes(None, equation, [True] * results, [True] * results, missing)
+    verdict = _ask(policy, operator, dot, equation)
+    if _recomputes(verdict):
+        return Passes(equation, equation, [False] * results, [True] * results, missing)
+    if verdict is True or verdict is Saveable:
+        return Passes(equation, None, [False] * results, [False] * results, [])
+
+    # Offloading takes several equations, and a rule gives one for each pass. JAX does it to named values.
+    def named(*arrays: jax.Array) -> Any:
+        return checkpoint_name(equation.primitive.bind(*arrays, **equation.params), operator.name)
+
+    def offload_named(primitive: Any, *_: Any, **__: Any) -> Any:
+        return verdict if primitive.name == "name" else Recompute
+
+    return _split_as_jit(named, offload_named, is_tangent, is_in_backward, equation)
+
+
+def _ask(policy: Policy, operator: OperatorSpec, dot: Callable[..., Dot], equation: JaxprEqn) -> Any:
+    """The policy's answer for the operator itself, or if that is to recompute, its answer for the dot."""
+    types: list[Any] = [atom.aval for atom in equation.invars]
+    if not _recomputes(verdict := policy(equation.primitive, *types, **equation.params)):
+        return verdict
+    application = Application.of_equation(operator, types, **equation.params)
+    a, b, (a_axis, b_axis), batch = dot(**application.operands, **application.options)
+    return policy(
+        jax.lax.dot_general_p,
+        *(jax.core.ShapedArray(tuple(shape), types[0].dtype) for shape in (a, b)),
+        dimension_numbers=(((a_axis,), (b_axis,)), (batch, batch)),
+        precision=None,
+        preferred_element_type=application.outputs[0].dtype,
+        out_sharding=None,
+    )
+
+
+def _recomputes(verdict: Any) -> bool:
+    return verdict is False or verdict is Recompute
+
+
+def _split_as_jit(
+    function: Callable[..., Any],
+    policy: Policy,
+    is_tangent: Sequence[bool],
+    is_in_backward: Sequence[bool],
+    equation: JaxprEqn,
+) -> Passes:
+    """Splits a `jit` of the function in the equation's place."""
+    with equation.ctx.manager:
+        (call,) = jax.make_jaxpr(jax.jit(function))(*(atom.aval for atom in equation.invars)).eqns
+    call = call.replace(invars=equation.invars, outvars=equation.outvars, source_info=equation.source_info)
+    return Passes(*partial_eval_jaxpr_custom_rules[call.primitive](policy, is_tangent, is_in_backward, call))

@@ -1,0 +1,146 @@
+"""What the policies of `jax.checkpoint` keep of the operators, and what the backward pass then runs again."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import checkpoint_policies as policies
+
+import infiniops_jax as ops
+from support.hlo import kernel_calls
+
+pytestmark = pytest.mark.providers("cpu", "cuda")
+
+DOTS, UNBATCHED_DOTS = policies.dots_saveable, policies.dots_with_no_batch_dims_saveable
+ROWS, K, N = 6, 32, 8
+# Each has the shapes of `x` and `w`, our product, and the same in `jax.numpy`.
+PRODUCTS = {
+    "linear": ((2, ROWS, K), (K, N), ops.gemm, jnp.matmul),
+    "transposed": ((K, ROWS), (N, K), partial(ops.gemm, trans_a=True, trans_b=True), lambda x, w: x.T @ w.T),
+    "layer": ((ROWS, K), (3, K, N), partial(ops.gemm, layer=1), lambda x, w: x @ w[1]),
+    "batched": ((2, ROWS, K), (2, K, N), ops.gemm, jnp.matmul),
+    "grouped": (
+        (ROWS, K),
+        (2, K, N),
+        partial(ops.grouped_mm, offs=np.array([0, ROWS])),
+        lambda x, w: x @ w[1],
+    ),
+}
+
+
+def kept(function, *arguments):
+    """The types of what `vjp` keeps, but for scalars and for arrays of an argument's shape."""
+    shapes = {(), *(leaf.shape for leaf in jax.tree.leaves(arguments))}
+    pullback = jax.make_jaxpr(lambda *arguments: jax.vjp(function, *arguments)[1])(*arguments)
+    return [each for each in pullback.out_avals if each.shape not in shapes and each.dtype.kind == "f"]
+
+
+def backward_calls(function, *arguments):
+    """How many kernel calls the backward pass alone makes."""
+    out, pullback = jax.eval_shape(partial(jax.vjp, function), *arguments)
+    return kernel_calls(jax.jit(lambda pullback, out: pullback(out)).lower(pullback, out))[0]
+
+
+def gradients(function, *arguments):
+    return jax.jit(jax.grad(lambda arguments: function(*arguments).astype("float32").sum()))(arguments)
+
+
+def sine_of(product, policy):
+    """The derivative of a sine needs its operand."""
+    return jax.checkpoint(lambda *operands: jnp.sin(product(*operands)), policy=policy)
+
+
+@pytest.mark.parametrize("policy", [None, DOTS, UNBATCHED_DOTS], ids=["nothing", "dots", "unbatched dots"])
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_product_is_kept_if_jax_s_own_would_be(implementation, normal, name, policy):
+    x_shape, w_shape, ours, plain = PRODUCTS[name]
+    operands = normal("float32", *x_shape), normal("float32", *w_shape) / 8
+    is_kept = policy is DOTS or (policy is UNBATCHED_DOTS and name != "batched")
+    ours, plain = sine_of(ours, policy), sine_of(plain, policy)
+    assert kept(ours, *operands) == kept(plain, *operands)
+    assert (len(kept(ours, *operands)), backward_calls(ours, *operands)) == (is_kept, not is_kept)
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_a_policy_is_shown_a_dot_of_the_same_shapes(implementation, normal, name):
+    x_shape, w_shape, ours, plain = PRODUCTS[name]
+    operands, shown = (normal("float32", *x_shape), normal("float32", *w_shape) / 8), []
+
+    def policy(primitive, *types, **params):
+        if primitive is jax.lax.dot_general_p:
+            shown.append(jax.eval_shape(partial(primitive.bind, **params), *types).shape)
+        return primitive is jax.lax.dot_general_p
+
+    found = gradients(sine_of(ours, policy), *operands)
+    assert set(shown) == {plain(*operands).shape}
+    with jax.default_matmul_precision("highest"):
+        expected = gradients(lambda x, w: jnp.sin(plain(x, w)), *operands)
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), found, expected)
+
+
+@pytest.mark.parametrize("policy", [None, DOTS, UNBATCHED_DOTS], ids=["nothing", "dots", "unbatched dots"])
+@pytest.mark.parametrize("format", ["int4", "fp8"])
+def test_of_a_quantised_product_only_the_result_is_kept(implementation, normal, format, policy):
+    weight = jax.eval_shape(partial(ops.quantize, format=format), normal("float16", 16, 128))
+    x = normal("float16", ROWS, 128)
+    function = sine_of(partial(ops.gemm, trans_b=True), policy)
+
+    def of_x(x, weight):
+        return function(x, jax.lax.stop_gradient(weight))
+
+    assert [each.shape for each in kept(of_x, x, weight)] == [(ROWS, 16)] * bool(policy)
+    assert backward_calls(of_x, x, weight) == (not policy)
+
+
+def mlp(x, w):
+    return x + ops.gemm(ops.silu_and_mul(ops.gemm(ops.rms_norm(x, None), w)), w[:, :K])
+
+
+def in_scan(layer):
+    return lambda x, w: jax.lax.scan(lambda x, _: (layer(x, w), None), x, length=3)[0]
+
+
+def on_shards(layer):
+    mesh = jax.make_mesh((1,), ("rows",), (jax.sharding.AxisType.Auto,))
+    return jax.shard_map(layer, mesh=mesh, in_specs=(jax.P("rows"), jax.P()), out_specs=jax.P("rows"))
+
+
+WRAPPERS = {
+    "jit": jax.jit,
+    "fuse": lambda layer: jax.jit(ops.fuse(layer)),
+    "vmap": partial(jax.vmap, in_axes=(0, None)),
+    "scan": in_scan,
+    "shard_map": on_shards,
+}
+
+
+@pytest.mark.parametrize("is_inside", [True, False], ids=["inside", "outside"])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_layer_runs_no_product_again(implementation, normal, wrapper, is_inside):
+    x, w, wrap = normal("float32", ROWS, K), normal("float32", K, 2 * K) / 8, WRAPPERS[wrapper]
+
+    def products(policy):
+        checkpoint = partial(jax.checkpoint, policy=policy)
+        function = wrap(checkpoint(mlp)) if is_inside else checkpoint(wrap(mlp))
+        out, pullback = jax.eval_shape(partial(jax.vjp, function), x, w)
+        return str(jax.make_jaxpr(lambda pullback, out: pullback(out))(pullback, out)).count("infiniops_gemm")
+
+    assert products(None) > products(UNBATCHED_DOTS) == 0
+
+
+@pytest.mark.parametrize("wrapper", ["jit", "shard_map"])
+def test_a_product_can_be_offloaded(implementation, normal, wrapper):
+    policy = policies.offload_dot_with_no_batch_dims("device", "pinned_host")
+    operands = normal("float32", ROWS, K), normal("float32", K, N) / 8
+    ours, plain = (WRAPPERS[wrapper](sine_of(product, policy)) for product in (ops.gemm, jnp.matmul))
+    assert [each.memory_space for each in kept(ours, *operands)] == [jax.memory.Space.Host]
+    with jax.default_matmul_precision("highest"):
+        expected = gradients(plain, *operands)
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), gradients(ours, *operands), expected)
+
+
+def test_a_policy_may_name_the_operator_s_own_primitive(implementation, normal):
+    function = sine_of(ops.gemm, lambda primitive, *_, **__: primitive.name == "infiniops_gemm")
+    assert backward_calls(function, normal("float32", ROWS, K), normal("float32", K, N)) == 0
