@@ -6,9 +6,9 @@
 #include <atomic>
 #include <chrono>
 #include <new>
-#include <thread>
 
 #include "common/indexing.h"
+#include "providers/cpu/wait.h"
 
 namespace infiniops::cpu {
 namespace {
@@ -17,19 +17,6 @@ constexpr int64_t kMinRangeCost = 16 * 1024;  // A few microseconds.
 
 // How long a helper waits for the next operator before it gives its thread back to XLA.
 constexpr std::chrono::microseconds kIdleTimeout{200};
-
-// Spins briefly. Then it yields, in case the thread that it waits for needs this core.
-template <class Condition>
-void WaitUntil(Condition holds) {
-  for (int spins = 0; !holds(); spins += spins < 64) {
-    if (spins == 64) std::this_thread::yield();
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("isb");
-#endif
-  }
-}
 
 }  // namespace
 

@@ -93,10 +93,7 @@ class AttentionCall {
   // Loads a query row, scaled so that its product with a stored key is a score.
   void LoadQuery(const Tile& tile, int kv_head, int row, Chunk* query) const {
     const float scale = scoring.scale * scoring.k_scale[kv_head];
-    DispatchFloat(dtype_, [&](auto element) {
-      using T = decltype(element);
-      WidenPlainly(reinterpret_cast<const T*>(Place(q_, tile, kv_head, row)), head_size, query);
-    });
+    LoadRow(Place(q_, tile, kv_head, row), query);
     for (int i = 0; i < chunks; ++i) query[i] *= Splat(scale);
   }
 
@@ -104,6 +101,11 @@ class AttentionCall {
   Floats Adjust(Floats scores, Ints keys, Ints positions, Ints first, Ints end,
                 Floats slopes) const {
     if (scoring.softcap != 0) scores = scoring.softcap * Tanh(scores / scoring.softcap);
+    return BiasAndMask(scores, keys, positions, first, end, slopes);
+  }
+
+  Floats BiasAndMask(Floats scores, Ints keys, Ints positions, Ints first, Ints end,
+                     Floats slopes) const {
     if (scoring.slopes) {
       const Words behind = BitCast<Words>(positions) - BitCast<Words>(keys);
       scores -= slopes * Abs(__builtin_convertvector(BitCast<Ints>(behind), Floats));
@@ -141,16 +143,30 @@ class AttentionCall {
     }
   }
 
- private:
-  int HeadOf(const Tile& tile, int kv_head, int row) const {
-    return kv_head * group + (tile.first_row + row) % group;
-  }
-
+ protected:
+  // Where a row is in an array that has the axes of `q`.
   template <class T>
   T* Place(const SlotArray<T>& array, const Tile& tile, int kv_head, int row) const {
     const AttentionSequence& sequence = *tile.sequence;
     return array.At(sequence.index, sequence.first_token + (tile.first_row + row) / group,
                     HeadOf(tile, kv_head, row));
+  }
+
+  void LoadRow(const char* source, Chunk* target) const {
+    DispatchFloat(dtype_, [&](auto element) {
+      WidenPlainly(reinterpret_cast<const decltype(element)*>(source), head_size, target);
+    });
+  }
+
+  const DType dtype_;  // Of `q` and `out`.
+  const int layer_;
+  const SlotArray<char> out_;
+  const SlotArray<const char> q_, k_, v_;
+  const SlotArray<float> lse_;
+
+ private:
+  int HeadOf(const Tile& tile, int kv_head, int row) const {
+    return kv_head * group + (tile.first_row + row) % group;
   }
 
   void Merge(PartialTile& whole, const PartialTile& part) const {
@@ -167,12 +183,6 @@ class AttentionCall {
       }
     }
   }
-
-  const DType dtype_;  // Of `q` and `out`.
-  const int layer_;
-  const SlotArray<char> out_;
-  const SlotArray<const char> q_, k_, v_;
-  const SlotArray<float> lse_;
 };
 
 }  // namespace infiniops::cpu
