@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import mapped_aval
 from jax.sharding import PartitionSpec
 
@@ -57,6 +58,31 @@ class Batch:
 
 
 BatchRule: TypeAlias = Callable[[Batch], Sequence[jax.Array] | None]
+
+
+def differentiated_by_member(batch: Batch, rule: BatchRule) -> Sequence[jax.Array]:
+    """Applies a rule whose one call has the members' results, but would not have their derivatives."""
+    operator, params = batch.application.operator, batch.application.params
+    dims = [0 if name in batch.mapped else None for name in batch.application.given]
+    mapped, size = batch.mapped, batch.size  # The functions below must not keep the tracers of `batch`.
+
+    @jax.custom_jvp
+    def joined(*arrays: jax.Array) -> Sequence[jax.Array]:
+        return _run(rule, Batch(Application.of_equation(operator, arrays, **params), mapped, size))
+
+    def with_tangents(arrays: Sequence[jax.Array], tangents: Sequence[Any]) -> Any:
+        moving = {index: each for index, each in enumerate(tangents) if not isinstance(each, SymbolicZero)}
+
+        def of_member(arrays: list[jax.Array], moving: dict[int, jax.Array]) -> Any:
+            def bind(changes: dict[int, jax.Array]) -> list[jax.Array]:
+                return operator.primitive.bind(*(dict(enumerate(arrays)) | changes).values(), **params)
+
+            return jax.jvp(bind, [{index: arrays[index] for index in moving}], [moving])
+
+        return jax.vmap(of_member, (dims, {index: dims[index] for index in moving}))(list(arrays), moving)
+
+    joined.defjvp(with_tangents, symbolic_zeros=True)
+    return joined(*batch.application.given.values())
 
 
 def as_leading_axis(*names: str) -> BatchRule:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from infiniops_jax._primitive.application import Application
+from infiniops_jax._primitive.reverse import apply_for_transposing, no_derivative
 from infiniops_jax._primitive.sharding import is_explicitly_sharded, vary, varying_axes, with_auto_axes
 
 
@@ -18,11 +19,11 @@ def apply_with_tangents(application: Application, tangents: Sequence[Any]) -> tu
         for name, tangent in zip(application.given, tangents, strict=True)
         if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.dtypes.float0
     }
-    if moving and not operator.differentiable and application.implementation != "xla":
-        raise ValueError(
-            f"{operator.name}: its kernels are for inference and have no derivative, got one asked of "
-            f'`{next(iter(moving))}`. Pass `implementation="xla"`, which has them.'
-        )
+    if moving and application.implementation != "xla":
+        if operator.no_derivative:
+            raise no_derivative(operator.name, operator.no_derivative.format(operand=next(iter(moving))))
+        if operator.reverse:
+            return apply_for_transposing(application, moving)
     results = application.bind()
     moved = {
         index: result

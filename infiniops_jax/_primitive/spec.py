@@ -2,11 +2,28 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 import jax
 from jax.extend.core import Primitive
 
 from infiniops_jax._primitive.axes import Axes
+
+
+@dataclass(frozen=True)
+class Reverse:
+    """Reverse mode by a backward operator, for every provider but `xla`.
+
+    Args:
+        keeping: The options that make a call also give, as its last results, what `backward` needs.
+        obstacle: Takes the call and the names of the operands that move. Says why it cannot be done, if so.
+        backward: Takes the call with those options, its results and their cotangents, of which one
+            that is zero is `None`. Gives the gradients by the operands' names.
+    """
+
+    keeping: Mapping[str, Any]
+    obstacle: Callable[[Any, Sequence[str]], str | None]
+    backward: Callable[[Any, Sequence[jax.Array], Sequence[jax.Array | None]], Mapping[str, jax.Array]]
 
 
 @dataclass(eq=False)
@@ -23,7 +40,8 @@ class OperatorSpec:
             write a batch into one that is not mapped.
         ignores: For a written operand, the operands that its new value does not depend on.
         differentiated: What to differentiate in place of the definition.
-        differentiable: If false, only `implementation="xla"` has derivatives.
+        reverse: Takes the place of the definition's derivatives, but under `implementation="xla"`.
+        no_derivative: Why only `implementation="xla"` has derivatives, if so. It may name the `{operand}`.
     """
 
     name: str
@@ -34,5 +52,6 @@ class OperatorSpec:
     resident: tuple[str, ...] = ()
     ignores: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     differentiated: Callable[..., Sequence[jax.Array]] | None = None
-    differentiable: bool = True
+    reverse: Reverse | None = None
+    no_derivative: str | None = None
     primitive: Primitive = field(init=False)

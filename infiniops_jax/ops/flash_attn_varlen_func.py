@@ -1,4 +1,3 @@
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,11 +8,10 @@ from infiniops_jax._primitive import Operand, Operator
 from infiniops_jax.ops import _attention as attention
 from infiniops_jax.ops import _attention_examples, _fp8
 from infiniops_jax.ops import _varlen_rules as rules
-from infiniops_jax.ops._attend import attend, layer_is_bad, locate, sound_sequences, used_keys
 from infiniops_jax.ops._checks import Checks, Indices, like
-from infiniops_jax.ops._indexing import MAX_INDEX, in_range, put_or_drop, take_or_nan
-
-_LEAST_QUERIES_TO_BRANCH = 32  # For fewer, the branches cost more to compile than they save.
+from infiniops_jax.ops._indexing import MAX_INDEX
+from infiniops_jax.ops._varlen_definition import definition, differentiated
+from infiniops_jax.ops.flash_attn_backward import REVERSE
 
 
 def flash_attn_varlen_func(
@@ -43,6 +41,7 @@ def flash_attn_varlen_func(
 
     Computes `softmax(softmax_scale * q @ k.T) @ v` for each sequence and head, with float32 sums.
     Query `i` is at position `p = i + keys - queries`, so the last query lines up with the last key.
+    With packed keys in the dtype of `q`, `jax.grad` gives the gradients of `q`, `k` and `v`.
 
     Args:
         q: `[total_q, heads, head_size]`. Rows past the last sequence are padding, and give zeros.
@@ -59,7 +58,7 @@ def flash_attn_varlen_func(
         window_size: `(left, right)`: a query sees keys `p - left` to `p + right`. Negative is no limit.
         softcap: If above 0, a score `s` becomes `softcap * tanh(s / softcap)`.
         alibi_slopes: float32 `[heads]` or `[batch, heads]`. Key `j` then loses `slope * abs(p - j)`.
-        deterministic: Ignored: results always are.
+        deterministic: Makes the gradients the same, bit for bit, each time. The results always are.
         return_attn_probs: Also return the log-sum-exp of each row of scores.
         block_table: `[batch, max_pages]`. Key `j` is at `k[table[j // page_size], j % page_size]`.
         layer: Says that `k` and `v` have a leading layer axis, and picks one. It may be traced.
@@ -78,6 +77,7 @@ def flash_attn_varlen_func(
     q = attention.check_queries(check, q, ("total_q",), k)
     options = attention.check_scores(check, q, softmax_scale, causal, window_size, softcap)
     options["return_lse"] = check.static_flag("return_attn_probs", return_attn_probs)
+    options["deterministic"] = check.static_flag("deterministic", deterministic)
     for name, value in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
         options[name] = check.static_int(name, value)
         check.require(options[name] >= 0, f"`{name}` must not be negative, got {value}")
@@ -144,67 +144,14 @@ def _outputs(q: Any, return_lse: bool, **_: Any) -> list[jax.ShapeDtypeStruct]:
     return [*like(q), lse] if return_lse else like(q)
 
 
-def _definition(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    cu_seqlens_q: jax.Array,
-    cu_seqlens_k: jax.Array,
-    block_table: jax.Array | None,
-    alibi_slopes: jax.Array | None,
-    layer: jax.Array | None,
-    max_seqlen_q: int,
-    max_seqlen_k: int,
-    return_lse: bool,
-    **scoring: Any,
-) -> list[jax.Array]:
-    capacity = k.shape[-3] * (1 if block_table is None else block_table.shape[1])
-    query, key = jnp.arange(min(max_seqlen_q, len(q))), jnp.arange(min(max_seqlen_k, capacity))
-    first_query, end_query = cu_seqlens_q[:-1], cu_seqlens_q[1:]
-    first_key, end_key = cu_seqlens_k[:-1], cu_seqlens_k[1:]
-    sound = sound_sequences(cu_seqlens_q, cu_seqlens_k, len(q), capacity if block_table is None else None)
-
-    def fill(query: jax.Array, results: list[jax.Array], index: jax.Array) -> list[jax.Array]:
-        queries, keys = end_query[index] - first_query[index], end_key[index] - first_key[index]
-        bad = ~sound[index] | (queries > len(query)) | (keys > len(key)) | layer_is_bad(layer, k)
-        where: tuple[jax.Array, ...] = (first_key[index] + key,)
-        if block_table is not None:
-            where = locate(block_table[index], key, k.shape[-3])
-            used = used_keys(key, queries, keys, scoring["window_left"])
-            bad |= jnp.any(used & ~in_range(where[0], k.shape[-4]))
-        rows = first_query[index] + query
-        own = take_or_nan(q, rows), take_or_nan(k, layer, *where), take_or_nan(v, layer, *where)
-        slopes = alibi_slopes if alibi_slopes is None or alibi_slopes.ndim == 1 else alibi_slopes[index]
-        out, lse = attend(*own, queries, keys, slopes, **scoring)
-        rows = jnp.where(~bad & (query < queries), rows, -1)
-        return [put_or_drop(results[0], out, rows), put_or_drop(results[1], lse.T, rows)]
-
-    def one_sequence(results: list[jax.Array], index: jax.Array) -> tuple[list[jax.Array], None]:
-        if block_table is None or len(query) < _LEAST_QUERIES_TO_BRANCH:
-            return fill(query, results, index), None
-        # Beside a prompt, most sequences of a paged call have one query or none.
-        branches: list[Any] = [lambda results, _: results, partial(fill, query[:1]), partial(fill, query)]
-        return jax.lax.switch(
-            (end_query[index] - first_query[index]).clip(0, 2), branches, results, index
-        ), None
-
-    # What no good sequence fills stays NaN, but for the padding after a sound batch.
-    padding = sound.all() & (jnp.arange(len(q)) >= jnp.max(end_query, initial=0))
-    results = [
-        jnp.where(padding[:, None, None], jnp.zeros_like(q), jnp.nan),
-        jnp.where(padding[:, None], jnp.full_like(q[..., 0], jnp.inf, jnp.float32), jnp.nan),
-    ]
-    out, lse = jax.lax.scan(one_sequence, results, jnp.arange(len(sound)))[0] if len(sound) else results
-    return [out, lse.T] if return_lse else [out]
-
-
 _OPERATOR = Operator(
     "flash_attn_varlen_func",
-    _definition,
+    definition,
     _outputs,
     axes=rules.axes,
     batched=rules.batched,
     resident=("k", "v"),
-    differentiable=False,
+    differentiated=differentiated,
+    reverse=REVERSE,
     examples=_attention_examples.VARLEN,
 )

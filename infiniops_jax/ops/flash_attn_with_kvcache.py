@@ -340,6 +340,6 @@ _OPERATOR = Operator(
     resident=rules.CACHES,
     ignores=dict.fromkeys(rules.CACHES, rules.NOT_IN_APPEND),
     on_shard=rules.on_shard,
-    differentiable=False,
+    no_derivative="its kernels are for inference and have no derivative, got one asked of `{operand}`",
     examples=_attention_examples.KVCACHE,
 )

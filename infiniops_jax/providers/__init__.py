@@ -44,6 +44,11 @@ def page_multiple(implementation: str | None) -> int:
     return PROVIDERS[implementation].page_multiple if implementation else 1
 
 
+def for_backward(implementation: str | None) -> str | None:
+    """Who runs the backward pass of a call. We link none of flash-attn's backward functions."""
+    return CUDA.name if implementation == FLASH_ATTN.name else implementation
+
+
 def choose(call: OperatorCall, platform: str | None) -> Provider:
     """The named provider, or an error; for `None`, the platform's own, or `xla` with a warning."""
     provider = PROVIDERS[call.implementation] if call.implementation else NATIVE_TO.get(platform, XLA)

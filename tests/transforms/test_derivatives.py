@@ -238,12 +238,12 @@ def test_samples_logprob_has_the_gradient_of_log_softmax(implementation, normal)
     assert of_temperature == 0
 
 
-@pytest.mark.parametrize("name", ["dense_decode", "packed_prefill"])
 @pytest.mark.parametrize("asked", [None, "cpu", "cuda"])
-def test_attention_points_to_the_xla_provider(rng, name, asked):
-    operands = CALLS[name].draw(rng)
-    gradient = jax.grad(lambda q: CALLS[name].on(asked)(operands | {"q": q})[0].sum())
-    with pytest.raises(ValueError, match=r'flash_attn_\w+: .*`q`\. Pass `implementation="xla"`'):
+def test_decoding_points_to_the_xla_provider(rng, asked):
+    call = CALLS["dense_decode"]
+    operands = call.draw(rng)
+    gradient = jax.grad(lambda q: call.on(asked)(operands | {"q": q})[0].sum())
+    with pytest.raises(ValueError, match=r'flash_attn_with_kvcache: .*`q`\. Pass `implementation="xla"`'):
         jax.eval_shape(gradient, operands["q"])
 
 
