@@ -4,6 +4,7 @@ from infiniops_jax.fusion import fuse
 from infiniops_jax.ops.argmax import argmax
 from infiniops_jax.ops.copy import copy
 from infiniops_jax.ops.embedding import embedding
+from infiniops_jax.ops.flash_attn_func import flash_attn_func
 from infiniops_jax.ops.flash_attn_varlen_func import flash_attn_varlen_func
 from infiniops_jax.ops.flash_attn_with_kvcache import flash_attn_with_kvcache
 from infiniops_jax.ops.fused_add_rms_norm import fused_add_rms_norm
@@ -28,6 +29,7 @@ __all__ = [
     "argmax",
     "copy",
     "embedding",
+    "flash_attn_func",
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
     "fuse",

@@ -1,6 +1,7 @@
 """One use of an operator, as its rules see it."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -73,7 +74,12 @@ class Application:
 
     @property
     def call(self) -> OperatorCall:
+        """As a provider sees it, which for an operator that `runs_as` another is a call of that one."""
+        if self.operator.runs_as:
+            types = tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in self.given.values())
+            return _inner_call(self.operator, types, tuple(self.params.items()))
         return OperatorCall(
+            self.operator.name,
             self.operator.name,
             self.implementation,
             self.operands,
@@ -95,3 +101,22 @@ class Application:
         """Apply the primitive, with these operands and options changed."""
         changed = self.replace(**changes) if changes else self
         return self.operator.primitive.bind(*changed.given.values(), **changed.params)
+
+    def bind_inner(self, *arrays: jax.Array) -> list[jax.Array]:
+        """Apply the operator that it `runs_as`, for these operands."""
+        operands = self.with_arrays(arrays).operands
+        return list(self.operator.definition(**operands, **self.options, implementation=self.implementation))
+
+
+@functools.lru_cache(maxsize=1024)
+def _inner_call(
+    operator: OperatorSpec, types: tuple[jax.ShapeDtypeStruct, ...], params: tuple[tuple[str, Any], ...]
+) -> OperatorCall:
+    inner = operator.runs_as
+    assert inner
+    equations = jax.make_jaxpr(Application.of_equation(operator, types, **dict(params)).bind_inner)(
+        *types
+    ).eqns
+    (equation,) = (each for each in equations if each.primitive is inner.primitive)
+    call = Application.of_equation(inner, [atom.aval for atom in equation.invars], **equation.params).call
+    return dataclasses.replace(call, name=operator.name)

@@ -1,5 +1,6 @@
 """Lowers a call: to its provider's code on one device, and to a call on each shard over several."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -36,6 +37,13 @@ def _is_for_the_compiler(application: Application, lowering: Lowering) -> bool:
 
 
 def _run_provider(platform: str | None, application: Application) -> Sequence[jax.Array]:
+    if (
+        application.operator.runs_as
+    ):  # Chosen here, so that an error or a warning has the name that was called.
+        chosen = dataclasses.replace(
+            application, implementation=providers.choose(application.call, platform).name
+        )
+        return chosen.bind_inner(*application.given.values())
     # Under `shard_map`, a provider's loops need their carries to vary as their bodies do.
     call = application.with_arrays(sharding.vary_alike(list(application.given.values()))).call
     return providers.choose(call, platform).run(call)

@@ -36,6 +36,8 @@ class OperatorSpec:
             and returns all the results.
         outputs: The shape rule. It takes the same arguments, and describes the outputs alone.
         axes: Takes the same arguments, and says how the call can be sharded.
+        runs_as: An operator whose kernels it uses, having none. The definition then takes `implementation`
+            too, and is one call of that operator between reshapes. Every provider runs it so.
         resident: Caches and weights. They stay on the devices that have them, and `vmap` may not
             write a batch into one that is not mapped.
         ignores: For a written operand, the operands that its new value does not depend on.
@@ -49,6 +51,7 @@ class OperatorSpec:
     outputs: Callable[..., Sequence[jax.ShapeDtypeStruct]] = lambda **_: ()
     _: KW_ONLY
     axes: Callable[..., Axes] = lambda **_: Axes({})
+    runs_as: "OperatorSpec | None" = None
     resident: tuple[str, ...] = ()
     ignores: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     differentiated: Callable[..., Sequence[jax.Array]] | None = None

@@ -10,7 +10,15 @@ import numpy as np
 
 import infiniops_jax as ops
 from infiniops_jax import providers
-from infiniops_jax._primitive import Example, ExampleData, all_operators, application_of, operator_of
+from infiniops_jax._primitive import (
+    Application,
+    Example,
+    ExampleData,
+    all_operators,
+    application_of,
+    operator_of,
+)
+from infiniops_jax.ops.flash_attn_backward import WITH_GRADIENTS
 
 _TOLERANCE = 2**-6  # Two units in bfloat16's last place: each side rounds on its own.
 _PAGE_SIZE = 16
@@ -41,13 +49,22 @@ def _check(provider: providers.Provider, device: Any) -> list[str]:
     problems = []
     with jax.default_device(device):
         for operator in all_operators():
-            if not provider.has(operator.name) or operator.name in providers.CPU.module.pruned:
+            kernel = (operator.runs_as or operator).name
+            if not provider.has(kernel) or kernel in providers.CPU.module.pruned:
                 continue
             for example in operator.examples.values():
                 function = example.function or getattr(ops, operator.name)
                 call = partial(function, **_arguments(example, provider))
-                if not _refuses(provider, call) and (problem := _compare(call, provider.name)):
+                application = _application(call)
+                # As flash_attn cannot read an fp8 cache, a provider may run a call on no machine.
+                if provider.refuses(application.call):
+                    continue
+                if problem := _compare(call, provider.name):
                     problems.append(f"{operator.name} on {device} {problem}")
+                elif _has_backward_kernels(application) and (
+                    problem := _compare(partial(_gradients, call), provider.name)
+                ):
+                    problems.append(f"the backward pass of {operator.name} on {device} {problem}")
     return problems
 
 
@@ -58,10 +75,21 @@ def _arguments(example: Example, provider: providers.Provider) -> dict[str, Any]
     return example.arguments(data)
 
 
-def _refuses(provider: providers.Provider, call: Callable[..., Any]) -> bool:
-    """Whether the provider can run this call on no machine, as flash_attn cannot read an fp8 cache."""
+def _application(call: Callable[..., Any]) -> Application:
     (equation,) = filter(operator_of, jax.make_jaxpr(call)().eqns)
-    return provider.refuses(application_of(equation).call) is not None
+    return application_of(equation)
+
+
+def _has_backward_kernels(application: Application) -> bool:
+    rule = application.operator.reverse
+    return rule is not None and rule.obstacle(application, WITH_GRADIENTS) is None
+
+
+def _gradients(call: partial[Any], implementation: str) -> Any:
+    """Of the attention call's operands, with 1 as the cotangent of every result."""
+    operands = {name: call.keywords[name] for name in WITH_GRADIENTS}
+    results, pull_back = jax.vjp(lambda x: call(**x, implementation=implementation), operands)
+    return pull_back(jax.tree.map(jnp.ones_like, results))
 
 
 def _compare(call: Callable[..., Any], implementation: str) -> str | None:

@@ -1,13 +1,15 @@
 """Puts the equations of a call in its place, where that may let a run go on."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-from infiniops_jax._primitive import operator_of
+from infiniops_jax._primitive import application_of, operator_of
 from infiniops_jax._primitive.jax_internals import (
     derivative_call_body,
     is_derivative_call,
@@ -23,14 +25,19 @@ RUN_NAME = "infiniops_run"
 _with_operators: weakref.WeakKeyDictionary[Jaxpr, bool] = weakref.WeakKeyDictionary()
 
 
-def inlined(jaxpr: Jaxpr, *, keeps_derivatives: bool) -> tuple[list[JaxprEqn], list[Atom]]:
-    """Its equations and outputs. To keep derivatives is to leave `checkpoint` and `custom_jvp` whole."""
+def inlined(
+    jaxpr: Jaxpr, *, keeps_derivatives: bool, opens: Callable[[JaxprEqn], bool] = lambda _: False
+) -> tuple[list[JaxprEqn], list[Atom]]:
+    """Its equations and outputs. To keep derivatives is to leave `checkpoint` and `custom_jvp` whole.
+
+    An operator that `runs_as` another gives way to that one if `opens` says so.
+    """
     equations: list[JaxprEqn] = []
 
     def add_body(body: Jaxpr, names: dict[Var, Atom], is_copy: bool) -> list[Atom]:
         for original in body.eqns:
             equation = original.replace(invars=renamed(original.invars, names))
-            if (called := _body_to_inline(equation, keeps_derivatives)) is not None:
+            if (called := _body_to_inline(equation, keeps_derivatives, opens)) is not None:
                 results = add_body(opened(called), _arguments(called, equation), is_copy=True)
                 names.update(zip(equation.outvars, results, strict=True))
             elif (constant := _converted_constant(equation)) is not None:
@@ -55,7 +62,11 @@ def _has_operators(jaxpr: Jaxpr) -> bool:
     return _with_operators[jaxpr]
 
 
-def _body_to_inline(equation: JaxprEqn, keeps_derivatives: bool) -> Any:
+def _body_to_inline(equation: JaxprEqn, keeps_derivatives: bool, opens: Callable[[JaxprEqn], bool]) -> Any:
+    if (operator := operator_of(equation)) and operator.runs_as and opens(equation):
+        application = application_of(equation)
+        with equation.ctx.manager:
+            return jax.make_jaxpr(application.bind_inner)(*application.given.values())
     if equation.primitive.name == RUN_NAME:
         return equation.params["jaxpr"]
     if is_derivative_call(equation):

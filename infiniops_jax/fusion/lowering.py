@@ -44,7 +44,7 @@ def lower(lowering: Lowering, jaxpr: Jaxpr, ends_at: str) -> Sequence[Any]:
         run.log("a custom call", run.ending(ends_at))
         return run.as_equation(_CUSTOM_CALL, platform=platform)
 
-    equations, outputs = inlined(jaxpr, keeps_derivatives=False)
+    equations, outputs = inlined(jaxpr, keeps_derivatives=False, opens=joins)
     items, outputs = find_runs(without_dead(equations, outputs), outputs, joins, is_elementwise)
     parts = [as_custom_call(item) if isinstance(item, Run) else item for item in items]
     return lowering.lower(

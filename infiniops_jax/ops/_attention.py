@@ -36,7 +36,7 @@ def check_tokens(check: Checks, name: str, tokens: Any, cache: jax.Array) -> jax
     return check.floats(name, tokens, None if _fp8.is_fp8(cache) else cache.dtype)
 
 
-def check_queries(check: Checks, q: Any, leading_axes: tuple[str, ...], k: jax.Array) -> jax.Array:
+def check_queries(check: Checks, q: Any, leading_axes: tuple[int | str, ...], k: jax.Array) -> jax.Array:
     kv_heads, head_size = k.shape[-2:]
     q = check_tokens(check, "q", q, k)
     check.shape("q", q, (*leading_axes, "heads", head_size))
@@ -69,6 +69,17 @@ def check_scores(
         "softcap": softcap,
         "window_left": left,
         "window_right": 0 if check.static_flag("causal", causal) else right,
+    }
+
+
+def check_training_options(
+    check: Checks, dropout_p: Any, deterministic: Any, return_attn_probs: Any
+) -> dict[str, Any]:
+    """Those of the two operators that have a backward pass."""
+    check.require(check.static_float("dropout_p", dropout_p) == 0, f"`dropout_p` must be 0, got {dropout_p}")
+    return {
+        "return_lse": check.static_flag("return_attn_probs", return_attn_probs),
+        "deterministic": check.static_flag("deterministic", deterministic),
     }
 
 

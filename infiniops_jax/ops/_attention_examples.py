@@ -1,4 +1,4 @@
-"""The example calls of the two attention operators. Heads are sharded over "model"."""
+"""The example calls of the attention operators. Heads are sharded over "model"."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +11,20 @@ _PACKED = sharded(model=1)  # [tokens, heads, head_size]
 _HEADS = sharded(model=2)  # [batch, tokens, heads, head_size], or [pages, page_size, heads, head_size]
 _BATCH_AND_HEADS = sharded(data=0, model=2)
 _STACKED_HEADS = sharded(model=3)  # With a leading layer axis.
+
+DENSE = {
+    "batched_prefill": Example(
+        lambda d: {
+            "q": d.floats(2, 3, 4, d.head_size),
+            **{name: d.floats(2, 5, 2, d.head_size) for name in "kv"},
+            "alibi_slopes": d.positive(2, 4),
+            "causal": True,
+            "return_attn_probs": True,
+        },
+        dict.fromkeys("qkv", _BATCH_AND_HEADS) | {"alibi_slopes": sharded(data=0, model=1)},
+        (_BATCH_AND_HEADS, sharded(data=0, model=1)),
+    ),
+}
 
 VARLEN = {
     "packed_prefill": Example(

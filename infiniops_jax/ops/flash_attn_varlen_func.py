@@ -71,13 +71,11 @@ def flash_attn_varlen_func(
         `lse` is float32 `[heads, total_q]`. A row that sees no key has zeros, and an LSE of `+inf`.
     """
     check = Checks("flash_attn_varlen_func")
-    check.require(check.static_float("dropout_p", dropout_p) == 0, f"`dropout_p` must be 0, got {dropout_p}")
     axes = ("total_k", "kv_heads", "head_size") if block_table is None else attention.PAGED_AXES
     k, v, layer = attention.check_keys_and_values(check, axes, layer, k=k, v=v)
     q = attention.check_queries(check, q, ("total_q",), k)
     options = attention.check_scores(check, q, softmax_scale, causal, window_size, softcap)
-    options["return_lse"] = check.static_flag("return_attn_probs", return_attn_probs)
-    options["deterministic"] = check.static_flag("deterministic", deterministic)
+    options |= attention.check_training_options(check, dropout_p, deterministic, return_attn_probs)
     for name, value in (("max_seqlen_q", max_seqlen_q), ("max_seqlen_k", max_seqlen_k)):
         options[name] = check.static_int(name, value)
         check.require(options[name] >= 0, f"`{name}` must not be negative, got {value}")
@@ -119,7 +117,7 @@ def flash_attn_varlen_func(
         "layer": layer,
         **_fp8.check_scales(check, k, k_scale, v_scale),
     }
-    results = _OPERATOR(implementation, operands, **options)
+    results = OPERATOR(implementation, operands, **options)
     return (*results, None) if options["return_lse"] else results[0]
 
 
@@ -144,7 +142,7 @@ def _outputs(q: Any, return_lse: bool, **_: Any) -> list[jax.ShapeDtypeStruct]:
     return [*like(q), lse] if return_lse else like(q)
 
 
-_OPERATOR = Operator(
+OPERATOR = Operator(
     "flash_attn_varlen_func",
     definition,
     _outputs,

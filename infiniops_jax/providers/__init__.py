@@ -53,11 +53,11 @@ def choose(call: OperatorCall, platform: str | None) -> Provider:
     """The named provider, or an error; for `None`, the platform's own, or `xla` with a warning."""
     provider = PROVIDERS[call.implementation] if call.implementation else NATIVE_TO.get(platform, XLA)
     if isinstance(provider, NativeProvider):
-        provider.require_built(call.operator)
+        provider.require_built(call)
     if reason := _obstacle(provider, call, platform):
         if call.implementation:
             raise _cannot_run(provider, call, reason)
-        subject = "every operator" if provider.missing else call.operator
+        subject = "every operator" if provider.missing else call.name
         message = f"Running {subject} as plain jax.numpy, and not on the {provider.name} provider: {reason}"
         if message not in _warned:
             warnings.warn(message, FallbackWarning, stacklevel=1)
@@ -68,7 +68,7 @@ def choose(call: OperatorCall, platform: str | None) -> Provider:
 
 
 def _cannot_run(provider: Provider, call: OperatorCall, reason: str) -> RuntimeError:
-    return RuntimeError(f"{call.operator}: the {provider.name} provider cannot run this call: {reason}")
+    return RuntimeError(f"{call.name}: the {provider.name} provider cannot run this call: {reason}")
 
 
 def _obstacle(provider: Provider, call: OperatorCall, platform: str | None) -> str | None:

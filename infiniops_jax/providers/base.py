@@ -11,6 +11,7 @@ import jax
 class OperatorCall:
     """One call of an operator, as a provider sees it."""
 
+    name: str  # For messages. It is `operator`, unless that stands in for the one that was called.
     operator: str
     implementation: str | None
     operands: Mapping[str, Any]  # Traced arrays, or None where one was left out.

@@ -47,8 +47,8 @@ class FlashAttnProvider(NativeProvider):
     def has(self, operator: str) -> bool:
         return operator in (_VARLEN, _KVCACHE)
 
-    def require_built(self, operator: str) -> None:
-        require_operator(operator)
+    def require_built(self, call: OperatorCall) -> None:
+        require_operator(call)
 
     @cached_property
     def _resolution(self) -> "Resolution":

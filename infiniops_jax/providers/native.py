@@ -36,13 +36,13 @@ def _baseline() -> Any:
     return importlib.import_module("infiniops_jax._cpu_baseline")
 
 
-def require_operator(operator: str) -> None:
+def require_operator(call: OperatorCall) -> None:
     """Raise if `INFINIOPS_OPS` left it out. One command fixes that, so nothing falls back."""
-    if operator in _baseline().pruned:
+    if call.operator in _baseline().pruned:
         built = list(_baseline().handlers)
-        wanted = ",".join(sorted([*built, operator]))
+        wanted = ",".join(sorted([*built, call.operator]))
         raise RuntimeError(
-            f"{operator}: this build has only {', '.join(built)}. "
+            f"{call.name}: this build has only {', '.join(built)}. "
             'Pass `implementation="xla"`, or rebuild in the checkout: '
             f"{install_command(f'INFINIOPS_OPS={wanted}')}"
         )
@@ -93,9 +93,9 @@ class NativeProvider(Provider):
     def target(self, operator: str) -> str:
         return f"infiniops_{self.name}_{operator}"
 
-    def require_built(self, operator: str) -> None:
+    def require_built(self, call: OperatorCall) -> None:
         if self.module is not None:
-            require_operator(operator)
+            require_operator(call)
 
     def workspace_bytes(self, call: OperatorCall) -> int:
         return 0
