@@ -1,6 +1,7 @@
-"""`jax.checkpoint`: a policy that keeps the results of `dot_general` keeps those of our products too.
+"""`jax.checkpoint`: how its policies come to keep an operator's results.
 
-A policy is asked about each primitive, and JAX's own policies know none of ours.
+A policy is asked about each primitive, and JAX's own policies know none of ours. So they are also asked
+about one of JAX's that stands for the call.
 """
 
 import functools
@@ -39,17 +40,39 @@ class Passes(NamedTuple):
 
 def checkpoint_as_dot(operator: OperatorSpec, dot: Callable[..., Dot]) -> None:
     """`dot` takes the operands' types and the options, by name."""
-    partial_eval_jaxpr_custom_rules[operator.primitive] = functools.partial(_split, operator, dot)
+
+    def ask(policy: Policy, types: Sequence[Any], equation: JaxprEqn) -> Any:
+        application = Application.of_equation(operator, types, **equation.params)
+        a, b, (a_axis, b_axis), batch = dot(**application.operands, **application.options)
+        return policy(
+            jax.lax.dot_general_p,
+            *(jax.core.ShapedArray(tuple(shape), types[0].dtype) for shape in (a, b)),
+            dimension_numbers=(((a_axis,), (b_axis,)), (batch, batch)),
+            precision=None,
+            preferred_element_type=application.outputs[0].dtype,
+            out_sharding=None,
+        )
+
+    partial_eval_jaxpr_custom_rules[operator.primitive] = functools.partial(_split, ask)
+
+
+def checkpoint_as_named(operator: OperatorSpec, name: str) -> None:
+    """As if all its results, even those that only the backward pass gets, went through `checkpoint_name`."""
+
+    def ask(policy: Policy, _: Sequence[Any], equation: JaxprEqn) -> Any:
+        (naming,) = jax.make_jaxpr(lambda x: checkpoint_name(x, name))(0.0).eqns  # It has no public name.
+        return policy(naming.primitive, equation.outvars[0].aval, **naming.params)
+
+    partial_eval_jaxpr_custom_rules[operator.primitive] = functools.partial(_split, ask)
 
 
 def _split(
-    operator: OperatorSpec,
-    dot: Callable[..., Dot],
+    ask_about_stand_in: Callable[[Policy, Sequence[Any], JaxprEqn], Any],
     policy: Policy,
     is_tangent: Sequence[bool],
     is_in_backward: Sequence[bool],
     equation: JaxprEqn,
-) -> Any:
+) -> Passes:
     results = len(equation.outvars)
     missing = [
         atom
@@ -58,7 +81,9 @@ def _split(
     ]
     if any(is_tangent):
         return Passes(None, equation, [True] * results, [True] * results, missing)
-    verdict = _ask(policy, operator, dot, equation)
+    types = [atom.aval for atom in equation.invars]
+    if _recomputes(verdict := policy(equation.primitive, *types, **equation.params)):
+        verdict = ask_about_stand_in(policy, types, equation)
     if _recomputes(verdict):
         return Passes(equation, equation, [False] * results, [True] * results, missing)
     if verdict is True or verdict is Saveable:
@@ -66,29 +91,12 @@ def _split(
 
     # Offloading takes several equations, and a rule gives one for each pass. JAX does it to named values.
     def named(*arrays: jax.Array) -> Any:
-        return checkpoint_name(equation.primitive.bind(*arrays, **equation.params), operator.name)
+        return checkpoint_name(equation.primitive.bind(*arrays, **equation.params), "offloaded")
 
-    def offload_named(primitive: Any, *_: Any, **__: Any) -> Any:
-        return verdict if primitive.name == "name" else Recompute
+    def offload_named(*_: Any, name: str | None = None, **__: Any) -> Any:
+        return verdict if name == "offloaded" else Recompute
 
     return _split_as_jit(named, offload_named, is_tangent, is_in_backward, equation)
-
-
-def _ask(policy: Policy, operator: OperatorSpec, dot: Callable[..., Dot], equation: JaxprEqn) -> Any:
-    """The policy's answer for the operator itself, or if that is to recompute, its answer for the dot."""
-    types: list[Any] = [atom.aval for atom in equation.invars]
-    if not _recomputes(verdict := policy(equation.primitive, *types, **equation.params)):
-        return verdict
-    application = Application.of_equation(operator, types, **equation.params)
-    a, b, (a_axis, b_axis), batch = dot(**application.operands, **application.options)
-    return policy(
-        jax.lax.dot_general_p,
-        *(jax.core.ShapedArray(tuple(shape), types[0].dtype) for shape in (a, b)),
-        dimension_numbers=(((a_axis,), (b_axis,)), (batch, batch)),
-        precision=None,
-        preferred_element_type=application.outputs[0].dtype,
-        out_sharding=None,
-    )
 
 
 def _recomputes(verdict: Any) -> bool:

@@ -1,5 +1,6 @@
 """What the policies of `jax.checkpoint` keep of the operators, and what the backward pass then runs again."""
 
+import re
 from functools import partial
 
 import jax
@@ -116,20 +117,6 @@ WRAPPERS = {
 }
 
 
-@pytest.mark.parametrize("is_inside", [True, False], ids=["inside", "outside"])
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_a_layer_runs_no_product_again(implementation, normal, wrapper, is_inside):
-    x, w, wrap = normal("float32", ROWS, K), normal("float32", K, 2 * K) / 8, WRAPPERS[wrapper]
-
-    def products(policy):
-        checkpoint = partial(jax.checkpoint, policy=policy)
-        function = wrap(checkpoint(mlp)) if is_inside else checkpoint(wrap(mlp))
-        out, pullback = jax.eval_shape(partial(jax.vjp, function), x, w)
-        return str(jax.make_jaxpr(lambda pullback, out: pullback(out))(pullback, out)).count("infiniops_gemm")
-
-    assert products(None) > products(UNBATCHED_DOTS) == 0
-
-
 @pytest.mark.parametrize("wrapper", ["jit", "shard_map"])
 def test_a_product_can_be_offloaded(implementation, normal, wrapper):
     policy = policies.offload_dot_with_no_batch_dims("device", "pinned_host")
@@ -144,3 +131,80 @@ def test_a_product_can_be_offloaded(implementation, normal, wrapper):
 def test_a_policy_may_name_the_operator_s_own_primitive(implementation, normal):
     function = sine_of(ops.gemm, lambda primitive, *_, **__: primitive.name == "infiniops_gemm")
     assert backward_calls(function, normal("float32", ROWS, K), normal("float32", K, N)) == 0
+
+
+TOKENS, HEADS = 12, 2
+ATTENTION = policies.save_only_these_names("flash_attn")
+ATTENTIONS = {
+    "dense": lambda q, **options: ops.flash_attn_func(*[q[None]] * 3, causal=True, **options)[0],
+    "packed": lambda q, **options: ops.flash_attn_varlen_func(
+        q, q, q, *[np.array([0, 5, TOKENS])] * 2, 7, 7, causal=True, **options
+    ),
+}
+
+
+def attention_layer(attend, x, w):
+    q = ops.gemm(x, w).reshape(TOKENS, HEADS, -1)
+    return x + ops.gemm(attend(q).reshape(x.shape), w)
+
+
+def backward_operators(function, *arguments):
+    """Which of the forward pass's operators the backward pass runs again."""
+    out, pullback = jax.eval_shape(partial(jax.vjp, function), *arguments)
+    text = str(jax.make_jaxpr(lambda pullback, out: pullback(out))(pullback, out))
+    patterns = {"gemm": "gemm", "attention": "flash_attn_(varlen_)?func"}
+    return {name for name, pattern in patterns.items() if re.search(rf"= infiniops_{pattern}\b", text)}
+
+
+@pytest.mark.parametrize("attention", ATTENTIONS)
+@pytest.mark.parametrize(
+    ("policy", "again"),
+    [
+        (None, {"gemm", "attention"}),
+        (policies.save_only_these_names("other"), {"gemm", "attention"}),
+        (DOTS, {"attention"}),
+        (ATTENTION, {"gemm"}),
+        (policies.save_from_both_policies(DOTS, ATTENTION), set()),
+        (
+            policies.save_and_offload_only_these_names(
+                names_which_can_be_saved=[],
+                names_which_can_be_offloaded=["flash_attn"],
+                offload_src="device",
+                offload_dst="pinned_host",
+            ),
+            {"gemm"},
+        ),
+    ],
+    ids=["nothing", "another name", "dots", "attention", "both", "offloaded"],
+)
+def test_attention_is_kept_by_its_name(implementation, normal, attention, policy, again):
+    layer = partial(attention_layer, partial(ATTENTIONS[attention], deterministic=True))
+    x, w = normal("float16", TOKENS, K), normal("float16", K, K) / 8
+    function = jax.checkpoint(layer, policy=policy)
+    assert backward_operators(function, x, w) == again
+    for found, expected in zip(gradients(function, x, w), gradients(layer, x, w), strict=True):
+        np.testing.assert_allclose(found, expected, atol=2**-9 * np.abs(expected).max(), rtol=0)
+
+
+def test_of_attention_only_the_output_and_the_lse_are_kept(implementation, normal):
+    function = jax.checkpoint(partial(attention_layer, ATTENTIONS["packed"]), policy=ATTENTION)
+    saved = kept(function, normal("float16", TOKENS, K), normal("float16", K, K))
+    assert sorted(each.shape for each in saved) == [(HEADS, TOKENS), (TOKENS, HEADS, K // HEADS)]
+
+
+@pytest.mark.parametrize("is_inside", [True, False], ids=["inside", "outside"])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_layer_runs_no_product_or_attention_again(implementation, normal, wrapper, is_inside):
+    def layer(x, w):
+        return mlp(attention_layer(ATTENTIONS["dense"], x, w[:, :K]), w)
+
+    x = normal("float16", *[3] * (wrapper == "vmap"), TOKENS, K)
+    w, wrap = normal("float16", K, 2 * K), WRAPPERS[wrapper]
+
+    def run_again(policy):
+        checkpoint = partial(jax.checkpoint, policy=policy)
+        function = wrap(checkpoint(layer)) if is_inside else checkpoint(wrap(layer))
+        return backward_operators(function, x, w)
+
+    assert run_again(None) == {"gemm", "attention"}
+    assert run_again(policies.save_from_both_policies(UNBATCHED_DOTS, ATTENTION)) == set()
