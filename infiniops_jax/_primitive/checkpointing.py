@@ -35,7 +35,7 @@ class Passes(NamedTuple):
     backward: JaxprEqn | None
     is_tangent: Sequence[bool]  # For each result.
     is_in_backward: Sequence[bool]  # For each result. JAX saves one that is not, if that pass needs it.
-    saved: Sequence[Var]
+    saved: list[Var]
 
 
 def checkpoint_as_dot(operator: OperatorSpec, dot: Callable[..., Dot]) -> None:
