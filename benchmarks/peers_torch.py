@@ -37,13 +37,18 @@ def workspace(owner: str) -> Any:
     return torch.zeros(512 << 20, dtype=torch.uint8, device="cuda")
 
 
-def replayed(step: Callable[[], Any]) -> float:
+def captured(step: Callable[[], Any]) -> Callable[[], Any]:
+    """What replays it as a CUDA graph."""
     step()
     torch.cuda.synchronize()
     # JAX may be in this process too, and its threads must not end the capture.
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
         step()
-    return workloads.seconds(graph.replay, lambda _: torch.cuda.synchronize())
+    return graph.replay
+
+
+def replayed(step: Callable[[], Any]) -> float:
+    return workloads.seconds(captured(step), lambda _: torch.cuda.synchronize())
 
 
 def pages(who: str, work: Workload) -> tuple[tuple[int, ...], np.ndarray, tuple[Any, ...]]:

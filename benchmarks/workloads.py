@@ -7,6 +7,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,7 @@ def kv_bytes(lengths: Sequence[int], heads: HeadShape) -> int:
     return sum(lengths) * heads.kv * heads.size * 4
 
 
-def _causal_flops(lengths: Sequence[int], queries: Sequence[int], heads: HeadShape) -> int:
+def causal_flops(lengths: Sequence[int], queries: Sequence[int], heads: HeadShape) -> int:
     pairs = zip(lengths, queries, strict=True)
     return sum(2 * count * (2 * length - count) * heads.query * heads.size for length, count in pairs)
 
@@ -85,13 +86,13 @@ def decode_work(name: str, lengths: list[int], heads: HeadShape = USUAL_HEADS) -
 
 
 def _prefill(name: str, lengths: list[int], heads: HeadShape = USUAL_HEADS) -> Workload:
-    flops = _causal_flops(lengths, lengths, heads)
+    flops = causal_flops(lengths, lengths, heads)
     return Workload("prefill", f"prefill {name}", flops / 1e12, "TFLOP/s", 0, flops, lengths, lengths, heads)
 
 
 def _chunked(name: str, lengths: list[int], queries: list[int]) -> Workload:
     """Causal attention of packed queries to a paged cache, as in chunked prefill."""
-    read, flops = kv_bytes(lengths, USUAL_HEADS), _causal_flops(lengths, queries, USUAL_HEADS)
+    read, flops = kv_bytes(lengths, USUAL_HEADS), causal_flops(lengths, queries, USUAL_HEADS)
     return Workload("chunked", name, read / 1e9, "GB/s", read, flops, lengths, queries, page_size=PAGE_SIZE)
 
 
@@ -208,8 +209,8 @@ def block_table(work: Workload, page_size: int) -> tuple[np.ndarray, list[int]]:
     return np.stack([np.pad(row, (0, columns - len(row))) for row in rows]).astype(np.int32), counts
 
 
-def seconds(launch: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
-    """The median of five wall-clock means, each over about 40 ms of calls queued back to back."""
+def mean_timer(launch: Callable[[], Any], wait: Callable[[Any], Any]) -> Callable[[], float]:
+    """Warms up. Each call of the result gives a mean over about 40 ms of calls queued back to back."""
 
     def mean(count: int) -> float:
         start = time.perf_counter()
@@ -219,8 +220,13 @@ def seconds(launch: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
         return (time.perf_counter() - start) / count
 
     mean(3)
-    count = max(2, int(0.04 / mean(3)))
-    return statistics.median(mean(count) for _ in range(5))
+    return partial(mean, max(2, int(0.04 / mean(3))))
+
+
+def seconds(launch: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
+    """The median of five means."""
+    mean = mean_timer(launch, wait)
+    return statistics.median(mean() for _ in range(5))
 
 
 def serve(

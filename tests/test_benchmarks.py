@@ -3,8 +3,10 @@
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -230,6 +232,77 @@ def test_grouped_mm_is_compared_with_the_fastest_peer_and_a_wrong_row_is_caught(
     for wrong in 4, np.nan:
         with pytest.raises(ValueError, match="Wrong result"):
             benchmark.require_product(torch.tensor([[2.0], [wrong], [6]]), a, b, sizes)
+
+
+def test_the_backward_pass_counts_five_products_and_packed_rows_have_the_same_tokens(module):
+    parts = module("backward_work").PARTS
+    product = 2 * 8192**2 * 32 * 128
+    assert parts["backward"].rows["1x8k"]["ours"].case.flops == 5 * product / 2
+    assert parts["both"].rows["1x8k"]["ours"].case.flops == 7 * product / 2
+    assert parts["shapes"].rows["1x8k not causal"]["ours"].case.flops == 5 * product
+    for row in parts["packed"].rows.values():
+        mixed, equal = (np.array(row[column].case.lengths) for column in ("mixed", "equal"))
+        assert (len(mixed), mixed.max() > 10 * mixed.min()) == (len(equal), True)
+        assert set(equal) == {round(mixed.mean())}
+        assert row["mixed"].case.flops == 5 * (mixed**2).sum() * 32 * 128
+
+
+def test_the_backward_pass_is_compared_with_the_faster_cudnn(module):
+    benchmark = module("attention_backward")
+    times = {"ours": 2e-3, "deterministic": 2.5e-3, "torch-cudnn": 4e-3, "jax-cudnn": 3e-3}
+    records = [{"work": "1x2k", "column": who, "seconds": time, "flops": 6e11} for who, time in times.items()]
+    row = "| 1x2k | 300 (2,000 µs) | 240 (2,500 µs) | 150 (4,000 µs) | 200 (3,000 µs) | 1.50 | 0.80 |"
+    assert row in benchmark.table(benchmark.PARTS["backward"], records)
+
+
+@pytest.mark.parametrize("kernel", ["infiniops_cuda_flash_attn_varlen_func", "__cudnn$fmhaSoftmax"])
+def test_a_backward_pass_that_runs_a_forward_kernel_is_refused(module, kernel):
+    require = module("backward_jax").require_backward_alone
+    backward = 'custom_call_target="infiniops_cuda_flash_attn_backward"'
+    require("ours", backward)
+    for text in f'{backward} custom_call_target="{kernel}"', "":
+        with pytest.raises(ValueError, match="backward kernel alone"):
+            require("ours", text)
+
+
+@pytest.mark.providers("cpu")
+@pytest.mark.usefixtures("implementation")
+def test_the_backward_benchmark_checks_gradients_and_outlives_its_peers(module, monkeypatch, capsys):
+    """On CPU, PyTorch has a FlashAttention and no CUDA graphs, and neither library has cuDNN."""
+    torch, benchmark, work = (
+        pytest.importorskip("torch"),
+        module("attention_backward"),
+        module("backward_work"),
+    )
+    case = work.Case((24, 24), module("workloads").HeadShape(4, 2, 16))
+    packed = case._replace(lengths=(5, 43), is_packed=True)
+    rows = {
+        "backward": {who: work.Entry(who, case) for who in work.CONTENDERS},
+        "packed": dict.fromkeys(("mixed", "equal"), work.Entry("ours", packed)),
+        "both": {"ours": work.Entry("ours", case._replace(has_forward=True))},
+    }
+    parts = {name: work.PARTS[name]._replace(rows={"tiny": row}) for name, row in rows.items()}
+    monkeypatch.setattr(benchmark, "PARTS", parts)
+    monkeypatch.setattr(benchmark, "first_card", lambda: ("Card", 80))
+    monkeypatch.setattr(benchmark, "_ROUNDS", 1)
+    monkeypatch.setattr(work.Case, "layers", 2)
+    monkeypatch.setattr(module("jax_timing"), "_DRAW_SIZES", [2**12])
+    monkeypatch.setattr(module("backward_torch"), "captured", lambda step: step)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(sys, "argv", ["attention_backward.py"])
+
+    assert benchmark.main() == 0
+    report = capsys.readouterr().out.partition("\nCard: ")[2]
+    assert re.findall(r"FAILED (.*?):", report) == ["backward tiny, torch-cudnn", "backward tiny, jax-cudnn"]
+    assert "| Workload | ours | deterministic | torch-fa2 | Ours to FlashAttention-2 |" in report
+    assert report.count("| tiny | ") == 3
+    assert "In 2 entries, our gradients were within 0.00" in report
+
+    attend = torch.nn.functional.scaled_dot_product_attention
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", partial(attend, scale=0.27))
+    sys.argv += ["--parts", "backward", "--contenders", "ours", "torch-fa2"]
+    assert benchmark.main() == 1
+    assert "FAILED backward tiny, ours: ValueError: Wrong dq" in capsys.readouterr().out
 
 
 def test_the_server_is_compared_with_generate_and_a_part_that_fails_loses_no_other(tmp_path):
