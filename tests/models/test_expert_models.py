@@ -28,7 +28,7 @@ OPTIONS = {"max_new_tokens": 4, "ignore_eos": True}
 
 
 def forward(model, weights, tokens):
-    kv = PackedKV(model, np.array([0, len(tokens)]), len(tokens))
+    kv = PackedKV(model, np.array([0, len(tokens)]), len(tokens), implementation="xla")
     return model.forward(weights, np.array(tokens), np.arange(len(tokens)), kv)[0]
 
 

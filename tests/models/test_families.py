@@ -35,12 +35,11 @@ def dummy(folder, model_type, mlp=152, **options):
     return LLM(folder, load_format="dummy", **options)
 
 
-def logprobs_of(model, weights, tokens):
+def logprobs_of(model, weights, tokens, implementation=None):
     """Of each token after the first, with no cache."""
     count = len(tokens) - 1
-    hidden, _ = model.forward(
-        weights, tokens[:-1], np.arange(count), PackedKV(model, np.array([0, count]), count)
-    )
+    kv = PackedKV(model, np.array([0, count]), count, implementation=implementation)
+    hidden, _ = model.forward(weights, tokens[:-1], np.arange(count), kv)
     return jax.nn.log_softmax(model.logits(weights, hidden))[np.arange(count), tokens[1:]]
 
 
@@ -58,8 +57,8 @@ def test_the_engine_gives_what_forward_gives(implementation, tmp_path, rng, mode
     (result,) = llm.generate([prompt.tolist()], max_new_tokens=8, ignore_eos=True)
     tokens = np.concatenate([prompt, result.token_ids])
     exact = jax.tree.map(lambda array: array.astype("float32"), llm.weights)
-    plain = replace(llm.model, ops=Operators("xla"))  # `cuda` has no float32 experts.
-    expected = jax.jit(lambda weights: logprobs_of(plain, weights, tokens))(exact)
+    plain = replace(llm.model, ops=Operators("xla"))  # `cuda` has no float32 experts or attention.
+    expected = jax.jit(lambda weights: logprobs_of(plain, weights, tokens, "xla"))(exact)
     np.testing.assert_allclose(result.logprobs, expected[-8:], atol=0.03)
 
 

@@ -193,7 +193,7 @@ def test_the_embeddings_and_the_streams_are_transformers_hidden_states(made, pro
         np.testing.assert_allclose(ours, theirs[0], atol=2e-5 * theirs.abs().max().item())
 
 
-@pytest.mark.parametrize(("name", "size"), [("llama", 4), ("gemma3", 1), ("granite", 1)])
+@pytest.mark.parametrize(("name", "size"), [("llama", 4), ("qwen3", 2), ("gemma3", 1), ("granite", 1)])
 def test_gradients_are_torchs(made, prompts, tmp_path, name, size):
     llm = LLM(made(name), dtype="float32", implementation="cpu", tensor_parallel_size=size)
     model, lengths = llm.model, [len(prompt) - 1 for prompt in prompts]
