@@ -32,6 +32,12 @@ class BackwardCall : public AttentionCall {
     LoadRow(Place(dout_, tile, tile.first_head, row), dout);
   }
 
+  void PrefetchOperands(const Tile& tile, int row) const {
+    PrefetchRow(Place(q_, tile, tile.first_head, row), dtype_);
+    PrefetchRow(Place(dout_, tile, tile.first_head, row), dtype_);
+    PrefetchRow(Place(out_, tile, tile.first_head, row), dtype_);
+  }
+
   void StoreDq(const Tile& tile, int row, const Chunk* dq) const {
     StoreRow(FloatsOf(dq), Place(dq_, tile, tile.first_head, row));
   }

@@ -21,6 +21,7 @@ class BackwardHead {
         kv_head_(kv_head),
         rows_(sequence.queries * call.group),
         vectors_(CeilDiv(call.head_size, kLanes)),
+        kept_blocks_(rows_ <= kManyRows ? 1 : (sequence.keys - 1) / kKeys + 1),
         next_blocks_(CeilDiv(rows_, kManyRows)),
         unfinished_(tiles()) {}
 
@@ -41,13 +42,15 @@ class BackwardHead {
     BackwardTile kernel(call_, tile);
     for (int block = blocks.first; block < blocks.end; ++block) {
       const KeyRange keys = KeysOf(block);
+      if (block + 1 < blocks.end) kernel.Prefetch(KeysOf(block + 1));
       kernel.Differentiate(keys);
       if (block >= first_shared) {
         WaitUntil([&] { return next_blocks_[index - 1] > block || abandoned; });
         if (abandoned) return;
       }
       for (bool value : {false, true}) {
-        Floats* const sums = totals + (2 * int64_t{block} + value) * kKeys * vectors_;
+        Floats* const sums =
+            totals + (2 * int64_t{block % kept_blocks_} + value) * kKeys * vectors_;
         kernel.AddDkOrDv(value, /*is_first=*/block < first_shared, vectors_, sums);
         if (block < first_final) continue;
         for (int key = keys.first; key < keys.end; ++key)
@@ -87,13 +90,14 @@ class BackwardHead {
   // Only the heads that are being worked on hold memory.
   Floats* Totals() {
     const std::lock_guard lock(allocating_);
-    if (!totals_) totals_.reset(new Floats[2 * RoundUp(int64_t{sequence_.keys}, kKeys) * vectors_]);
+    if (!totals_) totals_.reset(new Floats[2 * int64_t{kept_blocks_} * kKeys * vectors_]);
     return totals_.get();
   }
 
   const BackwardCall& call_;
   const AttentionSequence sequence_;
   const int kv_head_, rows_, vectors_;
+  const int kept_blocks_;  // A lone tile is done with each block before it starts the next.
   std::vector<std::atomic<int>> next_blocks_;  // Each tile has added to its blocks below this one.
   std::atomic<int> unfinished_;
   std::mutex allocating_;

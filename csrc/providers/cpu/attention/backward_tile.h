@@ -26,6 +26,7 @@ class BackwardTile {
     for (Operand* operand : {&q_, &dout_})
       *operand = {take(bands_ * width_), take(width_ / kLanes * column_stride_)};
     dq_ = take(bands_ * width_), weights_ = take(kWeightsSize), dscores_ = take(kWeightsSize);
+    for (int row = 0; row < tile.rows; ++row) call.PrefetchOperands(tile, row);
     for (int band = 0; band < bands_; ++band) LoadBand(band);
   }
 

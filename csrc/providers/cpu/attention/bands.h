@@ -85,16 +85,12 @@ class KeyBlock {
     });
   }
 
-  // One head's keys lie too far apart for the CPU's own prefetcher.
   void Prefetch(KeyRange keys) const {
-    const int bytes = call_.head_size * SizeOf(call_.cache_dtype);
     for (int key = keys.first; key < keys.end; ++key) {
       const int slot = tile_.sequence->slots.Find(key);
       if (slot == SequenceSlots::kBad) return;
-      for (bool value : {false, true}) {
-        const uintptr_t row = AddressOf(call_.KeyOrValue<char>(value, slot, tile_.first_head));
-        for (int line = 0; line < bytes; line += kLineBytes) PrefetchChunk<char>(row + line);
-      }
+      for (bool value : {false, true})
+        call_.PrefetchRow(call_.KeyOrValue<char>(value, slot, tile_.first_head), call_.cache_dtype);
     }
   }
 

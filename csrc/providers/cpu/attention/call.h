@@ -75,6 +75,13 @@ class AttentionCall {
     return kv_head * (value ? v_ : k_).head_stride / sizeof(T);
   }
 
+  // One head's rows lie too far apart for the CPU's own prefetcher.
+  INFINIOPS_INLINE void PrefetchRow(const char* row, DType dtype) const {
+    const uintptr_t end = AddressOf(row) + head_size * SizeOf(dtype);
+    for (uintptr_t line = AddressOf(row) / kLineBytes * kLineBytes; line < end; line += kLineBytes)
+      PrefetchChunk<char>(line);
+  }
+
   int Position(const Tile& tile, int row) const {
     const AttentionSequence& sequence = *tile.sequence;
     return AttentionMask::Position((tile.first_row + row) / group, sequence.queries, sequence.keys);
