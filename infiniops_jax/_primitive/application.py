@@ -87,6 +87,7 @@ class Application:
             self.outputs,
             self.written,
             self.operator.definition,
+            self.operator.has_no_kernel(**self.operands, **self.options),
         )
 
     def replace(self, **changes: Any) -> Self:

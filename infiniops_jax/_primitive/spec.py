@@ -36,6 +36,7 @@ class OperatorSpec:
             and returns all the results.
         outputs: The shape rule. It takes the same arguments, and describes the outputs alone.
         axes: Takes the same arguments, and says how the call can be sharded.
+        has_no_kernel: Takes the same arguments, and says why no native provider can run the call, if so.
         runs_as: An operator whose kernels it uses, having none. The definition then takes `implementation`
             too, and is one call of that operator between reshapes. Every provider runs it so.
         resident: Caches and weights. They stay on the devices that have them, and `vmap` may not
@@ -51,6 +52,7 @@ class OperatorSpec:
     outputs: Callable[..., Sequence[jax.ShapeDtypeStruct]] = lambda **_: ()
     _: KW_ONLY
     axes: Callable[..., Axes] = lambda **_: Axes({})
+    has_no_kernel: Callable[..., str | None] = lambda **_: None
     runs_as: "OperatorSpec | None" = None
     resident: tuple[str, ...] = ()
     ignores: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

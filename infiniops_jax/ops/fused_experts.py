@@ -111,6 +111,16 @@ def _outputs(hidden_states: Any, dtype: str, **_: Any) -> list[jax.ShapeDtypeStr
     return [jax.ShapeDtypeStruct(hidden_states.shape, dtype)]
 
 
+def _has_no_kernel(padding: tuple[tuple[int, int], ...], **_: Any) -> str | None:
+    for name, (rows, columns) in zip(("w1", "w2"), padding, strict=True):
+        if rows or columns:
+            return (
+                "its quantised experts have multiples of 8 rows and 32 columns, "
+                f"got a `{name}` that is {rows} rows and {columns} columns short of that"
+            )
+    return None
+
+
 def _definition(
     hidden_states: jax.Array,
     w1: jax.Array,
@@ -191,6 +201,7 @@ _OPERATOR = Operator(
     _outputs,
     axes=_expert_sharding.axes,
     batched=_batched,
+    has_no_kernel=_has_no_kernel,
     resident=_expert_sharding.WEIGHTS,
     on_shard=_expert_sharding.on_shard,
     differentiated=_recomputed,

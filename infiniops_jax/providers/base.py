@@ -19,6 +19,7 @@ class OperatorCall:
     outputs: tuple[jax.ShapeDtypeStruct, ...]
     written: tuple[str, ...]
     definition: Callable[..., Sequence[jax.Array]]
+    has_no_kernel: str | None  # Why only the definition can run it, if so.
 
     @property
     def results(self) -> list[jax.ShapeDtypeStruct]:

@@ -115,13 +115,7 @@ class NativeProvider(Provider):
         arrays = [*call.outputs, *(array for array in call.operands.values() if array is not None)]
         if (rank := max(array.ndim for array in arrays)) > self.module.max_rank:
             return f"its kernels take up to {self.module.max_rank} axes, got {rank}"
-        for name, (rows, columns) in zip(("w1", "w2"), call.options.get("padding", ()), strict=False):
-            if rows or columns:
-                return (
-                    "its quantised experts have multiples of 8 rows and 32 columns, "
-                    f"got a `{name}` that is {rows} rows and {columns} columns short of that"
-                )
-        return None
+        return call.has_no_kernel
 
     def run(self, call: OperatorCall) -> Sequence[jax.Array]:
         """Make the call that `csrc/ffi/binder.h` describes."""
