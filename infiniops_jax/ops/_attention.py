@@ -15,6 +15,7 @@ PAGED_AXES = ("pages", "page_size", "kv_heads", "head_size")
 # Query heads and KV heads have one name, so each device gets whole groups.
 BY_HEAD = ("heads", None)
 NO_LIMIT = -1
+CHECKPOINT_NAME = "flash_attn"  # What a `jax.checkpoint` policy calls the output and the LSE.
 _MAX_SOFTCAP = 1e20  # The kernels divide by it in float32.
 _CACHE_DTYPES = (*FLOAT_DTYPES, *dict.fromkeys(_fp8.FORMATS.values()))
 

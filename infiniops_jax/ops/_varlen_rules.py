@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from infiniops_jax import providers
 from infiniops_jax._primitive import Axes, Batch, differentiated_by_member
 from infiniops_jax.ops._attend import sound_sequences
-from infiniops_jax.ops._attention import BY_HEAD
+from infiniops_jax.ops._attention import BY_HEAD, CHECKPOINT_NAME
 from infiniops_jax.ops._folding import Pool, as_query_heads, by_sequence
 from infiniops_jax.ops._indexing import MAX_INDEX
 
@@ -59,7 +60,8 @@ def batched(batch: Batch) -> Sequence[jax.Array] | None:
     if batch.maps_only("q", "alibi_slopes"):
         return as_query_heads(batch, lse_axis=0)
     # A filler's rows would get gradients, and a table to shared keys has no backward pass.
-    return differentiated_by_member(batch, _end_to_end)
+    results = differentiated_by_member(batch, _end_to_end)
+    return checkpoint_name(results, CHECKPOINT_NAME)  # A policy cannot see the call inside that.
 
 
 def _end_to_end(batch: Batch) -> list[jax.Array] | None:

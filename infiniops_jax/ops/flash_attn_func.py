@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from infiniops_jax._primitive import Application, Axes, Batch, Operand, Operator, Reverse
+from infiniops_jax._primitive.checkpointing import checkpoint_as_named
 from infiniops_jax.ops import _attention as attention
 from infiniops_jax.ops import _attention_examples, _backward_rules
 from infiniops_jax.ops import flash_attn_backward as backward
@@ -198,3 +199,4 @@ _BACKWARD = Operator(
     on_shard=_backward_rules.on_shard,
     no_derivative=backward.NO_SECOND_ORDER,
 )
+checkpoint_as_named(_OPERATOR, attention.CHECKPOINT_NAME)

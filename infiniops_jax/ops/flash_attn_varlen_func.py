@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from infiniops_jax._primitive import Operand, Operator
+from infiniops_jax._primitive.checkpointing import checkpoint_as_named
 from infiniops_jax.ops import _attention as attention
 from infiniops_jax.ops import _attention_examples, _fp8
 from infiniops_jax.ops import _varlen_rules as rules
@@ -153,3 +154,4 @@ OPERATOR = Operator(
     reverse=REVERSE,
     examples=_attention_examples.VARLEN,
 )
+checkpoint_as_named(OPERATOR, attention.CHECKPOINT_NAME)
