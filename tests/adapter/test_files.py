@@ -45,7 +45,7 @@ import sys
 from infiniops_jax import providers
 from infiniops_jax.cli import main
 main(["info"])
-built = [name for name in providers.CPU.module.handlers if name.startswith("flash_attn")]
+built = [name for name in providers.CPU.module.handlers if providers.FLASH_ATTN.has(name)]
 assert providers.FLASH_ATTN.describe()["operators"] == built
 assert not {"torch", "flash_attn", "infiniops_jax._flash_attn"} & set(sys.modules)
 """

@@ -1,9 +1,12 @@
 """Attention on drawn shapes, dtypes and options, against float64."""
 
+from functools import partial
+
 import pytest
 
 from infiniops_jax import flash_attn_varlen_func, flash_attn_with_kvcache
-from support.attention_draws import kvcache_cases, tree_cases, varlen_cases
+from support.attention_draws import gradient_cases, kvcache_cases, tree_cases, varlen_cases
+from support.attention_gradients import gradients_of
 
 pytestmark = pytest.mark.attention
 
@@ -33,3 +36,10 @@ def test_varlen(for_all, run, implementation, limits, paged):
     def _(case):
         arguments = limits.fit(case).arguments()
         limits.check_varlen(run(flash_attn_varlen_func, **arguments), **arguments)
+
+
+def test_gradients(for_all, run, implementation, limits):
+    @for_all(gradient_cases(implementation), examples=20)
+    def _(case):
+        case = limits.fit_gradients(case)
+        case.check(run(partial(gradients_of, flash_attn_varlen_func), **case.arguments()))

@@ -44,6 +44,14 @@ def test_flash_attn_is_left_out_with_its_operators():
     assert not importlib.util.find_spec("infiniops_jax._flash_attn")
 
 
+def test_flash_attn_func_asks_for_the_kernels_that_it_runs_on():
+    x = np.ones((1, 1, 1, 8), "float16")
+    with pytest.raises(
+        RuntimeError, match=r"^flash_attn_func: .*INFINIOPS_OPS=flash_attn_varlen_func,rms_norm "
+    ):
+        ops.flash_attn_func(x, x, x)
+
+
 def test_xla_runs_a_pruned_operator():
     np.testing.assert_array_equal(ops.gemm(X, X.T, implementation="xla"), 72)
 

@@ -6,6 +6,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from support.attention_cases import KvcacheCase, VarlenCase
+from support.attention_gradients import GradientCase
 from support.draws import DTYPES, FP8_OR_NOT, LAYERS, PAGE_SIZES, SCALES, SEEDS, near, one_of
 from support.kvcache import PADDING
 
@@ -103,3 +104,29 @@ def varlen_cases(draw, implementation, paged, keys=SHORT | LONG):
         queries = draw(SHORT)
         lengths.append((queries, min(draw(st.just(queries) | keys), _most_keys(shared, queries))))
     return VarlenCase(**shared, lengths=tuple(lengths), padding=draw(one_of(0, 0, 1, 5, 130)))
+
+
+@st.composite
+def gradient_cases(draw, implementation):
+    shared = draw(_shared(implementation, paged=False))
+    queries = draw(st.lists(SHORT, min_size=1, max_size=4))
+    kept = (
+        "dtype",
+        "head_size",
+        "kv_heads",
+        "softmax_scale",
+        "causal",
+        "window_size",
+        "softcap",
+        "lse",
+        "seed",
+    )
+    return GradientCase(
+        tuple(queries),
+        tuple(draw(st.just(count) | SHORT) for count in queries),
+        **{name: shared[name] for name in kept},
+        heads=shared["kv_heads"] * draw(one_of(2, 3, 1 if shared["kv_heads"] > 1 else 4)),
+        alibi=shared["alibi"],
+        deterministic=draw(st.booleans()),
+        padding=draw(st.tuples(*[one_of(0, 1, 130)] * 3)),
+    )

@@ -25,6 +25,9 @@ class ProviderLimits:
     def fit(self, case):
         return case
 
+    def fit_gradients(self, case):
+        return case
+
 
 class FlashAttnLimits(ProviderLimits):
     """The limits that docs/flash-attn.md lists."""
@@ -56,6 +59,11 @@ class FlashAttnLimits(ProviderLimits):
             changes["lengths"] = tuple(n + -n % changes["page_size"] for n in case.lengths)
         pairs = min(case.rotary_pairs + -case.rotary_pairs % 8, changes["head_size"] // 16 * 8)
         return replace(case, **changes, rotary_pairs=pairs)
+
+    def fit_gradients(self, case):
+        junk = 40.0 if case.window_size[0] >= 0 else case.junk
+        dtype = "float16" if case.dtype == "float32" else case.dtype
+        return replace(case, dtype=dtype, head_size=self.head_size(case.head_size), junk=junk)
 
 
 @cache

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from calls import CALLS, assert_same_results
+from jax.extend.core import jaxprs_in_params
 
 import infiniops_jax as ops
 
@@ -35,6 +36,13 @@ def test_x64_changes_only_the_dtype_of_indices(implementation, rng, name):
     assert_same_results(results, [x.astype(indices) if x.dtype == np.int32 else x for x in expected])
 
 
+def all_equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from all_equations(inner)
+
+
 @pytest.mark.providers("cpu", "cuda")
 @pytest.mark.parametrize(
     "name", ["cache_write", "paged_append", "dense_decode", "packed_prefill", "paged_prefill"]
@@ -47,7 +55,9 @@ def test_vmap_gives_kernels_int32_under_x64(implementation, rng, name):
     with jax.enable_x64():
         mapped = jax.vmap(lambda x: CALLS[name].on(implementation)(x | shared))
         jaxpr = jax.make_jaxpr(mapped)(jax.tree.map(lambda x: np.stack([x, x]), operands))
-    (call,) = (equation for equation in jaxpr.eqns if equation.primitive.name.startswith("infiniops"))
+    (call,) = (
+        equation for equation in all_equations(jaxpr) if equation.primitive.name.startswith("infiniops")
+    )
     assert {x.aval.dtype for x in call.invars if x.aval.dtype.kind == "i"} == {np.dtype(np.int32)}
 
 
