@@ -84,6 +84,11 @@ def derivative(call):
     return lambda **options: jax.jvp(lambda q: call.func(q, *others, **options), [q], [q])
 
 
+def gradient(call):
+    q, *others = call.args
+    return lambda **options: jax.grad(lambda q: call.func(q, *others, **call.keywords, **options).sum())(q)
+
+
 def gemm(rows, depth=8, width=8, dtype="bfloat16", trans_b=True, layer=None):
     shape = (*([] if layer is None else [1]), *((width, depth) if trans_b else (depth, width)))
     a, b = ones(rows, depth, dtype=dtype), ones(*shape, dtype=dtype)
@@ -115,6 +120,16 @@ def grouped(dtype="bfloat16", depth=8):
 
 
 X, TOKEN, FIRST = ones(1, 8), ones(1, 1, 8), np.array([0])
+BATCH = partial(ops.flash_attn_func, *ones(3, 1, 1, 2, 64))
+PAGED = partial(
+    ops.flash_attn_varlen_func,
+    ones(1, 2, 64),
+    *ones(2, 1, 256, 2, 64),
+    *np.array([[0, 1]] * 2),
+    1,
+    1,
+    block_table=FIRST[None],
+)
 CALLS = {
     "The norms": [
         partial(ops.rms_norm, X, None),
@@ -132,6 +147,7 @@ CALLS = {
         for dtype, name in (("bfloat16", "auto"), ("float8_e4m3fn", "fp8"))
     ],
     "16-bit attention": [
+        BATCH,
         *attention(),
         *attention("float16", 8, window_size=(1, 1), softcap=9.0),
         *attention(alibi_slopes=ones(2, dtype="float32")),
@@ -143,7 +159,12 @@ CALLS = {
     ],
     "Attention in float32": attention("float32"),
     "Attention with a head size": attention(head_size=60),
-    "Derivatives of attention": list(map(derivative, attention())),
+    "`grad` of 16-bit attention": [gradient(attention()[1]), gradient(BATCH)],
+    "`jvp` of attention": [
+        *map(derivative, [*attention(), BATCH]),
+        gradient(attention()[0]),
+        gradient(PAGED),
+    ],
     "16-bit `gemm` of up to 64": [
         gemm(1),
         gemm(64, width=5, dtype="float16"),
