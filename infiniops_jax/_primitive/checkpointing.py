@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.ad_checkpoint import Recompute, Saveable, checkpoint_name
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn, Primitive, Var
 from jax.interpreters.partial_eval import partial_eval_jaxpr_custom_rules
 
 from infiniops_jax._primitive.application import Application
@@ -64,6 +64,22 @@ def checkpoint_as_named(operator: OperatorSpec, name: str) -> None:
         return policy(naming.primitive, equation.outvars[0].aval, **naming.params)
 
     partial_eval_jaxpr_custom_rules[operator.primitive] = functools.partial(_split, ask)
+
+
+def checkpoint_by_parts(primitive: Primitive) -> None:
+    """For one that computes its parameter `jaxpr`. It stays whole if the policy keeps nothing of that."""
+
+    def split(
+        policy: Policy, is_tangent: Sequence[bool], is_in_backward: Sequence[bool], equation: JaxprEqn
+    ) -> Passes:
+        parts = functools.partial(jax.core.eval_jaxpr, equation.params["jaxpr"], [])
+        passes = _split_as_jit(parts, policy, is_tangent, is_in_backward, equation)
+        keeps_nothing = all(passes.is_in_backward) and all(var in equation.invars for var in passes.saved)
+        if keeps_nothing and not any(is_tangent):
+            return passes._replace(forward=equation, backward=equation)
+        return passes
+
+    partial_eval_jaxpr_custom_rules[primitive] = split
 
 
 def _split(

@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching
 
+from infiniops_jax._primitive.checkpointing import checkpoint_by_parts
 from infiniops_jax._primitive.jax_internals import has_tangent, is_mapped, register_lowering
 from infiniops_jax.fusion.eager import Program, run_compiled
 from infiniops_jax.fusion.inlining import RUN_NAME
@@ -70,3 +71,4 @@ RUN.def_abstract_eval(lambda *_, jaxpr, **__: [var.aval for var in jaxpr.outvars
 batching.primitive_batchers[RUN] = _batch
 ad.primitive_jvps[RUN] = _jvp
 register_lowering(RUN, lower)
+checkpoint_by_parts(RUN)

@@ -133,6 +133,18 @@ def test_a_policy_may_name_the_operator_s_own_primitive(implementation, normal):
     assert backward_calls(function, normal("float32", ROWS, K), normal("float32", K, N)) == 0
 
 
+@pytest.mark.parametrize(("policy", "calls"), [(None, 1), (DOTS, 0)], ids=["nothing", "dots"])
+def test_a_fused_run_with_no_derivative_follows_the_policy(implementation, normal, policy, calls):
+    x, w = map(jnp.asarray, (normal("float32", ROWS, K), normal("float32", K, N) / 8))
+
+    def scaled(scales):
+        return ops.gemm(ops.rms_norm(x, None), w)[::-1] * scales
+
+    function, scales = jax.checkpoint(ops.fuse(scaled), policy=policy), normal("float32", N)
+    assert backward_calls(function, scales) == calls  # With nothing kept, the two operators stay one call.
+    np.testing.assert_allclose(gradients(function, scales), gradients(scaled, scales), atol=1e-5)
+
+
 TOKENS, HEADS = 12, 2
 ATTENTION = policies.save_only_these_names("flash_attn")
 ATTENTIONS = {
