@@ -11,7 +11,9 @@ import pytest
 from safetensors.numpy import save_file
 
 from infiniops_jax.llama import LLM
-from support.checkpoints import write_checkpoint
+from support import grpo_example
+from support.checkpoints import edit_json, write_checkpoint
+from support.results import counting_compiles
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -125,3 +127,41 @@ def test_own_model_serves_gpt2_in_under_100_lines(capsys, monkeypatch, checkpoin
     assert capsys.readouterr().out == "".join(chr(token + ord("!")) for token in tokens[1:]) + "\n"
     assert len(set(tokens)) > 6
     assert len((EXAMPLES / "own_model.py").read_text().splitlines()) < 100
+
+
+@pytest.fixture
+def ends_early(tmp_path):
+    """A model whose answers differ in length, with defaults for sampling that a trainer must turn off."""
+    folder = write_checkpoint(tmp_path, "float32")
+    defaults = {"do_sample": True, "top_k": 50, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.2}
+    edit_json(folder / "generation_config.json", eos_token_id=list(range(128, 160)), **defaults)
+    return folder
+
+
+@pytest.mark.filterwarnings("ignore:.*got float32:infiniops_jax.FallbackWarning")
+def test_grpo_trains_on_the_logprobs_that_it_sampled(ends_early):
+    answers = grpo_example.assert_sampler_and_trainer_agree(ends_early)
+    assert {answer.finish_reason for answer in answers} == {"stop", "length"}
+
+
+def test_grpo_follows_each_groups_advantages_until_the_ratio_is_clipped():
+    example = grpo_example.load()
+    advantages = example.group_advantages(np.float32([1, 3] * 4 + [7] * 8))
+    np.testing.assert_allclose(advantages, [-1, 1] * 4 + [0] * 8, atol=1e-5)
+
+    ratios, mask = np.float32([[0.7, 1.1, 1.3, 1]] * 2), np.float32([[1, 1, 1, 0], [1, 1, 1, 1]])
+    batch = example.Batch(*[None] * 4, sampled_logprobs=np.full((2, 4), -2.0), mask=mask)
+    slopes = jax.grad(example.clipped_loss)(np.log(ratios) - 2, batch, np.float32([1, -1]))
+    expected = [np.array([-0.7, -1.1, 0, 0]) / 6, np.array([0, 1.1, 1.3, 1]) / 8]
+    np.testing.assert_allclose(slopes, expected, rtol=1e-5)
+
+
+def test_grpo_raises_the_reward_and_compiles_its_update_once(capsys, monkeypatch, ends_early):
+    flags = "--model", ends_early, "--steps", 24, "--learning-rate", 3e-3
+    with counting_compiles() as compiles:
+        rewards = grpo_example.printed_rewards(capsys, monkeypatch, *flags)
+    assert len(rewards) == 24
+    # A token is at most one character, so no reward is above -9.
+    assert rewards[0] < -16
+    assert np.mean(rewards[-4:]) > -13
+    assert [each["fun_name"] for each in compiles].count("jit(update)") == 1

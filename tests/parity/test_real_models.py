@@ -1,4 +1,4 @@
-"""Published checkpoints, from the command line."""
+"""Published checkpoints, from the command line and in the examples."""
 
 import json
 
@@ -8,6 +8,7 @@ import transformers
 from measures import load
 
 from infiniops_jax.llama import LLM
+from support import grpo_example
 
 pytestmark = [pytest.mark.large, pytest.mark.providers("cpu")]
 
@@ -49,3 +50,12 @@ def test_a_real_draft_model_changes_no_token_and_is_mostly_right(implementation)
         )
         assert drafted.token_ids == plain.token_ids
         assert drafted.accepted_tokens > drafted.draft_tokens / 3
+
+
+def test_grpo_trains_smollm_on_the_logprobs_that_it_sampled(implementation):
+    grpo_example.assert_sampler_and_trainer_agree("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def test_grpo_halves_smollms_distance_from_the_best_reward(implementation, capsys, monkeypatch):
+    first, *_, last = grpo_example.printed_rewards(capsys, monkeypatch)
+    assert last > first / 2
