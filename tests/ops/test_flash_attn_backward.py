@@ -131,7 +131,7 @@ def test_lengths(check, name, causal):
 
 
 def test_the_sum_over_many_tiles_of_queries_keeps_its_precision(check):
-    check(GradientCase((8000,), (40,), heads=1, kv_heads=1, head_size=32))
+    check(GradientCase((64000,), (8,), heads=1, kv_heads=1, head_size=8))
 
 
 @pytest.mark.parametrize(

@@ -171,7 +171,7 @@ class GradientCase:
                 )
                 floor = float(jnp.finfo(self.dtype).eps) * largest + FLOAT32_NOISE * summed
                 assert error <= _TIMES_PLAIN * of_plain + floor, (
-                    f"{name}[{rows}] is off by {error:.3g}, plain attention by {of_plain:.3g}, floor {floor:.3g}"
+                    f"{name}[{rows}] is off by {error:.3g}, plain by {of_plain:.3g}, floor {floor:.3g}"
                 )
 
 

@@ -309,3 +309,22 @@ def test_prefill_gradients_ignore_padding_and_empty_sequences(implementation, no
     q, k, v = normal("float32", 8, 2, 4), normal("float32", 8, 1, 4), normal("float32", 8, 1, 4)
     q[6:] = k[6:] = v[6:] = k[2] = v[2] = np.nan
     assert_same_bits(check_derivatives(function, formula, [q, k, v], normal)[1][6:], np.zeros_like(k[6:]))
+
+
+@pytest.mark.providers("xla")
+def test_attention_s_definition_has_second_derivatives_and_those_of_the_slopes(implementation, normal):
+    (k, v), distances = normal("float32", 2, 4, 1, 4), abs(np.arange(1, 4)[:, None] - range(4))
+
+    def total(q, slopes):
+        options = {"alibi_slopes": slopes, "implementation": implementation}
+        return ops.flash_attn_func(q[None], k[None], v[None], **options).sum()
+
+    def exact_gradients(q, slopes):
+        weights = np.exp(np.einsum("qhd,kd->hqk", q, k[:, 0]) / 2 - slopes[:, None, None] * distances)
+        weights /= weights.sum(-1, keepdims=True)
+        sums = v[:, 0].sum(-1, np.float64)
+        of_scores = weights * (sums - (weights @ sums)[..., None])
+        return [np.einsum("hqk,kd->qhd", of_scores, k[:, 0]) / 2, -(of_scores * distances).sum((1, 2))]
+
+    points = [normal("float32", 3, 2, 4), normal("float32", 2)]
+    check_derivatives(lambda *x: list(jax.grad(total, (0, 1))(*x)), exact_gradients, points, normal)
