@@ -2,6 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "ffi/handler.h"
+#include "providers/cuda/attention/backward/workspace.h"
 #include "providers/cuda/grouped/workspace.h"
 #include "providers/cuda/plans.h"
 #include "providers/cuda/provider.h"
@@ -101,6 +102,13 @@ NB_MODULE(_cuda, module) {
                return cuda::TaskBounds::OfPacked(batch, tokens, max_queries, max_keys, heads,
                                                  kv_heads, head_size)
                    .WorkspaceBytes();
+             });
+  module.def("backward_workspace_bytes",
+             [](int64_t batch, int64_t queries, int64_t heads, int64_t keys, int64_t kv_heads,
+                int64_t head_size, bool deterministic) {
+               return cuda::attention::backward::WorkspaceLayout(batch, queries, heads, keys,
+                                                                 kv_heads, head_size, deterministic)
+                   .bytes;
              });
   module.def(
       "kvcache_workspace_bytes", [](int64_t batch, int64_t queries, int64_t heads, int64_t kv_heads,

@@ -17,6 +17,7 @@ PACKET = 8  # The 16-bit values in one.
 # XLA copies a layer out before its dot, which pays only for more rows than this.
 _MOST_ROWS_WITH_LAYER = 256
 _CHUNK_COLUMNS = 32  # Of a quantised weight.
+_HEADS = ("q", "k", "v", "k_cache", "v_cache", "out", "dout")  # Of attention, read in packets.
 # The grouped products, and their operands that are read in packets.
 _GROUPED = {
     "grouped_mm": ("mat_a", "mat_b"),
@@ -172,7 +173,7 @@ class CudaProvider(NativeProvider):
             return _PACKET_BYTES if operand in ("a", "values", "scales") else 1
         if call.operator in _GROUPED:
             return _PACKET_BYTES if operand in _GROUPED[call.operator] else 1
-        is_heads = call.operator.startswith("flash_attn") and operand in ("q", "k", "v", "k_cache", "v_cache")
+        is_heads = call.operator.startswith("flash_attn") and operand in _HEADS
         return _PACKET_BYTES if is_heads else 1
 
     def needs_matrix(self, call: OperatorCall, operand: str) -> bool:
@@ -208,6 +209,11 @@ class CudaProvider(NativeProvider):
             longest = call.options["max_seqlen_q"], call.options["max_seqlen_k"]
             return self.module.varlen_workspace_bytes(
                 bounds.shape[0] - 1, tokens, *longest, heads, k.shape[-2], head_size
+            )
+        if call.operator == "flash_attn_backward":
+            q, k, bounds = (call.operands[name] for name in ("q", "k", "cu_seqlens_q"))
+            return self.module.backward_workspace_bytes(
+                bounds.shape[0] - 1, *q.shape[:2], *k.shape, call.options["deterministic"]
             )
         if call.operator == "flash_attn_with_kvcache":
             q, cache, table = (call.operands[name] for name in ("q", "k_cache", "block_table"))

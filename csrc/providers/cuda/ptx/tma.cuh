@@ -21,6 +21,13 @@ __device__ __forceinline__ void TmaLoad(uint32_t target, const CUtensorMap& map,
       : "memory");
 }
 
+// Brings a box into the L2.
+__device__ __forceinline__ void TmaPrefetch(const CUtensorMap& map, int4 corner) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w)
+               : "memory");
+}
+
 // How long the L2 should keep a box. It gives up first what is read once.
 struct CachePolicy {
   uint64_t bits;
