@@ -121,8 +121,8 @@ def _differentiated(
 
     def one_sequence(q: jax.Array, k: jax.Array, v: jax.Array, slopes: jax.Array | None) -> list[jax.Array]:
         tokens, bounds, lengths = _packed(q[None], k[None], v[None])
-        call = tokens | bounds | lengths | options
-        return differentiated(**call, block_table=None, alibi_slopes=slopes, **_NOT_FOR_BATCHES)
+        call: dict[str, Any] = {**tokens, **bounds, **lengths, **options, **_NOT_FOR_BATCHES}
+        return differentiated(**call, block_table=None, alibi_slopes=slopes)
 
     slopes_axis = None if alibi_slopes is None or alibi_slopes.ndim == 1 else 0
     return jax.vmap(one_sequence, (0, 0, 0, slopes_axis))(q, k, v, alibi_slopes)
