@@ -14,13 +14,6 @@ __device__ __forceinline__ float Exp2(float x) {
   return y;
 }
 
-// Its inverse, likewise.
-__device__ __forceinline__ float Log2(float x) {
-  float y;
-  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
 // As __byte_perm, but a selector with its high bit set gives eight copies of that byte's sign.
 __device__ __forceinline__ uint32_t Permute(uint32_t word, uint32_t selectors) {
   uint32_t permuted;

@@ -91,11 +91,16 @@ class HopperConsumer {
     StartScores(scores, Shared::Keys().Buffer(0), queries);
     StartScores(dweights, Shared::Keys().Buffer(0) + Shared::kKeyBytes, douts);
     Await<1>(scores);
+    if (call_.plan.scoring.softcap != 0) {
+      Await<0>(dweights);
+      block.Cap(scores, dweights, Shared::Deltas(steps_));
+    }
     block.Weigh(scores, preview.lses);
     const auto deltas = block.Load(Shared::Deltas(steps_));
     if (preview.needs_mask) block.Mask(scores, tile.keys);
     Await<0>(dweights);
-    block.Differentiate(scores, dweights, deltas, Shared::Lses(steps_), dscores);
+    block.Differentiate(scores, dweights, deltas);
+    Block::Round(dweights, dscores);
     Block::Round(scores, weights);
 
     QuerySums dq;

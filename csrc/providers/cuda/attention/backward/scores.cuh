@@ -6,7 +6,6 @@
 
 #include "providers/cuda/attention/backward/plan.cuh"
 #include "providers/cuda/attention/softmax.cuh"
-#include "providers/cuda/ptx/scalar.cuh"
 
 namespace infiniops::cuda::attention::backward {
 
@@ -47,16 +46,25 @@ struct ScoreBlock {
            (query + 8 * kBlocks - 1 - key > step.most_ahead);
   }
 
+  // With a soft cap, call this first, on K Q' and V dout'. No registers are left to keep the cap's
+  // derivative in, so it goes into the second now, where Differentiate will subtract the deltas.
+  __device__ __forceinline__ void Cap(Products& products, Products& dweights,
+                                      const float* deltas) const {
+    const float inner = __fdividef(scoring.scale, scoring.softcap);
+    const Columns own = Load(deltas);
+    Update(dweights, [&](float x, int i) {
+      const float tanh = products[i / 4][i % 4] = tanhf(products[i / 4][i % 4] * inner);
+      return own[i] + (x - own[i]) * (1 - tanh * tanh);
+    });
+  }
+
   // Turns K Q' into the weights.
   __device__ __forceinline__ void Weigh(Products& products, const Columns& lses) const {
-    float scale = scoring.scale;
-    if (scoring.softcap != 0) {
-      const float inner = __fdividef(2 * kLog2E * scale, scoring.softcap);
-      Update(products, [&](float x, int) { return 1 - __fdividef(2, 1 + ptx::Exp2(x * inner)); });
-      scale = scoring.softcap;
-    }
+    float scale = scoring.softcap != 0 ? scoring.softcap : scoring.scale;
     if (scoring.slopes) {
-      Update(products, [&, bias = Bias()](float x, int i) { return x * scale + bias(i); });
+      const float distance = step.position + LaneAhead(), slope = step.slope;
+      Update(products,
+             [&](float x, int i) { return x * scale - slope * fabsf(distance + Ahead(i)); });
       scale = 1;
     }
     Update(products, [&](float x, int i) { return ptx::Exp2(x * scale - lses[i]); });
@@ -78,22 +86,10 @@ struct ScoreBlock {
            [&](float x, int i) { return seen[i % 4 / 2] & 1u << (i / 4 * 2 + i % 2) ? x : 0; });
   }
 
-  // From V dout' to the gradients of K Q', but for the softmax scale.
-  __device__ __forceinline__ void Differentiate(const Products& weights, Products& products,
-                                                const Columns& deltas, const float* lses,
-                                                Operands& gradients) const {
-    const auto apply = [&](auto factor) {
-      Update(products,
-             [&](float x, int i) { return factor(weights[i / 4][i % 4], i) * (x - deltas[i]); });
-      Round(products, gradients);
-    };
-    if (scoring.softcap == 0) return apply([](float weight, int) { return weight; });
-    // The capped score comes back from its weight, since no registers are left to keep it in.
-    apply([&, own = Load(lses), bias = Bias(), inverse = __fdividef(1, scoring.softcap)](
-              float weight, int i) {
-      const float tanh = (ptx::Log2(weight) + own[i] - bias(i)) * inverse;
-      return weight * __saturatef(1 - tanh * tanh);
-    });
+  // Turns V dout' into the gradients of K Q', but for the softmax scale.
+  __device__ __forceinline__ void Differentiate(const Products& weights, Products& dweights,
+                                                const Columns& deltas) const {
+    Update(dweights, [&](float x, int i) { return weights[i / 4][i % 4] * (x - deltas[i]); });
   }
 
   static __device__ __forceinline__ void Round(const Products& values, Operands& operands) {
@@ -109,11 +105,6 @@ struct ScoreBlock {
   __device__ __forceinline__ int LaneAhead() const { return LaneQuery() - LaneKey(); }
   static __device__ __forceinline__ constexpr int Ahead(int i) {
     return i / 4 * 8 + i % 2 - i % 4 / 2 * 8;
-  }
-
-  __device__ __forceinline__ auto Bias() const {
-    const float distance = step.position + LaneAhead(), slope = step.slope;
-    return [=](int i) { return -slope * fabsf(distance + Ahead(i)); };
   }
 
   template <class Function>

@@ -172,34 +172,36 @@ class TiledBlock {
           [&](int step, int pair) { return queries.Skip(query).template LoadB<T>(pair, step); });
     };
     typename Block::Products scores[kTiles] = {}, dweights[kTiles] = {};
-    typename Block::Operands rounded;
     const auto block = [&](int tile) {
       return Block{call_.plan.scoring, step, key + 16 * tile, query};
     };
+    const auto for_each_tile = [](auto visit) {
+#pragma unroll
+      for (int tile = 0; tile < kTiles; ++tile) visit(tile);
+    };
+    const float* const all_deltas = Lses(stage) + kRows;
     multiply(scores, Keys(), Queries(stage));
-    const auto lses = block(0).Load(Lses(stage));
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) block(tile).Weigh(scores[tile], lses);
-    if (block(0).NeedsMask(keys) | block(kTiles - 1).NeedsMask(keys)) {
-#pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) block(tile).Mask(scores[tile], keys);
-    }
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      Block::Round(scores[tile], rounded);
-      Share(Weights().Skip(key), tile, query, rounded);
-    }
     multiply(dweights, Keys().Skip(kKeys), Queries(stage).Skip(kRows));
-    const auto deltas = block(0).Load(Lses(stage) + kRows);
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-      block(tile).Differentiate(scores[tile], dweights[tile], deltas, Lses(stage), rounded);
-      Share(Gradients().Skip(key), tile, query, rounded);
+    if (call_.plan.scoring.softcap != 0) {
+      for_each_tile([&](int tile) { block(tile).Cap(scores[tile], dweights[tile], all_deltas); });
     }
+    const auto lses = block(0).Load(Lses(stage));
+    for_each_tile([&](int tile) { block(tile).Weigh(scores[tile], lses); });
+    const auto deltas = block(0).Load(all_deltas);
+    if (block(0).NeedsMask(keys) | block(kTiles - 1).NeedsMask(keys)) {
+      for_each_tile([&](int tile) { block(tile).Mask(scores[tile], keys); });
+    }
+    for_each_tile([&](int tile) {
+      Share(Weights().Skip(key), tile, query, scores[tile]);
+      block(tile).Differentiate(scores[tile], dweights[tile], deltas);
+      Share(Gradients().Skip(key), tile, query, dweights[tile]);
+    });
   }
 
   static __device__ __forceinline__ void Share(Scores target, int tile, int query,
-                                               const typename Block::Operands& operands) {
+                                               const typename Block::Products& values) {
+    typename Block::Operands operands;
+    Block::Round(values, operands);
     const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
     for (int i = 0; i < kScoreRows / 4; ++i) {
