@@ -1,14 +1,13 @@
 """The experts that one of our models picks for each token."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-import infiniops_jax as ops
-from infiniops_jax.llama import LLM
+from infiniops_jax.llama import LLM, PackedKV
 
 
 @dataclass
@@ -25,21 +24,6 @@ class _RecordingOperators:
         return weights, ids
 
 
-@dataclass
-class _WholeSequences:
-    """As `PackedKV`, but on the device's own attention kernel, which needs no compiling."""
-
-    count: int
-    length: int
-
-    def attend(self, layer: int, *qkv: jax.Array, **options: Any) -> tuple[jax.Array, Self]:
-        starts, longest = self.length * np.arange(self.count + 1, dtype=np.int32), self.length
-        q, k, v = qkv
-        return ops.flash_attn_varlen_func(
-            q, k, v, starts, starts, longest, longest, causal=True, **options
-        ), self
-
-
 def routes(llm: LLM, sequences: np.ndarray) -> np.ndarray:
     """It runs without `jit`, so that the layers share their compiled operators."""
     model: Any = llm.model
@@ -48,5 +32,6 @@ def routes(llm: LLM, sequences: np.ndarray) -> np.ndarray:
         jnp.array(sequences.ravel(), "int32"),
         jnp.array(np.tile(np.arange(length), count), "int32"),
     )
-    replace(model, ops=recorder).forward(llm.weights, tokens, positions, _WholeSequences(count, length))
+    kv = PackedKV(model, length * np.arange(count + 1, dtype=np.int32), length)
+    replace(model, ops=recorder).forward(llm.weights, tokens, positions, kv)
     return np.reshape(jax.device_get(recorder.ids), (len(recorder.ids), count, length, -1))

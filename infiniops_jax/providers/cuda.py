@@ -106,7 +106,7 @@ class CudaProvider(NativeProvider):
 
     def declines(self, call: OperatorCall) -> str | None:
         if problem := self.wrong_build():  # One command fixes it, so there is no falling back.
-            raise RuntimeError(f"{call.operator}: {problem}")
+            raise RuntimeError(f"{call.name}: {problem}")
         if (best := max(self._capabilities(), default=_OLDEST_GPU)) < _OLDEST_GPU:
             return f"its kernels need sm_{_OLDEST_GPU} or later, and this GPU is sm_{best}"
         if call.operator.startswith("flash_attn"):

@@ -1,6 +1,7 @@
 """What the CUDA provider would launch on GPUs that are not here. It needs the module, and no GPU."""
 
 import itertools
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.skipif(providers.CUDA.module is None, reason="needs the
 
 KB = 1024
 # SMs, shared bytes of each, and whether the build has Hopper's kernels for it.
-RTX_4090, H100 = (128, 100 * KB, False), (132, 228 * KB, True)
+RTX_4090, A100, H100 = (128, 100 * KB, False), (108, 164 * KB, False), (132, 228 * KB, True)
 
 
 @pytest.fixture
@@ -79,6 +80,24 @@ def test_hopper_s_attention_takes_more_and_fits_too(launches, head_size):
         for operator, case in attention_calls(head_size)
     )
     assert 99 * KB < most <= 227 * KB
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("head_size", [8, 64, 128, 136, 256])
+@pytest.mark.parametrize(("device", "least", "most"), [(RTX_4090, 64, 99), (A100, 96, 163), (H100, 160, 227)])
+def test_attention_s_backward_pass_takes_four_launches_that_fit(
+    launches, device, least, most, head_size, deterministic
+):
+    q, k = ones(2, 70, 6, head_size), ones(2, 300, 3, head_size)
+
+    def gradient(implementation):
+        attend = partial(ops.flash_attn_func, deterministic=deterministic, implementation=implementation)
+        return jax.vjp(attend, q, k, k)[1](q)
+
+    forward = launches(device, ops.flash_attn_func, q, k, k)
+    planner, preparation, main, rounding = launches(device, gradient)[len(forward) :]
+    assert planner.shared_bytes == preparation.shared_bytes == rounding.shared_bytes == 0
+    assert least * KB < main.shared_bytes <= most * KB
 
 
 @pytest.mark.parametrize("trans_b", [False, True])

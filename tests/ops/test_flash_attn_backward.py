@@ -84,6 +84,8 @@ OPTIONS = {
     "causal window": {"window_size": (129, 9), "causal": True},
     "wider than all": {"window_size": (2**31 - 1, 2**31 - 1)},
     "softcap": {"softcap": 2.0},
+    "tiny softcap": {"softcap": 1e-3},
+    "huge softcap": {"softcap": 1e7},
     "alibi": {"alibi": "per head"},
     "causal alibi by sequence": {"alibi": "per sequence", "causal": True},
     "negative scale": {"softmax_scale": -0.1, "causal": True},
@@ -158,8 +160,9 @@ def test_with_nothing_to_attend_to_the_gradients_are_zeros(check, queries, keys,
         GradientCase((2048, 1000), (2048, 1500), "float16", head_size=64, lse=True),
         GradientCase((2100, 900), (2500, 700), heads=2, head_size=256, causal=True, window_size=(600, 0)),
         GradientCase((250,) * 12, (250,) * 12, heads=16, kv_heads=4, head_size=128, causal=True),
+        GradientCase((600,) * 14, (600,) * 14, heads=15, kv_heads=5, head_size=40, causal=True),
     ],
-    ids=["4k", "full", "window", "more work than blocks"],
+    ids=["4k", "full", "window", "more work than blocks", "an odd KV head"],
 )
 def test_thousands_of_tokens(check, case, deterministic):
     check(case, deterministic=deterministic)
