@@ -1,5 +1,6 @@
 #include "providers/cuda/experts/combine.cuh"
 #include "providers/cuda/experts/one_token.cuh"
+#include "providers/cuda/gemm/quantized/packed.cuh"
 #include "providers/cuda/grouped/multiply.cuh"
 
 namespace infiniops::cuda {
