@@ -13,6 +13,8 @@ import infiniops_jax as ops
 from support.hlo import kernel_calls
 
 pytestmark = pytest.mark.providers("cpu", "cuda")
+# On a GPU, products in float32 are no kernel calls that could be counted.
+on_cpu = pytest.mark.providers("cpu")
 
 DOTS, UNBATCHED_DOTS = policies.dots_saveable, policies.dots_with_no_batch_dims_saveable
 ROWS, K, N = 6, 32, 8
@@ -53,6 +55,7 @@ def sine_of(product, policy):
     return jax.checkpoint(lambda *operands: jnp.sin(product(*operands)), policy=policy)
 
 
+@on_cpu
 @pytest.mark.parametrize("policy", [None, DOTS, UNBATCHED_DOTS], ids=["nothing", "dots", "unbatched dots"])
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_a_product_is_kept_if_jax_s_own_would_be(implementation, normal, name, policy):
@@ -64,6 +67,7 @@ def test_a_product_is_kept_if_jax_s_own_would_be(implementation, normal, name, p
     assert (len(kept(ours, *operands)), backward_calls(ours, *operands)) == (is_kept, not is_kept)
 
 
+@on_cpu
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_a_policy_is_shown_a_dot_of_the_same_shapes(implementation, normal, name):
     x_shape, w_shape, ours, plain = PRODUCTS[name]
@@ -117,6 +121,7 @@ WRAPPERS = {
 }
 
 
+@on_cpu
 @pytest.mark.parametrize("wrapper", ["jit", "shard_map"])
 def test_a_product_can_be_offloaded(implementation, normal, wrapper):
     policy = policies.offload_dot_with_no_batch_dims("device", "pinned_host")
@@ -128,11 +133,13 @@ def test_a_product_can_be_offloaded(implementation, normal, wrapper):
     jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), gradients(ours, *operands), expected)
 
 
+@on_cpu
 def test_a_policy_may_name_the_operator_s_own_primitive(implementation, normal):
     function = sine_of(ops.gemm, lambda primitive, *_, **__: primitive.name == "infiniops_gemm")
     assert backward_calls(function, normal("float32", ROWS, K), normal("float32", K, N)) == 0
 
 
+@on_cpu
 @pytest.mark.parametrize(("policy", "calls"), [(None, 1), (DOTS, 0)], ids=["nothing", "dots"])
 def test_a_fused_run_with_no_derivative_follows_the_policy(implementation, normal, policy, calls):
     x, w = map(jnp.asarray, (normal("float32", ROWS, K), normal("float32", K, N) / 8))
