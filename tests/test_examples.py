@@ -138,8 +138,8 @@ def ends_early(tmp_path):
     return folder
 
 
-@pytest.mark.filterwarnings("ignore:.*got float32:infiniops_jax.FallbackWarning")
-def test_grpo_trains_on_the_logprobs_that_it_sampled(ends_early):
+@pytest.mark.providers("cpu")  # A GPU has no kernels for attention in float32.
+def test_grpo_trains_on_the_logprobs_that_it_sampled(implementation, ends_early):
     answers = grpo_example.assert_sampler_and_trainer_agree(ends_early)
     assert {answer.finish_reason for answer in answers} == {"stop", "length"}
 

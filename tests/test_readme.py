@@ -24,6 +24,7 @@ WORKLOADS = {
     "30B-A3B experts, decode, batch 16 and 64": r"30B-A3B batch \d\d",
     "Gemma 4B decode, batch 1": "gemma-4B batch 1",
     "Causal prefill attention": "prefill .*",
+    "Attention's backward pass, causal, 1,024 to 32,768 tokens": r"backward \dx\d+k",
     "Paged decode attention, equal lengths": r"decode \d.*",
     "Paged decode attention, one long sequence among short ones": "decode ragged",
     "Attention for a prefill chunk and 63 decoding sequences": "mixed step",
@@ -38,6 +39,7 @@ SECTIONS = (
     "Sampling options and scoring",
     "Speculative decoding",
     "Attention",
+    "Attention's backward pass",
     "Against llama.cpp",
 )
 

@@ -46,9 +46,10 @@ def test_a_16_bit_models_gradient_is_as_exact_as_with_xla(implementation, tmp_pa
         leaves = jax.tree.leaves(jax.jit(jax.grad(loss_of(llm.model, **options)))(weights))
         return [np.asarray(leaf, np.float32) for leaf in leaves]
 
-    with jax.default_matmul_precision("highest"):
-        exact = gradient(jax.tree.map(jnp.float32, llm.weights), implementation="xla")
-    ours, xlas = gradient(llm.weights), gradient(llm.weights, implementation="xla")
+    ours, weights = gradient(llm.weights), jax.device_put(llm.weights, jax.devices("cpu")[0])
+    with jax.default_device(jax.devices("cpu")[0]):  # A GPU takes a minute to tune these programs' dots.
+        xlas = gradient(weights, implementation="xla")
+        exact = gradient(jax.tree.map(jnp.float32, weights), implementation="xla")
     for our, xla, expected in zip(ours, xlas, exact, strict=True):
         assert np.linalg.norm(our - expected) <= 2 * np.linalg.norm(xla - expected)
 
