@@ -40,16 +40,18 @@ def test_the_gradient_runs_each_kernel_once_with_the_options(implementation, opt
 @pytest.mark.providers("cpu", "cuda")
 def test_a_16_bit_models_gradient_is_as_exact_as_with_xla(implementation, tmp_path):
     windows = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
-    llm = LLM(write_checkpoint(tmp_path, "float32", **QWEN3, **windows), dtype="bfloat16")
+    folder = write_checkpoint(tmp_path, "float32", **QWEN3, **windows)
 
-    def gradient(weights, **options):
-        leaves = jax.tree.leaves(jax.jit(jax.grad(loss_of(llm.model, **options)))(weights))
+    def gradient(provider, dtype, **options):
+        with jax.default_device(jax.devices(provider)[0]):
+            llm = LLM(folder, dtype="bfloat16", implementation=provider)
+            weights = jax.tree.map(lambda weight: weight.astype(dtype), llm.weights)
+            leaves = jax.tree.leaves(jax.jit(jax.grad(loss_of(llm.model, **options)))(weights))
         return [np.asarray(leaf, np.float32) for leaf in leaves]
 
-    ours, weights = gradient(llm.weights), jax.device_put(llm.weights, jax.devices("cpu")[0])
-    with jax.default_device(jax.devices("cpu")[0]):  # A GPU takes a minute to tune these programs' dots.
-        xlas = gradient(weights, implementation="xla")
-        exact = gradient(jax.tree.map(jnp.float32, weights), implementation="xla")
+    ours = gradient(implementation, "bfloat16")
+    # On the CPU, since a GPU takes a minute to tune these programs' dots.
+    xlas, exact = (gradient("cpu", dtype, implementation="xla") for dtype in ("bfloat16", "float32"))
     for our, xla, expected in zip(ours, xlas, exact, strict=True):
         assert np.linalg.norm(our - expected) <= 2 * np.linalg.norm(xla - expected)
 
