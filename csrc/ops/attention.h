@@ -9,6 +9,11 @@ namespace infiniops {
 
 constexpr int kMaxHeadSize = 256;
 
+// An LSE or its cotangent with the axes of `out`: [(batch,) tokens, heads, 1].
+inline Tensor ByToken(const Tensor& lse) {
+  return lse.present ? lse.SwapLastTwo().AppendAxis() : lse;
+}
+
 // What a sequence's output rows hold.
 enum class SequenceKind { kNormal, kPadding /* zeros */, kBad /* NaN */ };
 
@@ -98,9 +103,6 @@ struct AttentionOperator {
             HeadScales::Of(v_scale),
             TreeMask::Of(tree_mask)};
   }
-
-  // `lse` with the axes of `out`: [(batch,) tokens, heads, 1].
-  Tensor lse_by_token() const { return lse.present ? lse.SwapLastTwo().AppendAxis() : lse; }
 
   bool empty() const { return out.empty(); }
 

@@ -3,6 +3,7 @@
 // terms.
 #include "providers/cuda/attention/backward/planner.cuh"
 #include "providers/cuda/attention/backward/rows.cuh"
+#include "providers/cuda/attention/operands.cuh"
 #include "providers/cuda/attention/scores.cuh"
 
 namespace infiniops::cuda {
@@ -45,7 +46,6 @@ Call<T> CallOf(const FlashAttnBackward& op, const WorkspaceLayout& layout, const
 template <class T>
 Status LaunchAll(const FlashAttnBackward& op, const Call<T>& call, const Context& context) {
   const FlashAttnVarlenFunc& forward = op.forward;
-  const int heads = op.dq.shape[1];
   const auto warps = [](const Tensor& rows) {
     return CeilDiv(rows.shape[0], kWarpRows) * rows.shape[1];
   };
@@ -57,7 +57,7 @@ Status LaunchAll(const FlashAttnBackward& op, const Call<T>& call, const Context
                            op.dlse.as<const float>(),
                            forward.lse.stride(0),
                            op.dlse.stride(0),
-                           Divisor::Of(heads),
+                           Divisor::Of(op.dq.shape[1]),
                            Divisor::Of(call.plan.kv_heads),
                            static_cast<int>(warps(op.dq))};
   const LaunchShape all_rows{CeilDiv(warps(op.dq) + warps(op.dk), kRowWarps),
@@ -67,8 +67,7 @@ Status LaunchAll(const FlashAttnBackward& op, const Call<T>& call, const Context
                                     PlannerParams{call.plan, sequences, context.device.sm_count}));
   if (!op.dq.empty() && !op.dk.empty()) {
     INFINIOPS_TRY(Launch<BackwardPrepareKernel<T>>(context, all_rows, rows));
-    INFINIOPS_TRY(context.device.wgmma ? LaunchHopper(call, heads, context)
-                                       : LaunchTiled(call, context));
+    INFINIOPS_TRY(context.device.wgmma ? LaunchHopper(call, context) : LaunchTiled(call, context));
   }
   return Launch<BackwardFinishKernel<T>>(context, all_rows, rows);
 }
@@ -81,8 +80,7 @@ Status Run(const FlashAttnBackward& op, const Context& context) {
   const FlashAttnVarlenFunc& forward = op.forward;
   if (!FitWholePackets(forward.q, forward.k, forward.v, forward.out, op.dout, op.dq, op.dk,
                        op.dv)) {
-    return InvalidArgument("the CUDA kernel takes head sizes that are a multiple of 8, got ",
-                           forward.q.shape);
+    return attention::BadHeadSize(forward.q);
   }
   const Shape &q = op.dq.shape, &k = op.dk.shape;
   INFINIOPS_TRY(ExpectCountFits("the tokens of `k` times its heads", k[0] * k[1]));

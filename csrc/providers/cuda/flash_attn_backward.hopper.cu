@@ -3,6 +3,7 @@
 #include "providers/cuda/attention/backward/hopper_adder.cuh"
 #include "providers/cuda/attention/backward/hopper_consumer.cuh"
 #include "providers/cuda/attention/backward/hopper_loader.cuh"
+#include "providers/cuda/attention/operands.cuh"
 
 namespace infiniops::cuda::attention::backward {
 namespace {
@@ -35,8 +36,7 @@ __global__ void __launch_bounds__(Shape::kThreads, 1)
 
 template <class Callback>
 auto WithShape(int head_size, Callback callback) {
-  if (head_size <= 64) return callback(HopperShape<64>{});
-  return head_size <= 128 ? callback(HopperShape<128>{}) : callback(HopperShape<256>{});
+  return DispatchHeadSize(head_size, [&](auto dim) { return callback(HopperShape<dim.value>{}); });
 }
 
 }  // namespace
@@ -46,12 +46,13 @@ TileSizes HopperTiles(int head_size) {
 }
 
 template <class T>
-Status LaunchHopper(const Call<T>& call, int heads, const Context& context) {
+Status LaunchHopper(const Call<T>& call, const Context& context) {
   const int head_size = call.dq.head_size;
   const auto describe = [&](CUtensorMap& map, const SlotArray<const T>& array, bool is_key) {
     const Plan& plan = call.plan;
-    return CutOffRows(array, (is_key ? call.dk : call.dq).sums.rows, is_key ? plan.kv_heads : heads,
-                      head_size, (is_key ? plan.tile_keys : plan.step_rows).value)
+    const int heads = plan.kv_heads * (is_key ? 1 : plan.group.value);
+    return CutOffRows(array, (is_key ? call.dk : call.dq).sums.rows, heads, head_size,
+                      (is_key ? plan.tile_keys : plan.step_rows).value)
         .Encode(map, context);
   };
   HopperParams<T> params{{}, {}, call};
@@ -67,7 +68,7 @@ Status LaunchHopper(const Call<T>& call, int heads, const Context& context) {
   });
 }
 
-template Status LaunchHopper(const Call<__half>&, int, const Context&);
-template Status LaunchHopper(const Call<__nv_bfloat16>&, int, const Context&);
+template Status LaunchHopper(const Call<__half>&, const Context&);
+template Status LaunchHopper(const Call<__nv_bfloat16>&, const Context&);
 
 }  // namespace infiniops::cuda::attention::backward

@@ -15,8 +15,7 @@ class BackwardCall : public AttentionCall {
         dq_(SlotArray<char>::Of(op.dq, false)),
         dk_(SlotArray<char>::Of(op.dk, false)),
         dv_(SlotArray<char>::Of(op.dv, false)),
-        dlse_(SlotArray<const float>::Of(
-            op.dlse.present ? op.dlse.SwapLastTwo().AppendAxis() : op.dlse, false)) {}
+        dlse_(SlotArray<const float>::Of(ByToken(op.dlse), false)) {}
 
   float Lse(const Tile& tile, int row) const { return *Place(lse_, tile, tile.first_head, row); }
 

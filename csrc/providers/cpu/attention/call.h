@@ -58,7 +58,7 @@ class AttentionCall {
         q_(SlotArray<const char>::Of(q, q.rank() == 4)),
         k_(SlotArray<const char>::Of(k, op.layer.present)),
         v_(SlotArray<const char>::Of(v, op.layer.present)),
-        lse_(SlotArray<float>::Of(op.lse_by_token(), q.rank() == 4)) {}
+        lse_(SlotArray<float>::Of(ByToken(op.lse), q.rank() == 4)) {}
 
   bool IsValid(const AttentionSequence& sequence) const {
     return sequence.kind == SequenceKind::kPadding ||

@@ -52,7 +52,7 @@ struct AttentionOutputs {
   QueryRows<float> lse;  // Its data is null if it was not asked for.
 
   static AttentionOutputs Of(const AttentionOperator& op, int64_t kv_heads) {
-    return {QueryRows<T>::Of(op.out, kv_heads), QueryRows<float>::Of(op.lse_by_token(), kv_heads)};
+    return {QueryRows<T>::Of(op.out, kv_heads), QueryRows<float>::Of(ByToken(op.lse), kv_heads)};
   }
 
   __device__ __forceinline__ OutputPlace<T> At(int sequence, int kv_head, int row,
@@ -128,24 +128,33 @@ __device__ __forceinline__ void FillKeysAndValues(SharedTile<Element, kDim> keys
   }
 }
 
-// Calls back with the types of `q` and of the keys, and with the head size, rounded up to one that
-// has a kernel. `kFloat8` says whether the keys are fp8.
+inline Status BadHeadSize(const Tensor& q) {
+  return InvalidArgument("the CUDA kernel takes head sizes that are a multiple of 8, got ",
+                         q.shape);
+}
+
+// Calls back with the head size, rounded up to one that has a kernel.
+template <class Callback>
+auto DispatchHeadSize(int64_t head_size, Callback callback) {
+  if (head_size <= 64) return callback(Constant<64>{});
+  return head_size <= 128 ? callback(Constant<128>{}) : callback(Constant<256>{});
+}
+
+// Calls back with the types of `q` and of the keys, and with the kernel's head size. `kFloat8` says
+// whether the keys are fp8.
 template <bool kFloat8, class Callback, class... Others>
 Status DispatchAttention(Callback callback, const Tensor& q, const Tensor& k, const Tensor& v,
                          const Others&... others) {
   const int key_alignment = kFloat8 && q.shape[-1] % kPacketBytes ? kPacketBytes / 2 : kPacketBytes;
   if (!FitWholePackets(q, others...) || !k.RowsAlignedTo(key_alignment) ||
       !v.RowsAlignedTo(key_alignment)) {
-    return InvalidArgument("the CUDA kernel takes head sizes that are a multiple of 8, got ",
-                           q.shape);
+    return BadHeadSize(q);
   }
   INFINIOPS_TRY(
       ExpectCountFits("the stride of a token's keys", std::max(k.stride(-3), v.stride(-3))));
   return DispatchHalf(q.dtype, [&](auto type) {
     const auto with_cache = [&](auto cache) {
-      if (q.shape[-1] <= 64) return callback(type, cache, Constant<64>{});
-      if (q.shape[-1] <= 128) return callback(type, cache, Constant<128>{});
-      return callback(type, cache, Constant<256>{});
+      return DispatchHeadSize(q.shape[-1], [&](auto dim) { return callback(type, cache, dim); });
     };
     if constexpr (kFloat8) {
       return DispatchFloat8(k.dtype, with_cache);

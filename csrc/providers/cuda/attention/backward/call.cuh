@@ -50,7 +50,7 @@ struct TileSizes {
 TileSizes HopperTiles(int head_size);
 TileSizes TiledTiles(int head_size, const Device& device);
 template <class T>
-Status LaunchHopper(const Call<T>& call, int heads, const Context& context);
+Status LaunchHopper(const Call<T>& call, const Context& context);
 template <class T>
 Status LaunchTiled(const Call<T>& call, const Context& context);
 

@@ -33,8 +33,8 @@ class HopperAdder {
   __device__ __forceinline__ void AddStaged(const Step& step) const {
     const Turn turn = call_.plan.deterministic ? call_.TurnOf(step, consumer_) : Turn{};
     const RowSums& sums = call_.dq.sums;
-    const int query = consumer_ * 64 % Shape::kRows, rows = min(step.rows - query, 64);
-    const int first_chunk = consumer_ % Shape::kPanels * kPanelChunks;
+    const int query = Shape::FirstQuery(consumer_), rows = min(step.rows - query, 64);
+    const int first_chunk = Shape::PanelOf(consumer_, 0) * kPanelChunks;
     const int chunks = rows > 0 ? min(sums.chunks - first_chunk, kPanelChunks) : 0;
     turn.Await();
 #pragma unroll 1

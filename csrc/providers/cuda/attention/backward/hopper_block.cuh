@@ -27,6 +27,13 @@ struct HopperShape {
   static constexpr int kStages = kDim == 128 ? 3 : 2;  // Of Q and dout.
   static constexpr int kThreads = 3 * hopper::kWarpgroupSize;
   static constexpr int kProducerRegisters = 24, kConsumerRegisters = 240;
+
+  // Where in a step's dq a consumer's pieces are. Each has 64 queries of one panel.
+  static constexpr int kPieces = kSharesKeys ? 2 : 1;
+  static __device__ __forceinline__ int FirstQuery(int consumer) { return consumer * 64 % kRows; }
+  static __device__ __forceinline__ int PanelOf(int consumer, int piece) {
+    return kPanels > 1 ? consumer * kPieces + piece : 0;
+  }
 };
 
 template <class T>

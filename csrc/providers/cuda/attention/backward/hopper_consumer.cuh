@@ -45,7 +45,6 @@ class HopperConsumer {
   using Block = ScoreBlock<T, Shape::kRows / 8>;
   using KeySums = float[Shape::kOwnChannels / 8][4];
   using QuerySums = float[kPanelChannels / 8][4];  // A piece of dq: 64 queries of one panel.
-  static constexpr int kPieces = Shape::kSharesKeys ? 2 : 1;
   static constexpr int kCoreBytes = 128, kCoreRowBytes = Shape::kRows / 8 * kCoreBytes;
   static constexpr int kStepBytes = 16 * kPanelRowBytes;  // Of the rows that one wgmma sums over.
 
@@ -53,9 +52,6 @@ class HopperConsumer {
   __device__ __forceinline__ int FirstKey() const { return 16 * warp_ % Shape::kKeys; }
   __device__ __forceinline__ int FirstOwnPanel() const {
     return Shape::kSharesKeys ? 2 * Index() : 0;
-  }
-  __device__ __forceinline__ int PanelOf(int piece) const {
-    return Shape::kPanels > 1 ? Index() * kPieces + piece : 0;
   }
 
   template <int kPending, class Sums>
@@ -113,7 +109,7 @@ class HopperConsumer {
     if constexpr (!Shape::kStagesDq) ptx::FenceAsyncProxy();
     Await<2>(dq);
     if (!is_first) PutDq(dq, 0);
-    if constexpr (kPieces > 1) {
+    if constexpr (Shape::kPieces > 1) {
       StartDq(dq, 1);
       Await<0>(dq);
       if (!is_first) PutDq(dq, 1);
@@ -135,11 +131,11 @@ class HopperConsumer {
   __device__ __forceinline__ void EndDq(unsigned tile_use) {
     Shared::Exchange().Wait(steps_ - 1);
 #pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
+    for (int piece = 0; piece < Shape::kPieces; ++piece) {
       QuerySums dq;
       StartDq(dq, piece);
       Await<0>(dq);
-      if (piece == kPieces - 1) hopper::ArriveAsWarp(Shared::Keys().Empty(tile_use));
+      if (piece == Shape::kPieces - 1) hopper::ArriveAsWarp(Shared::Keys().Empty(tile_use));
       AwaitAnswer();
       PutDq(dq, piece);
     }
@@ -188,11 +184,11 @@ class HopperConsumer {
 
   // Sums over all the tile's keys, for the previous step.
   __device__ __forceinline__ void StartDq(QuerySums& dq, int piece) const {
-    const int queries_at = Index() * 64 % Shape::kRows / 8 * kCoreBytes;
+    const int queries_at = Shape::FirstQuery(Index()) / 8 * kCoreBytes;
     const auto a = ptx::WgmmaOperand::Unswizzled(Shared::Gradients(steps_ - 1) + queries_at,
                                                  kCoreRowBytes, kCoreBytes);
     const auto b = ptx::WgmmaOperand::At(
-        Shared::Keys().Buffer(0) + PanelOf(piece) * Shared::kKeyPanelBytes, 0);
+        Shared::Keys().Buffer(0) + Shape::PanelOf(Index(), piece) * Shared::kKeyPanelBytes, 0);
     ptx::WgmmaFence();
 #pragma unroll
     for (int step = 0; step < Shape::kKeys / 16; ++step) {
@@ -224,8 +220,8 @@ class HopperConsumer {
     } else {
       const Step& step = Shared::StepAt(steps_ - 1);
       const int query = 16 * warp_ % Shape::kRows;
-      call_.dq.sums.Add(dq, step.head, PanelOf(piece) * kPanelChunks, step.first_row + query,
-                        step.rows - query);
+      call_.dq.sums.Add(dq, step.head, Shape::PanelOf(Index(), piece) * kPanelChunks,
+                        step.first_row + query, step.rows - query);
     }
   }
 

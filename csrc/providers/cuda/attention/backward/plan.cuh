@@ -8,7 +8,7 @@
 // An item has the p-th key tile of one KV head, whose steps go from the last query down, and then
 // the p-th from the end of the next head, whose steps go up. Under a causal mask, all items of a
 // sequence are then equally long, and those that run together are always at the same queries. So
-// Q, dout and dq pass through the L2 once, however long the sequence is.
+// Q, dout and dq pass through the L2 only a few times, however long the sequence is.
 //
 // With `deterministic`, the additions to a place take turns in the order of their items. A block
 // therefore waits only for items that have started.
