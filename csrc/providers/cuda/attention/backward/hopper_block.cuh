@@ -119,8 +119,10 @@ struct HopperShared {
   static __device__ __forceinline__ ptx::Barrier Exchange() { return {Address(kExchangeAt)}; }
 
   static __device__ __forceinline__ void InitBarriers() {
-    Keys().Init(1, kConsumerWarps);
-    Queries().Init(1, kConsumerWarps);
+    // Every lane that reads `Small` arrives itself: racecheck reports the reads of lanes that
+    // another arrives for.
+    Keys().Init(1, kConsumerWarps * kWarpSize);
+    Queries().Init(1, kConsumerWarps * kWarpSize);
     Exchange().Init(kConsumerWarps);
     for (int consumer = 0; consumer < 2; ++consumer) Requests(consumer).Init(kConsumerWarps / 2, 1);
     ptx::FenceAsyncProxy();

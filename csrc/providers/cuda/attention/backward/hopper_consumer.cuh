@@ -124,7 +124,7 @@ class HopperConsumer {
     }
     Await<0>(dk);
     ptx::FenceOperand(dv), ptx::FenceOperand(weights), ptx::FenceOperand(dscores);
-    hopper::ArriveAsWarp(Shared::Queries().Empty(steps_++));
+    Shared::Queries().Empty(steps_++).Arrive();
   }
 
   // The last step's dq, after which the next tile's keys may load.
@@ -135,7 +135,7 @@ class HopperConsumer {
       QuerySums dq;
       StartDq(dq, piece);
       Await<0>(dq);
-      if (piece == Shape::kPieces - 1) hopper::ArriveAsWarp(Shared::Keys().Empty(tile_use));
+      if (piece == Shape::kPieces - 1) Shared::Keys().Empty(tile_use).Arrive();
       AwaitAnswer();
       PutDq(dq, piece);
     }
